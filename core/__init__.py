@@ -1,0 +1,1 @@
+"""The computation, with no pipeline in it."""

@@ -1,0 +1,37 @@
+"""The errors that users see: one message, no traceback, and an exit status for each kind."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FedbeamError(Exception):
+    """Its message names the cause and the place, and is all that the command line prints."""
+
+    exit_code = 1
+
+
+class InputError(FedbeamError, ValueError):
+    """The task, a flag or a file is wrong. Running it again unchanged cannot help."""
+
+    exit_code = 2
+
+
+class RunError(FedbeamError, RuntimeError):
+    """The run started and then failed: it diverged, nobody contributed, or a worker died."""
+
+    exit_code = 3
+
+
+class ThresholdError(FedbeamError):
+    """The job finished, and its result misses a threshold."""
+
+    exit_code = 4
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else the list."""
+    names = {name.lower(): name for name in known}
+    if nearest := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"did you mean {names[nearest[0]]!r}?"
+    listed = list(names.values())
+    return "known: " + (", ".join(listed[:20]) or "none") + (", ..." if len(listed) > 20 else "")

@@ -1,0 +1,1 @@
+"""Client programs, and the runner that compiles them into blocks."""

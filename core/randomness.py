@@ -1,0 +1,33 @@
+"""Random streams, each derived from the seed and from labels that say what it is for."""
+
+import hashlib
+import json
+
+import numpy as np
+
+
+def _digest(seed: int, labels: tuple[str | int, ...]) -> bytes:
+    return hashlib.sha256(json.dumps([seed, *labels], default=int).encode()).digest()
+
+
+def stream(seed: int, *labels: str | int) -> np.random.Generator:
+    """A generator for one purpose, such as `stream(seed, "sample", round)`."""
+    return np.random.default_rng(int.from_bytes(_digest(seed, labels), "big"))
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """Scrambles uint64 values one to one (the output function of SplitMix64)."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def client_bits(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
+    """64 random bits for each client key, whoever else is in the array."""
+    return mix(keys ^ np.uint64(int.from_bytes(_digest(seed, labels)[:8], "big")))
+
+
+def client_uniform(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
+    """A float64 strictly between 0 and 1 for each client key."""
+    return ((client_bits(keys, seed, *labels) >> np.uint64(12)) + 0.5) / 2.0**52

@@ -1,0 +1,1 @@
+"""The round: from one state to the next."""

@@ -1,0 +1,1 @@
+"""Aggregation stages: what happens to an update between a client and the model."""

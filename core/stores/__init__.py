@@ -1,0 +1,1 @@
+"""Example stores: users' files, sharded by client and indexed."""

@@ -1,0 +1,55 @@
+"""What a round asks of a store. Clients are addressed by their position in the population."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+RECORD = "_record"
+"""Ask for this column to get each example as a serialized record, as a plan reads it: the
+original bytes where the input had them, and otherwise the row as a tf.train.Example."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientRows:
+    """The examples of several clients, one client after another, each in the files' order."""
+
+    table: pa.Table
+    offsets: np.ndarray
+    """Client i of those asked for has rows `offsets[i]` to `offsets[i + 1]`."""
+    unreadable: dict[int, str]
+    """Why the store could not give client i's examples. Such a client has no rows here."""
+    unparsable: dict[int, str]
+    """The first record of client i that does not parse. Its row is null but for RECORD."""
+
+
+class Population(Protocol):
+    """One collection of examples, over all clients. Safe to use from several threads."""
+
+    @property
+    def ids(self) -> pa.Array:
+        """Each client's id, as text. The order depends on the ids alone."""
+
+    @property
+    def keys(self) -> np.ndarray:
+        """A uint64 hash of each id, for `randomness.client_bits`."""
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Each client's number of examples, as int64; may be 0."""
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each client's `example_size_bytes` for one pass over its examples, as int64."""
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The examples' columns, without RECORD."""
+
+    def read(self, clients: np.ndarray, columns: Sequence[str]) -> ClientRows:
+        """Reads those clients, in that order, and little else."""
+
+    def collection(self, uri: str) -> "Population":
+        """The same clients' examples in a named collection. KeyError if there is none."""

@@ -1,0 +1,71 @@
+"""Users' code has one way in: `module:name` in a task or, from Python, the object itself."""
+
+import hashlib
+import inspect
+import itertools
+import pathlib
+import pkgutil
+import sys
+from typing import Any
+
+from fedbeam.core.errors import InputError
+
+OBJECT = "<object>:"
+
+_objects: dict[str, Any] = {}
+_numbers = itertools.count(1)
+
+
+def register(value: Any) -> str:
+    """Returns a reference that stands for a Python object in a task."""
+    for reference, known in _objects.items():
+        if known is value:
+            return reference
+    name = getattr(value, "__name__", type(value).__name__)
+    reference = f"{OBJECT}{name}#{next(_numbers)}"
+    _objects[reference] = value
+    return reference
+
+
+def is_object(reference: str) -> bool:
+    return reference.startswith(OBJECT)
+
+
+def adopt(objects: dict[str, Any]) -> None:
+    """Makes the launcher's objects known to a worker."""
+    for reference, value in objects.items():
+        _objects.setdefault(reference, value)
+
+
+def search_in(folder: str) -> None:
+    """Lets `module:name` find the modules that stand beside a task file."""
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def load(reference: str, key: str) -> Any:
+    """The object that a task names at `key`."""
+    if is_object(reference):
+        if reference not in _objects:
+            raise InputError(f"{key} was given as a Python object: pass it again from Python")
+        return _objects[reference]
+    try:
+        return pkgutil.resolve_name(reference)
+    except Exception as error:
+        raise InputError(
+            f"{key}: cannot load {reference!r}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def fingerprint(reference: str, key: str) -> str:
+    """Changes when the code does: a digest of its module's file, or of the object."""
+    value = load(reference, key)
+    if not is_object(reference):
+        source = inspect.getfile(sys.modules[reference.partition(":")[0]])
+        return hashlib.sha256(pathlib.Path(source).read_bytes()).hexdigest()
+    code = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+    try:
+        text = inspect.getsource(code)
+    except (OSError, TypeError):  # Built in, or typed at a prompt.
+        text = code.__qualname__
+    return hashlib.sha256(text.encode()).hexdigest()

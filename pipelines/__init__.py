@@ -1,0 +1,1 @@
+"""Whole jobs: the Python entry points and the command line."""

@@ -1,0 +1,20 @@
+import os
+import pathlib
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["NO_GCE_CHECK"] = "true"  # Keeps google-auth away from the metadata server.
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real plans and peers' results, which stands beside the checkout."""
+    folder = pathlib.Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "fcp").is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return folder
