@@ -25,7 +25,7 @@ class Cohort:
 class Closing:
     state: Tensors
     abandoned: bool
-    """The uploads are thrown away, and the server's state stays as it was."""
+    """The uploads are thrown away: the server concludes as if nobody had reported."""
     round_columns: dict[str, float]
     client_columns: dict[str, np.ndarray | pa.Array]
     """In the order of the outcomes. Always has `retry_token` and `retry_delay_seconds`."""
