@@ -1,0 +1,1 @@
+"""The server's aggregation intrinsics, on NumPy and Arrow."""

@@ -1,0 +1,96 @@
+"""From TensorFlow's dtypes, shapes, specs and tensors to the aggregation core's.
+
+TensorFlow is not imported: its objects and protos are read through the fields that they share
+with ours. An aggregation tensor is a NumPy array, whose strings are objects that are bytes.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core.errors import InputError
+from fedbeam.protos import aggregation_pb2, tensor_pb2
+
+NUMPY_TYPES: dict[int, np.dtype] = {
+    aggregation_pb2.DT_FLOAT: np.dtype(np.float32),
+    aggregation_pb2.DT_DOUBLE: np.dtype(np.float64),
+    aggregation_pb2.DT_INT32: np.dtype(np.int32),
+    aggregation_pb2.DT_INT64: np.dtype(np.int64),
+    aggregation_pb2.DT_STRING: np.dtype(object),
+}
+_SUPPORTED = "aggregation takes float32, float64, int32, int64 and string"
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    """-1 for a size that is unknown."""
+
+    def check(self, tensor: np.ndarray) -> np.ndarray:
+        """Returns the tensor, or raises InputError unless it has this dtype and shape."""
+        fits = tensor.ndim == len(self.shape) and all(
+            wanted in (-1, size) for wanted, size in zip(self.shape, tensor.shape, strict=True)
+        )
+        if tensor.dtype != self.dtype or not fits:
+            raise InputError(
+                f"tensor {self.name!r} is {_describe(tensor)}, but must be {_describe(self)}"
+            )
+        return tensor
+
+
+def _describe(tensor: np.ndarray | TensorSpec) -> str:
+    return f"{'string' if tensor.dtype.kind == 'O' else tensor.dtype}{list(tensor.shape)}"
+
+
+def convert_data_type(dtype: Any) -> int:
+    """The aggregation DataType of a tf.DType or of its enum number."""
+    number = getattr(dtype, "as_datatype_enum", dtype)
+    if number not in NUMPY_TYPES:
+        known = number in tensor_pb2.DataType.values()
+        name = tensor_pb2.DataType.Name(number) if known else number
+        raise InputError(f"unsupported dtype {name}: {_SUPPORTED}")
+    return number
+
+
+def convert_shape(shape: Any, *, unknown_sizes: bool = False) -> tuple[int, ...]:
+    """The sizes of a tf.TensorShape or a TensorShapeProto. A scalar has none.
+
+    A size of -1 is an error, unless `unknown_sizes` allows it, as a group-by's columns need.
+    """
+    message = shape.as_proto() if hasattr(shape, "as_proto") else shape
+    if message.unknown_rank:
+        raise InputError("unsupported shape: its rank is unknown")
+    sizes = tuple(dimension.size for dimension in message.dim)
+    least = -1 if unknown_sizes else 0
+    if any(size < least for size in sizes):
+        raise InputError(f"unsupported shape {list(sizes)}: each size must be at least {least}")
+    return sizes
+
+
+def convert_tensor_spec(spec: Any, *, unknown_sizes: bool = False) -> TensorSpec:
+    """Converts a TensorSpecProto or a tf.TensorSpec. The dtype is checked before the shape."""
+    try:
+        dtype = NUMPY_TYPES[convert_data_type(spec.dtype)]
+        shape = convert_shape(spec.shape, unknown_sizes=unknown_sizes)
+    except InputError as error:
+        raise InputError(f"tensor {spec.name!r}: {error}") from None
+    return TensorSpec(spec.name or "", dtype, shape)
+
+
+def convert_tensor(tensor: Any) -> np.ndarray:
+    """A read-only array over a tf.Tensor or an array. Numbers are not copied."""
+    if getattr(getattr(tensor, "dtype", None), "as_datatype_enum", None):
+        convert_data_type(tensor.dtype)
+    array = np.asarray(tensor, object if isinstance(tensor, bytes) else None)
+    if array.dtype.kind == "S":
+        array = array.astype(object)
+    if array.dtype not in NUMPY_TYPES.values():
+        raise InputError(f"unsupported dtype {array.dtype}: {_SUPPORTED}")
+    if array.dtype.kind == "O" and set(map(type, array.flat)) - {bytes}:
+        raise InputError("a string tensor must hold bytes and nothing else")
+    view = array.view()
+    view.flags.writeable = False
+    return view

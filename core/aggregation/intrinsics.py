@@ -1,0 +1,100 @@
+"""The aggregations of a ServerPhaseV2, run together as one mergeable aggregate."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core.aggregation import dense
+from fedbeam.core.aggregation.converters import convert_tensor
+from fedbeam.core.aggregation.dense import Dense, Term
+from fedbeam.core.aggregation.intrinsic import Config, Intrinsic, Upload
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.protos.plan_pb2 import ServerAggregationConfig
+
+_INTRINSICS: dict[str, Callable[[Config], Intrinsic]] = {
+    dense.SUM: Dense,
+    dense.MEAN: Dense,
+    dense.WEIGHTED_MEAN: Dense,
+}
+
+
+@dataclasses.dataclass
+class Partial:
+    """The aggregate of `count` uploads: a part for each intrinsic."""
+
+    count: int
+    parts: list[Any]
+
+
+class Aggregation:
+    """Holds no data, so threads may share it.
+
+    `state` has the tensors that the configs name as `state_tensor`. A config that a real
+    server would refuse raises InputError.
+    """
+
+    def __init__(
+        self, configs: Sequence[ServerAggregationConfig], state: Upload | None = None
+    ) -> None:
+        read = [Config.read(config, state or {}) for config in configs]
+        for config in read:
+            if config.uri not in _INTRINSICS:
+                hint = suggest(config.uri, _INTRINSICS)
+                raise InputError(f"unknown aggregation intrinsic {config.uri!r}; {hint}")
+        self._intrinsics = [_INTRINSICS[config.uri](config) for config in read]
+        self.inputs = [spec for config in read for spec in config.all_inputs()]
+        self.outputs = [spec for config in read for spec in config.all_outputs() if spec.name]
+
+    @property
+    def terms(self) -> list[Term] | None:
+        """The sums that `presummed` takes; None where an intrinsic must see each upload."""
+        terms = []
+        for intrinsic in self._intrinsics:
+            if not isinstance(intrinsic, Dense):
+                return None
+            terms.append(intrinsic.term)
+            if intrinsic.term.weight is not None:
+                terms.append(Term(intrinsic.term.weight))
+        return list(dict.fromkeys(terms))
+
+    def accumulate(self, upload: Mapping[str, Any], client: int = 0) -> Partial:
+        """The partial of one upload. Extra tensors are ignored.
+
+        An upload that is rejected raises InputError, and none of it is added. `client` is the
+        uint64 key that the client's random choices follow from.
+        """
+        tensors = {}
+        for spec in self.inputs:
+            if spec.name not in upload:
+                raise InputError(f"the upload has no tensor {spec.name!r}")
+            tensors[spec.name] = spec.check(convert_tensor(upload[spec.name]))
+        return Partial(1, [each.accumulate(tensors, client) for each in self._intrinsics])
+
+    def presummed(self, sums: Mapping[Term, np.ndarray], count: int) -> Partial:
+        """The partial of `count` uploads whose `terms` were added up elsewhere.
+
+        The caller leaves out each upload that has a weight of 0 or less.
+        """
+        parts = []
+        for intrinsic in self._intrinsics:
+            assert isinstance(intrinsic, Dense)
+            term = intrinsic.term
+            weight = count if term.weight is None else sums[Term(term.weight)].item()
+            parts.append(intrinsic.presummed(sums[term], weight))
+        return Partial(count, parts)
+
+    def merge(self, left: Partial, right: Partial) -> Partial:
+        """May reuse `left`'s memory, never `right`'s."""
+        pairs = zip(self._intrinsics, left.parts, right.parts, strict=True)
+        return Partial(left.count + right.count, [each.merge(a, b) for each, a, b in pairs])
+
+    def report(self, total: Partial | None) -> dict[str, np.ndarray]:
+        """The output tensors, in the configs' order. `total` is None where nothing came."""
+        parts = total.parts if total else [None] * len(self._intrinsics)
+        return {
+            name: values
+            for intrinsic, part in zip(self._intrinsics, parts, strict=True)
+            for name, values in intrinsic.report(part).items()
+        }

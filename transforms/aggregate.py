@@ -1,0 +1,98 @@
+"""Aggregates clients' uploads in Beam, with the same bits on any runner."""
+
+import copy
+import functools
+import hashlib
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+import numpy as np
+
+from fedbeam.core.aggregation.intrinsics import Aggregation, Partial
+from fedbeam.core.errors import InputError
+from fedbeam.protos.plan_pb2 import ServerAggregationConfig
+
+_by_key = operator.itemgetter(0)
+
+
+class Aggregated(NamedTuple):
+    result: beam.PCollection
+    """One dict of the output tensors, even where there was no upload."""
+    rejected: beam.PCollection
+    """(client id, cause) for each upload that was left out."""
+
+
+class AggregateUploads(beam.PTransform):
+    """From (client id, tensors by name) to the outputs of a ServerPhaseV2's aggregations.
+
+    Float addition depends on its order, which Beam's combiners leave open. Here the ids choose
+    it: clients are hashed into `shards` groups, each group is added in the order of its ids, and
+    then the groups in theirs. A worker holds one group's uploads at a time.
+    """
+
+    def __init__(
+        self,
+        configs: Sequence[ServerAggregationConfig],
+        state: Mapping[str, np.ndarray] | None = None,
+        shards: int = 64,
+    ) -> None:
+        super().__init__()
+        if shards < 1:
+            raise InputError(f"shards must be at least 1, but is {shards}")
+        self._aggregation = Aggregation(configs, state)
+        self._shards = shards
+
+    def expand(self, uploads: beam.PCollection) -> Aggregated:
+        added = (
+            uploads
+            | "KeyByShard" >> beam.MapTuple(_key_by_shard, self._shards)
+            | "GroupShards" >> beam.GroupByKey()
+            | "AddShards"
+            >> beam.FlatMap(_add_shard, self._aggregation).with_outputs("rejected", main="partials")
+        )
+        result = (
+            uploads.pipeline
+            | "Once" >> beam.Create([self._aggregation])
+            | "Report" >> beam.Map(_report, beam.pvalue.AsIter(added.partials))
+        )
+        return Aggregated(result, added.rejected)
+
+
+def _client_key(client: str) -> int:
+    return int.from_bytes(hashlib.sha256(client.encode()).digest()[:8], "big")
+
+
+def _key_by_shard(client: Any, upload: Any, shards: int) -> tuple[int, tuple[str, Any]]:
+    return _client_key(str(client)) % shards, (str(client), upload)
+
+
+def _add_shard(
+    group: tuple[int, Iterable[tuple[str, Any]]], aggregation: Aggregation
+) -> Iterator[Any]:
+    shard, uploads = group
+    total = None
+    for client, same in itertools.groupby(sorted(uploads, key=_by_key), _by_key):
+        (_, upload), *others = same
+        if others:
+            raise InputError(f"client {client!r} has {1 + len(others)} uploads; ids must differ")
+        try:
+            partial = aggregation.accumulate(upload, _client_key(client))
+        except InputError as error:
+            yield beam.pvalue.TaggedOutput("rejected", (client, str(error)))
+        else:
+            total = aggregation.merge(total, partial) if total else partial
+    if total:
+        yield shard, total
+
+
+def _report(
+    aggregation: Aggregation, shards: Iterable[tuple[int, Partial]]
+) -> dict[str, np.ndarray]:
+    partials = [partial for _, partial in sorted(shards, key=_by_key)]
+    if not partials:
+        return aggregation.report(None)
+    first = copy.deepcopy(partials[0])  # A side input is shared, and merging writes to the left.
+    return aggregation.report(functools.reduce(aggregation.merge, partials[1:], first))
