@@ -45,10 +45,11 @@ class AggregateUploads(beam.PTransform):
         self._aggregation = Aggregation(configs, state)
         self._shards = shards
 
-    def expand(self, uploads: beam.PCollection) -> Aggregated:
+    def expand(self, uploads: beam.PCollection) -> Any:
+        """Returns Aggregated, which Beam warns of if it is given as a type hint."""
         added = (
             uploads
-            | "KeyByShard" >> beam.MapTuple(_key_by_shard, self._shards)
+            | "KeyByShard" >> beam.Map(_key_by_shard, self._shards)
             | "GroupShards" >> beam.GroupByKey()
             | "AddShards"
             >> beam.FlatMap(_add_shard, self._aggregation).with_outputs("rejected", main="partials")
@@ -65,7 +66,8 @@ def _client_key(client: str) -> int:
     return int.from_bytes(hashlib.sha256(client.encode()).digest()[:8], "big")
 
 
-def _key_by_shard(client: Any, upload: Any, shards: int) -> tuple[int, tuple[str, Any]]:
+def _key_by_shard(element: tuple[Any, Any], shards: int) -> tuple[int, tuple[str, Any]]:
+    client, upload = element
     return _client_key(str(client)) % shards, (str(client), upload)
 
 
