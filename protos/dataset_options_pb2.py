@@ -22,27 +22,38 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$fedbeam/protos/dataset_options.proto\x12\x0c\x66\x65\x64\x62\x65\x61m.data\"w\n\x11\x44istributeOptions\x12\x38\n\x11\x61uto_shard_policy\x18\x01 \x01(\x0e\x32\x1d.fedbeam.data.AutoShardPolicy\x12\x18\n\x0bnum_devices\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_num_devices\"l\n\x10MapVectorization\x12\x14\n\x07\x65nabled\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1f\n\x12use_choose_fastest\x18\x02 \x01(\x08H\x01\x88\x01\x01\x42\n\n\x08_enabledB\x15\n\x13_use_choose_fastest\"\xf6\x07\n\x13OptimizationOptions\x12(\n\x1b\x61pply_default_optimizations\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08\x61utotune\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1d\n\x10\x61utotune_buffers\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12 \n\x13\x61utotune_cpu_budget\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12 \n\x13\x61utotune_ram_budget\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x1a\n\rfilter_fusion\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12.\n!filter_with_random_uniform_fusion\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12!\n\x14hoist_random_uniform\x18\x08 \x01(\x08H\x07\x88\x01\x01\x12!\n\x14map_and_batch_fusion\x18\t \x01(\x08H\x08\x88\x01\x01\x12\"\n\x15map_and_filter_fusion\x18\n \x01(\x08H\t\x88\x01\x01\x12\x17\n\nmap_fusion\x18\x0b \x01(\x08H\n\x88\x01\x01\x12 \n\x13map_parallelization\x18\x0c \x01(\x08H\x0b\x88\x01\x01\x12\x39\n\x11map_vectorization\x18\r \x01(\x0b\x32\x1e.fedbeam.data.MapVectorization\x12\x1d\n\x10noop_elimination\x18\x0e \x01(\x08H\x0c\x88\x01\x01\x12\x1b\n\x0eparallel_batch\x18\x0f \x01(\x08H\r\x88\x01\x01\x12(\n\x1breorder_data_discarding_ops\x18\x10 \x01(\x08H\x0e\x88\x01\x01\x12&\n\x19shuffle_and_repeat_fusion\x18\x11 \x01(\x08H\x0f\x88\x01\x01\x42\x1e\n\x1c_apply_default_optimizationsB\x0b\n\t_autotuneB\x13\n\x11_autotune_buffersB\x16\n\x14_autotune_cpu_budgetB\x16\n\x14_autotune_ram_budgetB\x10\n\x0e_filter_fusionB$\n\"_filter_with_random_uniform_fusionB\x17\n\x15_hoist_random_uniformB\x17\n\x15_map_and_batch_fusionB\x18\n\x16_map_and_filter_fusionB\r\n\x0b_map_fusionB\x16\n\x14_map_parallelizationB\x13\n\x11_noop_eliminationB\x11\n\x0f_parallel_batchB\x1e\n\x1c_reorder_data_discarding_opsB\x1c\n\x1a_shuffle_and_repeat_fusion\"\x98\x01\n\x10ThreadingOptions\x12%\n\x18max_intra_op_parallelism\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12$\n\x17private_threadpool_size\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\x1b\n\x19_max_intra_op_parallelismB\x1a\n\x18_private_threadpool_size\"\xef\x02\n\x07Options\x12\x1a\n\rdeterministic\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12;\n\x12\x64istribute_options\x18\x02 \x01(\x0b\x32\x1f.fedbeam.data.DistributeOptions\x12?\n\x14optimization_options\x18\x03 \x01(\x0b\x32!.fedbeam.data.OptimizationOptions\x12\x12\n\x05slack\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x39\n\x11threading_options\x18\x05 \x01(\x0b\x32\x1e.fedbeam.data.ThreadingOptions\x12\x45\n\x15\x65xternal_state_policy\x18\x06 \x01(\x0e\x32!.fedbeam.data.ExternalStatePolicyH\x02\x88\x01\x01\x42\x10\n\x0e_deterministicB\x08\n\x06_slackB\x18\n\x16_external_state_policy*A\n\x0f\x41utoShardPolicy\x12\x08\n\x04\x41UTO\x10\x00\x12\x08\n\x04\x46ILE\x10\x01\x12\x08\n\x04\x44\x41TA\x10\x02\x12\x10\n\x03OFF\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01*5\n\x13\x45xternalStatePolicy\x12\x08\n\x04WARN\x10\x00\x12\n\n\x06IGNORE\x10\x01\x12\x08\n\x04\x46\x41IL\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$fedbeam/protos/dataset_options.proto\x12\x0c\x66\x65\x64\x62\x65\x61m.data\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\x86\x01\n\x11\x44istributeOptions\x12\x38\n\x11\x61uto_shard_policy\x18\x01 \x01(\x0e\x32\x1d.fedbeam.data.AutoShardPolicy\x12\'\n\x0bnum_devices\x18\x02 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?H\x00\x88\x01\x01\x42\x0e\n\x0c_num_devices\"l\n\x10MapVectorization\x12\x14\n\x07\x65nabled\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1f\n\x12use_choose_fastest\x18\x02 \x01(\x08H\x01\x88\x01\x01\x42\n\n\x08_enabledB\x15\n\x13_use_choose_fastest\"\xa1\x08\n\x13OptimizationOptions\x12(\n\x1b\x61pply_default_optimizations\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08\x61utotune\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x1d\n\x10\x61utotune_buffers\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12:\n\x13\x61utotune_cpu_budget\x18\x04 \x01(\x05\x42\x18\x8a\xaa\x19\x14\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xb0@P\x01H\x03\x88\x01\x01\x12\x31\n\x13\x61utotune_ram_budget\x18\x05 \x01(\x03\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\x00\x00P\x01H\x04\x88\x01\x01\x12\x1a\n\rfilter_fusion\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12.\n!filter_with_random_uniform_fusion\x18\x07 \x01(\x08H\x06\x88\x01\x01\x12!\n\x14hoist_random_uniform\x18\x08 \x01(\x08H\x07\x88\x01\x01\x12!\n\x14map_and_batch_fusion\x18\t \x01(\x08H\x08\x88\x01\x01\x12\"\n\x15map_and_filter_fusion\x18\n \x01(\x08H\t\x88\x01\x01\x12\x17\n\nmap_fusion\x18\x0b \x01(\x08H\n\x88\x01\x01\x12 \n\x13map_parallelization\x18\x0c \x01(\x08H\x0b\x88\x01\x01\x12\x39\n\x11map_vectorization\x18\r \x01(\x0b\x32\x1e.fedbeam.data.MapVectorization\x12\x1d\n\x10noop_elimination\x18\x0e \x01(\x08H\x0c\x88\x01\x01\x12\x1b\n\x0eparallel_batch\x18\x0f \x01(\x08H\r\x88\x01\x01\x12(\n\x1breorder_data_discarding_ops\x18\x10 \x01(\x08H\x0e\x88\x01\x01\x12&\n\x19shuffle_and_repeat_fusion\x18\x11 \x01(\x08H\x0f\x88\x01\x01\x42\x1e\n\x1c_apply_default_optimizationsB\x0b\n\t_autotuneB\x13\n\x11_autotune_buffersB\x16\n\x14_autotune_cpu_budgetB\x16\n\x14_autotune_ram_budgetB\x10\n\x0e_filter_fusionB$\n\"_filter_with_random_uniform_fusionB\x17\n\x15_hoist_random_uniformB\x17\n\x15_map_and_batch_fusionB\x18\n\x16_map_and_filter_fusionB\r\n\x0b_map_fusionB\x16\n\x14_map_parallelizationB\x13\n\x11_noop_eliminationB\x11\n\x0f_parallel_batchB\x1e\n\x1c_reorder_data_discarding_opsB\x1c\n\x1a_shuffle_and_repeat_fusion\"\xca\x01\n\x10ThreadingOptions\x12=\n\x18max_intra_op_parallelism\x18\x01 \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xb0@H\x00\x88\x01\x01\x12>\n\x17private_threadpool_size\x18\x02 \x01(\x05\x42\x18\x8a\xaa\x19\x14\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xb0@P\x01H\x01\x88\x01\x01\x42\x1b\n\x19_max_intra_op_parallelismB\x1a\n\x18_private_threadpool_size\"\xef\x02\n\x07Options\x12\x1a\n\rdeterministic\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12;\n\x12\x64istribute_options\x18\x02 \x01(\x0b\x32\x1f.fedbeam.data.DistributeOptions\x12?\n\x14optimization_options\x18\x03 \x01(\x0b\x32!.fedbeam.data.OptimizationOptions\x12\x12\n\x05slack\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x39\n\x11threading_options\x18\x05 \x01(\x0b\x32\x1e.fedbeam.data.ThreadingOptions\x12\x45\n\x15\x65xternal_state_policy\x18\x06 \x01(\x0e\x32!.fedbeam.data.ExternalStatePolicyH\x02\x88\x01\x01\x42\x10\n\x0e_deterministicB\x08\n\x06_slackB\x18\n\x16_external_state_policy*A\n\x0f\x41utoShardPolicy\x12\x08\n\x04\x41UTO\x10\x00\x12\x08\n\x04\x46ILE\x10\x01\x12\x08\n\x04\x44\x41TA\x10\x02\x12\x10\n\x03OFF\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01*5\n\x13\x45xternalStatePolicy\x12\x08\n\x04WARN\x10\x00\x12\n\n\x06IGNORE\x10\x01\x12\x08\n\x04\x46\x41IL\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedbeam.protos.dataset_options_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_AUTOSHARDPOLICY']._serialized_start=1827
-  _globals['_AUTOSHARDPOLICY']._serialized_end=1892
-  _globals['_EXTERNALSTATEPOLICY']._serialized_start=1894
-  _globals['_EXTERNALSTATEPOLICY']._serialized_end=1947
-  _globals['_DISTRIBUTEOPTIONS']._serialized_start=54
-  _globals['_DISTRIBUTEOPTIONS']._serialized_end=173
-  _globals['_MAPVECTORIZATION']._serialized_start=175
-  _globals['_MAPVECTORIZATION']._serialized_end=283
-  _globals['_OPTIMIZATIONOPTIONS']._serialized_start=286
-  _globals['_OPTIMIZATIONOPTIONS']._serialized_end=1300
-  _globals['_THREADINGOPTIONS']._serialized_start=1303
-  _globals['_THREADINGOPTIONS']._serialized_end=1455
-  _globals['_OPTIONS']._serialized_start=1458
-  _globals['_OPTIONS']._serialized_end=1825
+  _globals['_DISTRIBUTEOPTIONS'].fields_by_name['num_devices']._loaded_options = None
+  _globals['_DISTRIBUTEOPTIONS'].fields_by_name['num_devices']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_OPTIMIZATIONOPTIONS'].fields_by_name['autotune_cpu_budget']._loaded_options = None
+  _globals['_OPTIMIZATIONOPTIONS'].fields_by_name['autotune_cpu_budget']._serialized_options = b'\212\252\031\024\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\260@P\001'
+  _globals['_OPTIMIZATIONOPTIONS'].fields_by_name['autotune_ram_budget']._loaded_options = None
+  _globals['_OPTIMIZATIONOPTIONS'].fields_by_name['autotune_ram_budget']._serialized_options = b'\212\252\031\013\t\000\000\000\000\000\000\000\000P\001'
+  _globals['_THREADINGOPTIONS'].fields_by_name['max_intra_op_parallelism']._loaded_options = None
+  _globals['_THREADINGOPTIONS'].fields_by_name['max_intra_op_parallelism']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\260@'
+  _globals['_THREADINGOPTIONS'].fields_by_name['private_threadpool_size']._loaded_options = None
+  _globals['_THREADINGOPTIONS'].fields_by_name['private_threadpool_size']._serialized_options = b'\212\252\031\024\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\260@P\001'
+  _globals['_AUTOSHARDPOLICY']._serialized_start=1964
+  _globals['_AUTOSHARDPOLICY']._serialized_end=2029
+  _globals['_EXTERNALSTATEPOLICY']._serialized_start=2031
+  _globals['_EXTERNALSTATEPOLICY']._serialized_end=2084
+  _globals['_DISTRIBUTEOPTIONS']._serialized_start=83
+  _globals['_DISTRIBUTEOPTIONS']._serialized_end=217
+  _globals['_MAPVECTORIZATION']._serialized_start=219
+  _globals['_MAPVECTORIZATION']._serialized_end=327
+  _globals['_OPTIMIZATIONOPTIONS']._serialized_start=330
+  _globals['_OPTIMIZATIONOPTIONS']._serialized_end=1387
+  _globals['_THREADINGOPTIONS']._serialized_start=1390
+  _globals['_THREADINGOPTIONS']._serialized_end=1592
+  _globals['_OPTIONS']._serialized_start=1595
+  _globals['_OPTIONS']._serialized_end=1962
 # @@protoc_insertion_point(module_scope)
