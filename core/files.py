@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import glob as globbing
 import os
@@ -28,6 +29,16 @@ def is_remote(path: str) -> bool:
 
 def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names])
+
+
+def absolute(path: str | os.PathLike[str], start: str = "") -> str:
+    """A path that means the same from anywhere. A relative one starts at `start`."""
+    path = os.path.expanduser(path)
+    if not is_remote(path):
+        path = os.path.join(start, path)
+    if is_remote(path):
+        return GCS + os.path.normpath(path.removeprefix(GCS))
+    return os.path.abspath(path)
 
 
 @functools.cache
@@ -136,3 +147,57 @@ def delete(path: str) -> None:
         pathlib.Path(path).unlink(missing_ok=True)
     elif stat(path):
         blob(path).delete()
+
+
+def move(source: str, target: str) -> None:
+    """Moves a file within one file system or bucket, replacing the target."""
+    if not is_remote(source):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(source, target)
+        return
+    original = blob(source)
+    original.bucket.rename_blob(original, blob(target).name)
+
+
+def delete_folder(folder: str) -> None:
+    """Deletes a folder and all below it, if it is there."""
+    if not is_remote(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    for info in walk(folder):
+        delete(info.path)
+
+
+@contextlib.contextmanager
+def locked(path: str, wait: bool = True) -> Iterator[None]:
+    """Holds a lock on a local file or folder, which ends with the process that holds it.
+
+    Without `wait`, raises BlockingIOError where another holds it.
+    """
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def replace_if(path: str, expected: bytes | None, content: bytes) -> bool:
+    """Writes a file only if it holds `expected` (None: is absent). Of two rivals, one succeeds."""
+    if not is_remote(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with locked(os.path.dirname(path)):
+            if unchanged := (read(path) if stat(path) else None) == expected:
+                write(path, content)
+            return unchanged
+    from google.api_core.exceptions import PreconditionFailed
+
+    info = stat(path)
+    generation = info.version if info else 0
+    try:
+        if (blob(path).download_as_bytes() if info else None) != expected:
+            return False
+        blob(path).upload_from_string(content, if_generation_match=generation)
+    except PreconditionFailed:
+        return read(path) == content  # The library retried a write whose answer was lost.
+    return True

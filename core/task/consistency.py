@@ -1,0 +1,55 @@
+"""Checks that a task's sections make sense together, from the task alone."""
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.task import yaml_proto
+from fedbeam.protos.task_pb2 import Task
+
+# What the round itself reads. The rest of `training` describes a Keras client or server.
+_ROUND_KEYS = (
+    "training.rounds",
+    "training.clients_per_round",
+    "training.sampling",
+    "training.cohorts",
+    "training.sampler",
+    "training.max_participations",
+    "training.min_separation",
+    "training.early_stopping",
+)
+
+
+def check_consistency(task: Task) -> None:
+    """Refuses what is missing, what conflicts, and any key that would have no effect."""
+    if not (task.data.files or task.data.store or task.data.ListFields()):
+        raise InputError("the task has no data: give data.files, data.store or data.provider")
+    kinds = [kind for kind in ("model", "plan", "analytics") if task.HasField(kind)]
+    if not kinds:
+        raise InputError("the task has nothing to run: give model, plan or analytics")
+    if "model" in kinds and len(kinds) > 1:
+        raise InputError(f"give one of model, plan and analytics; found {' and '.join(kinds)}")
+    if "model" not in kinds:
+        _refuse_keras_keys(task, kinds[-1])
+    if task.HasField("evaluation"):
+        _check_evaluation(task)
+    for index, threshold in enumerate(task.thresholds):
+        if not (threshold.HasField("min") or threshold.HasField("max")):
+            raise InputError(f"thresholds[{index}] needs min or max")
+
+
+def _refuse_keras_keys(task: Task, kind: str) -> None:
+    unused = ("training.", "aggregation.", "evaluation.fine_tune")
+    if kind == "analytics":
+        unused += ("evaluation.",)
+    for key, _, _ in yaml_proto.walk(task):
+        if key.startswith(unused) and not key.startswith(_ROUND_KEYS):
+            reason = "the plan decides that" if kind == "plan" else "nothing is trained"
+            raise InputError(f"{key} has no effect with `{kind}`, as {reason}: remove it")
+
+
+def _check_evaluation(task: Task) -> None:
+    evaluation = task.evaluation
+    if bool(evaluation.files) == evaluation.HasField("held_out_clients"):
+        raise InputError("evaluation needs either files or held_out_clients")
+    if evaluation.fine_tune_epochs and evaluation.files:
+        raise InputError("evaluation.fine_tune_epochs needs held_out_clients, in place of files")
+    if evaluation.HasField("plan") != task.HasField("plan"):
+        raise InputError("a plan is evaluated by evaluation.plan, and a Keras model without one")

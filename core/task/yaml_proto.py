@@ -1,0 +1,270 @@
+"""Maps YAML onto proto messages and back, enforcing the rules declared beside each field."""
+
+import datetime
+import math
+import numbers
+import operator
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+from ruamel.yaml import YAML, YAMLError
+
+from fedbeam.core import user_code
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.protos import rules_pb2
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 200_000
+MAX_DEPTH = 30
+
+_FREE_FORM = {"google.protobuf.Value", "google.protobuf.Struct", "google.protobuf.ListValue"}
+_BOUNDS = {
+    "min": (operator.ge, "at least"),
+    "max": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+
+
+def parse_yaml(text: str | bytes, place: str) -> Any:
+    """Reads YAML 1.2, under which a bare `OFF` is a word and `1e-5` a number."""
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{place} is larger than the limit of {MAX_BYTES:,} bytes")
+    try:
+        value = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise InputError(f"{place}{line}: not valid YAML: {problem}") from error
+    except RecursionError:
+        raise InputError(f"{place} is nested deeper than {MAX_DEPTH} levels") from None
+    _check_extent(value, place)
+    return value
+
+
+def _check_extent(value: Any, place: str) -> None:
+    """Aliases can make a short file expand without bound."""
+    waiting, seen = [(value, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        seen += 1
+        if depth > MAX_DEPTH:
+            raise InputError(f"{place} is nested deeper than {MAX_DEPTH} levels")
+        if seen > MAX_VALUES:
+            raise InputError(f"{place} expands to more than {MAX_VALUES:,} values")
+        if isinstance(value, dict | list):
+            children = value.values() if isinstance(value, dict) else value
+            waiting += [(child, depth + 1) for child in children]
+
+
+def rule_of(field: FieldDescriptor) -> rules_pb2.Rule:
+    options: Any = field.GetOptions()
+    return options.Extensions[rules_pb2.rule]
+
+
+def is_map(field: FieldDescriptor) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)
+
+
+def is_section(field: FieldDescriptor) -> bool:
+    """Whether the field's values are messages with named keys."""
+    if is_map(field):
+        return is_section(field.message_type.fields_by_name["value"])
+    return bool(field.message_type) and field.message_type.full_name not in _FREE_FORM
+
+
+def _below(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+def fill(message: Any, mapping: Any, key: str = "") -> None:
+    """Sets a message's fields from a mapping. A null is a key left out."""
+    if isinstance(mapping, type(message)):
+        mapping = to_mapping(mapping)
+    if message.DESCRIPTOR.full_name in _FREE_FORM:
+        _fill_free_form(message, mapping, key)
+        return
+    fields = message.DESCRIPTOR.fields_by_name
+    if not isinstance(mapping, Mapping):
+        raise InputError(
+            f"{key or 'a task'} must be a mapping with keys such as {', '.join(list(fields)[:3])}; "
+            f"found {_show(mapping)}"
+        )
+    message.SetInParent()
+    for name, value in mapping.items():
+        if name not in fields:
+            raise InputError(f"unknown key {_below(key, name)!r}; {_hint(message, str(name))}")
+        if value is not None:
+            _fill_field(message, fields[name], value, _below(key, name))
+    for name, field in fields.items():
+        if rule_of(field).required and mapping.get(name) in (None, "", []):
+            raise InputError(f"{_below(key, name)} is required")
+
+
+def _hint(message: Message, name: str) -> str:
+    """The nearest key, looking one level down too, for a key that lost its indentation."""
+    fields = message.DESCRIPTOR.fields
+    for field in fields:
+        if (
+            is_section(field)
+            and not field.is_repeated
+            and name in field.message_type.fields_by_name
+        ):
+            return f"did you mean '{field.name}.{name}'?"
+    return suggest(name, [field.name for field in fields])
+
+
+def _fill_free_form(message: Message, value: Any, key: str) -> None:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(name): plain(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if hasattr(value, "get_config"):  # A Keras loss or metric.
+            return {**plain(value.get_config()), "name": type(value).__name__}
+        return value.isoformat() if isinstance(value, datetime.date) else value
+
+    try:
+        json_format.ParseDict(plain(value), message)
+    except json_format.ParseError as error:
+        raise InputError(f"{key}: cannot take {_show(value)}") from error
+
+
+def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) -> None:
+    target = getattr(message, field.name)
+    if is_map(field):
+        if not isinstance(value, Mapping):
+            raise InputError(f"{key} must be a mapping; found {_show(value)}")
+        entry = field.message_type.fields_by_name["value"]
+        for name, item in value.items():
+            if entry.message_type:
+                fill(target[str(name)], {} if item is None else item, _below(key, name))
+            else:
+                target[str(name)] = _scalar(entry, rule_of(field), item, _below(key, name))
+    elif field.is_repeated:
+        listed = isinstance(value, list | tuple | range)
+        for index, item in enumerate(value if listed else [value]):
+            place = f"{key}[{index}]" if listed else key
+            if field.message_type:
+                fill(target.add(), item, place)
+            else:
+                target.append(_scalar(field, rule_of(field), item, place))
+    elif field.message_type:
+        fill(target, value, key)
+    else:
+        setattr(message, field.name, _scalar(field, rule_of(field), value, key))
+
+
+def _scalar(field: FieldDescriptor, rule: rules_pb2.Rule, value: Any, key: str) -> Any:
+    if field.enum_type:
+        names = {item.number: item.name for item in field.enum_type.values}
+        word = names.get(value, value) if type(value) is int else value
+        return field.enum_type.values_by_name[_choose(word, list(names.values()), key)].number
+    if field.cpp_type == field.CPPTYPE_BOOL:
+        if not isinstance(value, bool):
+            raise InputError(f"{key} must be true or false; found {_show(value)}")
+        return value
+    if field.cpp_type != field.CPPTYPE_STRING:
+        return _number(field, rule, value, key)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if rule.code and not isinstance(value, str | numbers.Number):
+        return user_code.register(value)
+    if rule.choices:
+        return _choose(value, rule.choices.split(), key)
+    if isinstance(value, bool) or not isinstance(value, str | int | datetime.date):
+        raise InputError(f"{key} must be text; found {_show(value)}")
+    return str(value).encode() if field.type == field.TYPE_BYTES else str(value)
+
+
+def _choose(value: Any, choices: list[str], key: str) -> str:
+    for choice in choices:
+        if str(value).lower() == choice.lower():
+            return choice
+    raise InputError(f"{key} must be one of {', '.join(choices)}; found {_show(value)}")
+
+
+def _number(field: FieldDescriptor, rule: rules_pb2.Rule, value: Any, key: str) -> int | float:
+    whole = {
+        field.CPPTYPE_INT32: range(-(2**31), 2**31),
+        field.CPPTYPE_UINT32: range(2**32),
+        field.CPPTYPE_INT64: range(-(2**63), 2**63),
+        field.CPPTYPE_UINT64: range(2**64),
+    }.get(field.cpp_type)
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(number) < math.inf:
+        raise InputError(f"{key} must be a finite number; found {_show(value)}")
+    if whole is not None and number != int(number):
+        raise InputError(f"{key} must be a whole number; found {value}")
+    for name, (holds, words) in _BOUNDS.items():
+        if rule.HasField(name) and not holds(number, getattr(rule, name)):
+            raise InputError(f"{key} must be {words} {getattr(rule, name):.15g}; found {value}")
+    if whole is None:
+        return float(number)
+    if int(number) not in whole:
+        raise InputError(f"{key} must lie between {whole[0]} and {whole[-1]}; found {value}")
+    return int(number)
+
+
+def _show(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def to_mapping(message: Message) -> Any:
+    """The inverse of `fill`: plain JSON values, with the keys that were given."""
+    if message.DESCRIPTOR.full_name in _FREE_FORM:
+        return json_format.MessageToDict(message)
+
+    def plain(field: FieldDescriptor, value: Any) -> Any:
+        if field.message_type:
+            return to_mapping(value)
+        if field.enum_type:
+            return field.enum_type.values_by_number[value].name
+        return value.decode() if isinstance(value, bytes) else value
+
+    mapping: dict[str, Any] = {}
+    for field, value in message.ListFields():
+        if is_map(field):
+            entry = field.message_type.fields_by_name["value"]
+            mapping[field.name] = {name: plain(entry, value[name]) for name in sorted(value)}
+        elif field.is_repeated:
+            mapping[field.name] = [plain(field, item) for item in value]
+        else:
+            mapping[field.name] = plain(field, value)
+    return mapping
+
+
+def walk(
+    message: Message, key: str = "", skip_free: bool = False
+) -> Iterator[tuple[str, Message, FieldDescriptor]]:
+    """Every key that is set, other than sections: its dotted name, its message and its field."""
+    for field, value in message.ListFields():
+        name = _below(key, field.name)
+        if skip_free and rule_of(field).free:
+            continue
+        if not is_section(field):
+            yield name, message, field
+        elif is_map(field):
+            for entry in sorted(value):
+                yield from walk(value[entry], _below(name, entry), skip_free)
+        elif field.is_repeated:
+            for index, item in enumerate(value):
+                yield from walk(item, f"{name}[{index}]", skip_free)
+        else:
+            yield from walk(value, name, skip_free)
+
+
+def values_of(message: Message, field: FieldDescriptor) -> list[Any]:
+    """A field's values as a list, whether it is single, repeated or a map."""
+    value = getattr(message, field.name)
+    if is_map(field):
+        return [value[name] for name in sorted(value)]
+    return list(value) if field.is_repeated else [value]
