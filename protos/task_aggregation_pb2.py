@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
+from fedbeam.protos import task_privacy_pb2 as fedbeam_dot_protos_dot_task__privacy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%fedbeam/protos/task_aggregation.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\")\n\x0b\x41ggregation\x12\x1a\n\naggregator\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02H\x01\x62\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%fedbeam/protos/task_aggregation.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\x1a!fedbeam/protos/task_privacy.proto\"\xbf\x03\n\x0b\x41ggregation\x12\x1a\n\naggregator\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02H\x01\x12\x16\n\x06stages\x18\x02 \x03(\tB\x06\x8a\xaa\x19\x02H\x01\x12\x34\n\x06method\x18\x03 \x01(\t:\x04meanB\x1e\x8a\xaa\x19\x1a*\x18mean median trimmed_mean\x12/\n\ntrim_share\x18\x04 \x01(\x01:\x03\x30.1B\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xe0?\x12 \n\tzero_norm\x18\x05 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12 \n\tclip_norm\x18\x06 \x01(\x01\x42\r\x8a\xaa\x19\t\t\xbb\xbd\xd7\xd9\xdf|\xdb=\x12,\n\radaptive_clip\x18\x07 \x01(\x0b\x32\x15.fedbeam.AdaptiveClip\x12+\n\x0btop_k_share\x18\x08 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12-\n\rquantize_bits\x18\t \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00@\x11\x00\x00\x00\x00\x00\x00\x30@\x12&\n\nsecure_sum\x18\n \x01(\x0b\x32\x12.fedbeam.SecureSum\x12\x1f\n\x06\x61ttack\x18\x0b \x01(\x0b\x32\x0f.fedbeam.Attack\"\x83\x01\n\tSecureSum\x12\x1e\n\x05range\x18\x01 \x01(\x01\x42\x0f\x8a\xaa\x19\x0b\x19\x00\x00\x00\x00\x00\x00\x00\x00\x30\x01\x12(\n\x04\x62its\x18\x02 \x01(\x05:\x02\x31\x36\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00@\x11\x00\x00\x00\x00\x00\x00@@\x12,\n\x0cmodulus_bits\x18\x03 \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00@\x11\x00\x00\x00\x00\x00\x00O@\"X\n\x06\x41ttack\x12\'\n\x05share\x18\x01 \x01(\x01\x42\x18\x8a\xaa\x19\x14\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12\x13\n\x0b\x66lip_labels\x18\x02 \x01(\x08\x12\x10\n\x05scale\x18\x03 \x01(\x01:\x01\x31\x62\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_AGGREGATION'].fields_by_name['aggregator']._loaded_options = None
   _globals['_AGGREGATION'].fields_by_name['aggregator']._serialized_options = b'\212\252\031\002H\001'
-  _globals['_AGGREGATION']._serialized_start=78
-  _globals['_AGGREGATION']._serialized_end=119
+  _globals['_AGGREGATION'].fields_by_name['stages']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['stages']._serialized_options = b'\212\252\031\002H\001'
+  _globals['_AGGREGATION'].fields_by_name['method']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['method']._serialized_options = b'\212\252\031\032*\030mean median trimmed_mean'
+  _globals['_AGGREGATION'].fields_by_name['trim_share']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['trim_share']._serialized_options = b'\212\252\031\022\031\000\000\000\000\000\000\000\000!\000\000\000\000\000\000\340?'
+  _globals['_AGGREGATION'].fields_by_name['zero_norm']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['zero_norm']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
+  _globals['_AGGREGATION'].fields_by_name['clip_norm']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['clip_norm']._serialized_options = b'\212\252\031\t\t\273\275\327\331\337|\333='
+  _globals['_AGGREGATION'].fields_by_name['top_k_share']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['top_k_share']._serialized_options = b'\212\252\031\022\031\000\000\000\000\000\000\000\000!\000\000\000\000\000\000\360?'
+  _globals['_AGGREGATION'].fields_by_name['quantize_bits']._loaded_options = None
+  _globals['_AGGREGATION'].fields_by_name['quantize_bits']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000@\021\000\000\000\000\000\0000@'
+  _globals['_SECURESUM'].fields_by_name['range']._loaded_options = None
+  _globals['_SECURESUM'].fields_by_name['range']._serialized_options = b'\212\252\031\013\031\000\000\000\000\000\000\000\0000\001'
+  _globals['_SECURESUM'].fields_by_name['bits']._loaded_options = None
+  _globals['_SECURESUM'].fields_by_name['bits']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000@\021\000\000\000\000\000\000@@'
+  _globals['_SECURESUM'].fields_by_name['modulus_bits']._loaded_options = None
+  _globals['_SECURESUM'].fields_by_name['modulus_bits']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000@\021\000\000\000\000\000\000O@'
+  _globals['_ATTACK'].fields_by_name['share']._loaded_options = None
+  _globals['_ATTACK'].fields_by_name['share']._serialized_options = b'\212\252\031\024\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\360?0\001'
+  _globals['_AGGREGATION']._serialized_start=114
+  _globals['_AGGREGATION']._serialized_end=561
+  _globals['_SECURESUM']._serialized_start=564
+  _globals['_SECURESUM']._serialized_end=695
+  _globals['_ATTACK']._serialized_start=697
+  _globals['_ATTACK']._serialized_end=785
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedbeam/protos/task_optimizer.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xcb\x02\n\tOptimizer\x12\x34\n\x04name\x18\x01 \x01(\t:\x03sgdB!\x8a\xaa\x19\x1d*\x1bsgd adam adamw adagrad yogi\x12$\n\rlearning_rate\x18\x02 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12(\n\x08momentum\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?\x12\x10\n\x08nesterov\x18\x04 \x01(\x08\x12+\n\x06\x62\x65ta_1\x18\x05 \x01(\x01:\x03\x30.9B\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12-\n\x06\x62\x65ta_2\x18\x06 \x01(\x01:\x05\x30.999B\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12%\n\x07\x65psilon\x18\x07 \x01(\x01:\x05\x31\x65-07B\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12#\n\x0cweight_decay\x18\x08 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x62\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedbeam/protos/task_optimizer.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xf7\x03\n\tOptimizer\x12\x34\n\x04name\x18\x01 \x01(\t:\x03sgdB!\x8a\xaa\x19\x1d*\x1bsgd adam adamw adagrad yogi\x12$\n\rlearning_rate\x18\x02 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12(\n\x08momentum\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?\x12\x10\n\x08nesterov\x18\x04 \x01(\x08\x12+\n\x06\x62\x65ta_1\x18\x05 \x01(\x01:\x03\x30.9B\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12-\n\x06\x62\x65ta_2\x18\x06 \x01(\x01:\x05\x30.999B\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12%\n\x07\x65psilon\x18\x07 \x01(\x01:\x05\x31\x65-07B\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12#\n\x0cweight_decay\x18\x08 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12\x19\n\x02l2\x18\t \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12\'\n\x04\x66orm\x18\n \x01(\t:\x05kerasB\x12\x8a\xaa\x19\x0e*\x0ckeras fedopt\x12\x30\n\x19initial_accumulator_value\x18\x0b \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12\x0f\n\x07\x61msgrad\x18\x0c \x01(\x08\x12#\n\x08schedule\x18\r \x01(\x0b\x32\x11.fedbeam.Schedule\"\xbe\x02\n\x08Schedule\x12\x64\n\x04name\x18\x01 \x01(\t:\x08\x63onstantBL\x8a\xaa\x19H*Fconstant exponential inverse_time inverse_sqrt cosine linear piecewise\x12$\n\rwarmup_rounds\x18\x02 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12&\n\x0c\x64\x65\x63\x61y_rounds\x18\x03 \x01(\x05:\x01\x31\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12!\n\ndecay_rate\x18\x04 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12\x11\n\tstaircase\x18\x05 \x01(\x08\x12%\n\x05\x61lpha\x18\x06 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?\x12!\n\nboundaries\x18\x07 \x03(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?b\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,6 +46,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPTIMIZER'].fields_by_name['epsilon']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
   _globals['_OPTIMIZER'].fields_by_name['weight_decay']._loaded_options = None
   _globals['_OPTIMIZER'].fields_by_name['weight_decay']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_OPTIMIZER'].fields_by_name['l2']._loaded_options = None
+  _globals['_OPTIMIZER'].fields_by_name['l2']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_OPTIMIZER'].fields_by_name['form']._loaded_options = None
+  _globals['_OPTIMIZER'].fields_by_name['form']._serialized_options = b'\212\252\031\016*\014keras fedopt'
+  _globals['_OPTIMIZER'].fields_by_name['initial_accumulator_value']._loaded_options = None
+  _globals['_OPTIMIZER'].fields_by_name['initial_accumulator_value']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_SCHEDULE'].fields_by_name['name']._loaded_options = None
+  _globals['_SCHEDULE'].fields_by_name['name']._serialized_options = b'\212\252\031H*Fconstant exponential inverse_time inverse_sqrt cosine linear piecewise'
+  _globals['_SCHEDULE'].fields_by_name['warmup_rounds']._loaded_options = None
+  _globals['_SCHEDULE'].fields_by_name['warmup_rounds']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_SCHEDULE'].fields_by_name['decay_rounds']._loaded_options = None
+  _globals['_SCHEDULE'].fields_by_name['decay_rounds']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_SCHEDULE'].fields_by_name['decay_rate']._loaded_options = None
+  _globals['_SCHEDULE'].fields_by_name['decay_rate']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_SCHEDULE'].fields_by_name['alpha']._loaded_options = None
+  _globals['_SCHEDULE'].fields_by_name['alpha']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\360?'
+  _globals['_SCHEDULE'].fields_by_name['boundaries']._loaded_options = None
+  _globals['_SCHEDULE'].fields_by_name['boundaries']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
   _globals['_OPTIMIZER']._serialized_start=77
-  _globals['_OPTIMIZER']._serialized_end=408
+  _globals['_OPTIMIZER']._serialized_end=580
+  _globals['_SCHEDULE']._serialized_start=583
+  _globals['_SCHEDULE']._serialized_end=901
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,1 @@
+"""The server's optimizers, learning-rate schedules, and state kept per client."""

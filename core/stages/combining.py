@@ -1,0 +1,84 @@
+"""The last stage, which makes one update of many."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from fedbeam.core.stages.aggregator import Measurements, Sender
+from fedbeam.core.stages.stage import Scaling, Stage, Tally
+
+
+def weight(sender: Sender, by_examples: bool) -> tf.Tensor:
+    return sender.examples if by_examples else tf.ones_like(sender.examples)
+
+
+class Mean(Scaling):
+    """The weighted sum over the total weight, or over a fixed `denominator`.
+
+    With no weight at all there is no update.
+    """
+
+    counts = ("weight",)
+    needs_norm = False
+
+    def __init__(self, by_examples: bool, denominator: float | None = None):
+        self.by_examples = by_examples
+        self.denominator = denominator
+
+    def factor(
+        self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        own = weight(sender, self.by_examples)
+        return own, {"weight": own}
+
+    def server(self, tally: Tally) -> None:
+        total = self.denominator or float(tally.columns["weight"])
+        tally.update = tally.update / total if tally.update is not None and total else None
+
+
+class TrimmedMean(Stage):
+    """Drops a share of each coordinate's values at each end (Yin et al., 2018).
+
+    A share of one half gives the median. Clients count equally.
+    """
+
+    stacks = True
+    _CHUNK = 1 << 17  # Values sorted at a time, which keeps the copy small and in cache.
+
+    def __init__(self, share: float):
+        self.share = share
+
+    def server(self, tally: Tally) -> None:
+        if (rows := tally.update) is None:
+            return
+        clients, size = rows.shape
+        # The small term keeps 0.29 of 100 from rounding down to 28.
+        trim = min(int(self.share * clients + 1e-9), (clients - 1) // 2)
+        tally.update = np.empty(size, rows.dtype)
+        step = max(16, self._CHUNK // clients)
+        for start in range(0, size, step):
+            values = rows[:, start : start + step].T.copy()
+            values.sort()
+            values[:, trim : clients - trim].mean(1, out=tally.update[start : start + step])
+        tally.columns["trimmed"] = 2 * trim
+
+
+class FunctionOfUpdates(Stage):
+    """A user's `function(updates, weights)`: a row and a weight for each contributor."""
+
+    stacks = True
+
+    def __init__(self, function: Callable, by_examples: bool):
+        self.function = function
+        self.by_examples = by_examples
+
+    def client(
+        self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        own = tf.cast(weight(sender, self.by_examples), update.dtype)
+        return tf.concat([update, [own]], 0), {}
+
+    def server(self, tally: Tally) -> None:
+        if tally.update is not None:
+            tally.update = self.function(tally.update[:, :-1], tally.update[:, -1])

@@ -1,0 +1,93 @@
+"""A stage of aggregation: a client half in TensorFlow and a server half in NumPy, in one class."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.stages.aggregator import Measurements, Sender
+
+
+@dataclasses.dataclass
+class Tally:
+    """A round on the server. Each server half changes it, from the last stage to the first."""
+
+    round: int
+    contributors: int
+    update: np.ndarray | None
+    """At first the uploads, summed or stacked; in the end the mean update. None where there is
+    none, and the model then stays. Replace the array: do not write into it."""
+    columns: dict[str, float]
+    """For `rounds/`. At first, each measurement summed over the contributors."""
+    state: Tensors
+    """The state of all stages, which becomes the next round's. Replace its arrays, too."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Payload:
+    """The size of an upload on the wire."""
+
+    values: int
+    value_bits: int
+    other_bits: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return -(-(self.values * self.value_bits + self.other_bits) // 8)
+
+
+class Stage:
+    """Does nothing. Override the halves that you need."""
+
+    counts: tuple[str, ...] = ()
+    """Measurements whose column is 0, rather than null, in a round with no contributor."""
+    stacks = False
+    """For the last stage: its server half takes a row for each contributor, not their sum."""
+
+    def initial_state(self) -> Tensors:
+        """Small numeric arrays. They are checkpointed, and both halves can read them."""
+        return {}
+
+    def client(
+        self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        """Changes one client's flat update. Traced once, so it must be pure TensorFlow."""
+        return update, {}
+
+    def server(self, tally: Tally) -> None:
+        """Runs once a round, also when nobody contributed."""
+
+    def payload(self, payload: Payload) -> Payload:
+        """The size of what the client half returns, from the size of what it takes."""
+        return payload
+
+
+class Scaling(Stage):
+    """A stage that only multiplies each update by a number.
+
+    Where all stages are like this, a block need not build its clients' updates one by one.
+    """
+
+    needs_norm = True
+
+    def factor(
+        self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        """Element-wise over clients. The L2 norm is None unless some stage `needs_norm`."""
+        raise NotImplementedError
+
+    def client(
+        self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        factor, measurements = self.factor(
+            l2_norm(update) if self.needs_norm else None, sender, state
+        )
+        # A factor of 0 must remove even a NaN.
+        return tf.where(
+            factor == 0, tf.zeros((), update.dtype), update * tf.cast(factor, update.dtype)
+        ), measurements
+
+
+def l2_norm(update: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_sum(tf.square(update)))
