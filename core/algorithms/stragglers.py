@@ -1,0 +1,17 @@
+"""Clients that do only part of their work, as in FedProx's experiments (Li et al., 2020)."""
+
+import numpy as np
+
+from fedbeam.core import randomness
+from fedbeam.protos.task_pb2 import Task
+
+
+def local_epochs(task: Task, keys: np.ndarray, round: int) -> np.ndarray:
+    """How many epochs each client does in a round, whoever else takes part."""
+    training = task.training
+    epochs = np.full(len(keys), training.epochs, np.int64)
+    if share := training.straggler_share:
+        draws = randomness.client_uniform(keys, task.seed, "straggle", round)
+        slow = draws < share
+        epochs[slow] = 1 + (draws[slow] / share * (training.epochs - 1)).astype(np.int64)
+    return epochs
