@@ -1,8 +1,23 @@
 """Decoded examples, as the block runner takes them."""
 
 import dataclasses
+import math
 
 import numpy as np
+
+ALIGNMENT = 64
+"""TensorFlow reads a writeable, contiguous array in place if its address is a multiple of this."""
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> np.ndarray:
+    """Like `np.empty`, for an array that the runner will not have to copy."""
+    dtype = np.dtype(dtype)
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    skip = -memory.ctypes.data % ALIGNMENT
+    return memory[skip : skip + size].view(dtype).reshape(shape)
 
 
 @dataclasses.dataclass(frozen=True)

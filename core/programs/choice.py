@@ -1,0 +1,39 @@
+"""Picks one of several ways to run the same program. They agree to within rounding."""
+
+import timeit
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from fedbeam.protos.dataset_options_pb2 import Options
+
+PLAIN = "plain"
+
+Runner = TypeVar("Runner")
+
+
+def optimizes(options: Options) -> bool:
+    """False where `apply_default_optimizations` is set to false."""
+    chosen = options.optimization_options
+    return chosen.apply_default_optimizations or not chosen.HasField("apply_default_optimizations")
+
+
+def choose(
+    runners: Mapping[str, Runner],
+    options: Options,
+    recorded: str | None,
+    trial: Callable[[Runner], object],
+) -> str:
+    """The name of the runner to use, for the run's notes.
+
+    `runners` are in order of preference, and PLAIN is among them. The first is taken, unless a
+    resumed run has `recorded` its choice, or `use_choose_fastest` has each of them do a `trial`.
+    """
+    if recorded is not None and recorded in runners:
+        return recorded
+    if options.optimization_options.map_vectorization.use_choose_fastest:
+
+        def seconds(name: str) -> float:
+            return min(timeit.repeat(lambda: trial(runners[name]), number=1, repeat=3))
+
+        return min(runners, key=seconds)
+    return next(iter(runners)) if optimizes(options) else PLAIN

@@ -1,0 +1,1 @@
+"""Keras models as client programs: local training, evaluation and the server's step."""
