@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64\x62\x65\x61m/protos/task_fleet.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\",\n\x05\x46leet\x12#\n\x0cmin_examples\x18\x01 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x62\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64\x62\x65\x61m/protos/task_fleet.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xe9\x04\n\x05\x46leet\x12#\n\x0cmin_examples\x18\x01 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12\x32\n\x13\x65xamples_per_second\x18\x02 \x01(\x0b\x32\x15.fedbeam.Distribution\x12,\n\rdownload_mbps\x18\x03 \x01(\x0b\x32\x15.fedbeam.Distribution\x12*\n\x0bupload_mbps\x18\x04 \x01(\x0b\x32\x15.fedbeam.Distribution\x12\x15\n\x05trace\x18\x05 \x01(\tB\x06\x8a\xaa\x19\x02\x38\x01\x12&\n\x06jitter\x18\x06 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\x14@\x12+\n\x0c\x61vailability\x18\x07 \x01(\x0b\x32\x15.fedbeam.Availability\x12\'\n\x07\x64ropout\x18\x08 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?\x12\x30\n\x10\x64\x65\x61\x64line_seconds\x18\t \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x0breport_goal\x18\n \x01(\x03\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12\"\n\x0bmin_reports\x18\x0b \x01(\x03\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12-\n\rpause_seconds\x18\x0c \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x12%\n\x0emin_separation\x18\r \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12)\n\x12max_participations\x18\x0e \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12\x1d\n\x05retry\x18\x0f \x01(\x0b\x32\x0e.fedbeam.Retry\"\x8c\x01\n\x0c\x44istribution\x12\x1d\n\x06median\x18\x01 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12%\n\x05sigma\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\x14@\x12\x1a\n\x03min\x18\x03 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\x1a\n\x03max\x18\x04 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\"\x95\x01\n\x0c\x41vailability\x12\'\n\x05hours\x18\x01 \x01(\x01\x42\x18\x8a\xaa\x19\x14\t{\x14\xaeG\xe1z\x84?\x11\x00\x00\x00\x00\x00\x00\x38@0\x01\x12*\n\nstart_hour\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\x38@\x12\x30\n\x0cspread_hours\x18\x03 \x01(\x01:\x02\x32\x34\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\x38@\"\xaf\x01\n\x05Retry\x12\x35\n\x15\x61\x66ter_success_seconds\x18\x01 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x12\x35\n\x15\x61\x66ter_failure_seconds\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x12\x38\n\x18\x61\x66ter_ineligible_seconds\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x62\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FLEET'].fields_by_name['min_examples']._loaded_options = None
   _globals['_FLEET'].fields_by_name['min_examples']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
-  _globals['_FLEET']._serialized_start=72
-  _globals['_FLEET']._serialized_end=116
+  _globals['_FLEET'].fields_by_name['trace']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['trace']._serialized_options = b'\212\252\031\0028\001'
+  _globals['_FLEET'].fields_by_name['jitter']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['jitter']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\024@'
+  _globals['_FLEET'].fields_by_name['dropout']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['dropout']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\360?'
+  _globals['_FLEET'].fields_by_name['deadline_seconds']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['deadline_seconds']._serialized_options = b'\212\252\031\022\021\000\000\000\000e\315\315A\031\000\000\000\000\000\000\000\000'
+  _globals['_FLEET'].fields_by_name['report_goal']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['report_goal']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_FLEET'].fields_by_name['min_reports']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['min_reports']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_FLEET'].fields_by_name['pause_seconds']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['pause_seconds']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000e\315\315A'
+  _globals['_FLEET'].fields_by_name['min_separation']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['min_separation']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_FLEET'].fields_by_name['max_participations']._loaded_options = None
+  _globals['_FLEET'].fields_by_name['max_participations']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_DISTRIBUTION'].fields_by_name['median']._loaded_options = None
+  _globals['_DISTRIBUTION'].fields_by_name['median']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
+  _globals['_DISTRIBUTION'].fields_by_name['sigma']._loaded_options = None
+  _globals['_DISTRIBUTION'].fields_by_name['sigma']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\024@'
+  _globals['_DISTRIBUTION'].fields_by_name['min']._loaded_options = None
+  _globals['_DISTRIBUTION'].fields_by_name['min']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
+  _globals['_DISTRIBUTION'].fields_by_name['max']._loaded_options = None
+  _globals['_DISTRIBUTION'].fields_by_name['max']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
+  _globals['_AVAILABILITY'].fields_by_name['hours']._loaded_options = None
+  _globals['_AVAILABILITY'].fields_by_name['hours']._serialized_options = b'\212\252\031\024\t{\024\256G\341z\204?\021\000\000\000\000\000\0008@0\001'
+  _globals['_AVAILABILITY'].fields_by_name['start_hour']._loaded_options = None
+  _globals['_AVAILABILITY'].fields_by_name['start_hour']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\0008@'
+  _globals['_AVAILABILITY'].fields_by_name['spread_hours']._loaded_options = None
+  _globals['_AVAILABILITY'].fields_by_name['spread_hours']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\0008@'
+  _globals['_RETRY'].fields_by_name['after_success_seconds']._loaded_options = None
+  _globals['_RETRY'].fields_by_name['after_success_seconds']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000e\315\315A'
+  _globals['_RETRY'].fields_by_name['after_failure_seconds']._loaded_options = None
+  _globals['_RETRY'].fields_by_name['after_failure_seconds']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000e\315\315A'
+  _globals['_RETRY'].fields_by_name['after_ineligible_seconds']._loaded_options = None
+  _globals['_RETRY'].fields_by_name['after_ineligible_seconds']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000e\315\315A'
+  _globals['_FLEET']._serialized_start=73
+  _globals['_FLEET']._serialized_end=690
+  _globals['_DISTRIBUTION']._serialized_start=693
+  _globals['_DISTRIBUTION']._serialized_end=833
+  _globals['_AVAILABILITY']._serialized_start=836
+  _globals['_AVAILABILITY']._serialized_end=985
+  _globals['_RETRY']._serialized_start=988
+  _globals['_RETRY']._serialized_end=1163
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,88 @@
+"""Each client's device, drawn once from the task's distributions or taken from a trace."""
+
+import dataclasses
+
+import numpy as np
+
+from fedbeam.core import randomness
+from fedbeam.core.errors import InputError
+from fedbeam.core.fleet.availability import Windows
+from fedbeam.core.rounds.computation import Workload
+from fedbeam.core.stores.population import Population
+from fedbeam.protos.task_fleet_pb2 import Distribution, Fleet
+
+RATES = ("examples_per_second", "download_mbps", "upload_mbps")
+BYTES_PER_MEGABIT = 125_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """Arrays with an element for each client of the population."""
+
+    seconds: np.ndarray
+    """How long a turn usually takes: download, training and upload."""
+    dropout: np.ndarray
+    windows: Windows | None
+    """None where every device is always there."""
+
+
+def client_normal(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
+    """A standard normal value for each client key (Box and Muller, 1958)."""
+    radius = np.sqrt(-2 * np.log(randomness.client_uniform(keys, seed, *labels, "radius")))
+    return radius * np.cos(2 * np.pi * randomness.client_uniform(keys, seed, *labels, "angle"))
+
+
+def _draw(distribution: Distribution, name: str, keys: np.ndarray, seed: int) -> np.ndarray:
+    given = {field.name for field, _ in distribution.ListFields()}
+    low, high = distribution.min, distribution.max if "max" in given else np.inf
+    if low > high:
+        raise InputError(f"fleet.{name}: min ({low:g}) is above max ({high:g})")
+    if "median" in given:
+        spread = np.exp(distribution.sigma * client_normal(keys, seed, "device", name))
+        return np.clip(distribution.median * spread, low, high)
+    if given != {"min", "max"}:
+        raise InputError(f"fleet.{name} needs either median (and sigma), or both min and max")
+    return low + (high - low) * randomness.client_uniform(keys, seed, "device", name)
+
+
+def _drawn_columns(fleet: Fleet, keys: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """What the task's own keys say, under the names of a trace's columns."""
+    columns = {
+        name: _draw(getattr(fleet, name), name, keys, seed)
+        for name in RATES
+        if fleet.HasField(name)  # type: ignore[arg-type]
+    }
+    if fleet.HasField("dropout"):
+        columns["dropout"] = np.full(len(keys), fleet.dropout)
+    if fleet.HasField("availability"):
+        daily = fleet.availability
+        zone = daily.spread_hours * randomness.client_uniform(keys, seed, "device", "zone")
+        columns["start_hour"] = daily.start_hour + zone
+        columns["hours"] = np.full(len(keys), daily.hours)
+    return columns
+
+
+def build_devices(fleet: Fleet, population: Population, workload: Workload, seed: int) -> Devices:
+    """A client's device depends on its id and the seed, not on who else is in the population."""
+    columns = _drawn_columns(fleet, population.keys, seed)
+    work = {
+        "examples_per_second": workload.examples(population.counts),
+        "download_mbps": workload.download_bytes / BYTES_PER_MEGABIT,
+        "upload_mbps": workload.upload_bytes / BYTES_PER_MEGABIT,
+    }
+    zeros = np.zeros(len(population.keys))
+    rates = [name for name in RATES if name in columns]
+    windows = None
+    if "hours" in columns:
+        windows = Windows.from_hours(columns["start_hour"], columns["hours"])
+
+    speeds = f"give a speed ({', '.join(RATES)})"
+    for name in ("jitter", "deadline_seconds"):
+        if getattr(fleet, name) and not rates:
+            raise InputError(f"fleet.{name} has no effect, as a turn takes no time: {speeds}")
+    if windows and not (rates or fleet.pause_seconds or fleet.retry.after_success_seconds):
+        raise InputError(
+            f"fleet: availability needs a clock that moves: set pause_seconds, or {speeds}"
+        )
+    seconds = sum((work[name] / columns[name] for name in rates), zeros)
+    return Devices(seconds, columns.get("dropout", zeros), windows)

@@ -1,0 +1,1 @@
+"""What a run spends in privacy, given who could take part in its rounds."""

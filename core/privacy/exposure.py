@@ -1,0 +1,138 @@
+"""How much of one client a run can show: what the sampler hides, and how often it can return."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from fedbeam.core.privacy.tree import TreeSensitivity
+from fedbeam.core.sampling.building import sampler_name, selection_sizes
+from fedbeam.core.sampling.replay import Cohorts, read_cohorts
+from fedbeam.protos.task_pb2 import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Exposure:
+    """The run so far costs what `releases(round)` Gaussian releases, sampled like this, cost."""
+
+    releases: Callable[[int], int]
+    statement: str
+    """The assumptions, in plain words."""
+    sampling: str | None = None
+    """`poisson` or `fixed`, where the draw amplifies privacy."""
+    selected: int = 0
+    population: int = 0
+    sensitivity: int = 1
+    """How many clip norms one client can move a round's sum by, given who was selected."""
+
+
+def _obstacles(task: Task) -> list[str]:
+    """What keeps rounds from being independent, secret and uniform draws from the population."""
+    fleet, retry = task.fleet, task.fleet.retry
+    causes = {
+        "tree noise": task.privacy.mechanism == "tree",
+        "replayed cohorts": task.training.cohorts,
+        "the task's own sampler": task.training.sampler,
+        "daily availability": fleet.HasField("availability"),
+        "retry delays": any(delay for _, delay in retry.ListFields()),
+        "minimum separation": fleet.min_separation,
+        "the participation limit": fleet.max_participations,
+        # One client can tip a round over the threshold, and so bring in everyone else's update.
+        # With a threshold of one there is nobody else, and an empty round is noised anyway.
+        "abandoned rounds": fleet.min_reports > 1,
+    }
+    return [cause for cause, present in causes.items() if present]
+
+
+def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
+    """The greatest squared sensitivity of any client, after 0, 1, 2, ... of the file's rounds."""
+    clients = cohorts.ids.dictionary_encode().indices.to_numpy()
+    rounds = len(cohorts.offsets) - 1
+    order = np.argsort(clients, kind="stable")
+    clients = clients[order].astype(np.int64)
+    when = np.repeat(np.arange(rounds), np.diff(cohorts.offsets))[order]
+    turn = np.arange(len(clients))
+    first = np.maximum.accumulate(np.where(np.diff(clients, prepend=-1), turn, 0))
+    if not tree:
+        worst = np.zeros(rounds + 1, np.int64)
+        np.maximum.at(worst, when + 1, turn - first + 1)
+        return np.maximum.accumulate(worst)
+    # Each node adds the square of the client's turns in it, in the round that completes it.
+    span = 2 * rounds + 1
+    nodes = [
+        np.unique(clients * span + (((when >> height) + 1) << height), return_counts=True)
+        for height in range(rounds.bit_length())
+    ]
+    events, counts = (np.concatenate(part) for part in zip(*nodes, strict=True))
+    order = np.argsort(events, kind="stable")
+    (owners, ends), squares = np.divmod(events[order], span), counts[order] ** 2
+    totals = np.cumsum(squares)
+    totals -= np.maximum.accumulate(np.where(np.diff(owners, prepend=-1), totals - squares, 0))
+    worst = np.zeros(span, np.int64)
+    np.maximum.at(worst, ends, totals)
+    return np.maximum.accumulate(worst[: rounds + 1])
+
+
+def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
+    """No amplification: the worst schedule that the limits allow, taken as public."""
+    fleet, tree = task.fleet, task.privacy.mechanism == "tree"
+    most, stride = fleet.max_participations or 1 << 31, fleet.min_separation + 1
+    limited = TreeSensitivity(most, fleet.min_separation).squared
+    replayed = _replayed(read_cohorts(task.training), tree) if task.training.cohorts else None
+
+    def releases(round: int) -> int:
+        bound = limited(round) if tree else min(most, -(-round // stride))
+        return bound if replayed is None else min(bound, int(replayed[round]))
+
+    limits = {
+        "only in the rounds that the cohorts file gives it": task.training.cohorts,
+        f"to at most {most} of the rounds": fleet.max_participations,
+        f"with a gap of at least {stride - 1} between its rounds": fleet.min_separation,
+    }
+    often = ", ".join(limit for limit, present in limits.items() if present)
+    statement = (
+        f"No amplification by sampling is claimed, because of {', '.join(obstacles)}. "
+        f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
+        "client's updates being zero; who reports in which round is taken as public"
+    )
+    timed = fleet.HasField("examples_per_second") or fleet.trace
+    if timed or fleet.min_examples or task.training.sampler:
+        statement += ", and so are the numbers of examples, on which that can depend"
+    return Exposure(releases, statement + ".")
+
+
+def exposure(task: Task, population: int) -> Exposure:
+    """Dropouts, the deadline and `min_examples` only take a client's own update away, whoever
+    else was drawn, so they leave amplification as it is."""
+    if obstacles := _obstacles(task):
+        return _scheduled(task, obstacles)
+    name = sampler_name(task)
+    mean, most = selection_sizes(task, population)
+    selected = int(mean)
+    if selected == population:
+        sampling = None
+        statement = (
+            f"All {population} clients are in every round, so there is no amplification. "
+            "Neighbouring data sets differ by adding or removing one client."
+        )
+    elif name == "poisson":
+        sampling = name
+        statement = (
+            f"Amplified by Poisson sampling of {selected} in {population} clients; the draw must "
+            "stay secret. Neighbouring data sets differ by adding or removing one client."
+        )
+    else:
+        sampling = name
+        statement = (
+            f"Fixed-size sampling of {selected} of {population} clients without replacement; the "
+            "draw must stay secret. Neighbouring data sets differ in one client having its "
+            "examples or none. Amplification is bounded as for replacing one client, at twice the "
+            "clip norm; the bound without amplification is used where it is lower."
+        )
+    displaces = 0 < task.fleet.report_goal < most
+    if displaces:
+        statement += (
+            " Under the report goal one client can displace another, so the sensitivity is twice "
+            "the clip norm throughout."
+        )
+    return Exposure(lambda round: round, statement, sampling, selected, population, 1 + displaces)

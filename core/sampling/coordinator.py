@@ -1,0 +1,149 @@
+"""The scheduler: draws a cohort, races it on the fleet's clock, and hands out RetryInfo."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import randomness
+from fedbeam.core.fleet.devices import Devices
+from fedbeam.core.fleet.race import Fate, race
+from fedbeam.core.rounds.computation import Tensors, Workload
+from fedbeam.core.rounds.outcomes import NO_STATUS, Outcomes
+from fedbeam.core.sampling.history import History, token
+from fedbeam.core.sampling.pool import Pool
+from fedbeam.core.sampling.samplers import Sampler
+from fedbeam.core.sampling.scheduler import Closing, Cohort
+from fedbeam.core.stores.population import Population
+from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+from fedbeam.protos.task_pb2 import Task
+
+NOT_ELIGIBLE = FLRunnerResult.NOT_ELIGIBLE
+ABSENCES = {
+    Fate.DROPPED: (NO_STATUS, "the device dropped out"),
+    Fate.LATE: (NO_STATUS, "missed the round's deadline"),
+    Fate.SURPLUS: (NO_STATUS, "the round reached its report goal first"),
+    Fate.INELIGIBLE: (NOT_ELIGIBLE, "has fewer examples than fleet.min_examples"),
+    Fate.UNAVAILABLE: (
+        NOT_ELIGIBLE,
+        "outside its daily window, retry delay or participation limit",
+    ),
+}
+STATUSES = np.array([ABSENCES.get(fate, (0, None))[0] for fate in Fate], np.int8)
+MESSAGES = np.array([ABSENCES.get(fate, (0, None))[1] for fate in Fate], object)
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinator:
+    """A `Scheduler`. Its state is the clock, and the history of those clients who need one."""
+
+    task: Task
+    population: Population
+    clients: np.ndarray
+    workload: Workload
+    sampler: Sampler
+    devices: Devices | None
+    """None where the task has no fleet."""
+    private: bool
+    """A client that arrives counts as a report even if its training fails, so that what is in
+    its examples cannot steer the schedule."""
+
+    def initial_state(self) -> Tensors:
+        return {"clock": np.zeros((), np.float64), **History.empty().to_state()}
+
+    def select(self, state: Tensors, round: int) -> Cohort:
+        fleet, seed = self.task.fleet, self.task.seed
+        pool = self._pool(state, round, float(state["clock"]) + fleet.pause_seconds * (round > 1))
+        rng = randomness.stream(seed, "sample", round)
+        selected = self.sampler(pool, rng)
+        needed = fleet.report_goal or fleet.min_reports or 1
+        if len(selected) < needed and not pool.is_open:
+            later = pool.once_gathered(needed)
+            if later.time > pool.time:
+                pool, selected = later, self.sampler(later, rng)
+
+        fates = np.zeros(len(selected), np.int8)
+        details = {"selected": selected, "fates": fates, "end": np.array(pool.time)}
+        if self.devices:
+            if fleet.min_examples:
+                fates[self.population.counts[selected] < fleet.min_examples] = Fate.INELIGIBLE
+            if self.task.training.cohorts:  # Every other sampler asks the pool first.
+                fates[~pool.admits(selected)] = Fate.UNAVAILABLE
+            started = np.flatnonzero(fates == 0)
+            racers = selected[started]
+            result = race(fleet, self.devices, racers, self.population.keys[racers], seed, round)
+            fates[started] = result.fates
+            details["seconds"] = np.zeros(len(selected))
+            details["seconds"][started] = result.seconds
+            details["end"] += result.duration
+
+        away = np.flatnonzero(fates)
+        zeros = np.zeros((2, len(away)), np.int64)
+        causes = STATUSES[fates[away]], MESSAGES[fates[away]]
+        absent = Outcomes(selected[away], np.zeros(len(away), bool), *causes, *zeros, metrics={})
+        return Cohort(round, selected[fates == 0], absent, details)
+
+    def close(self, state: Tensors, cohort: Cohort, outcomes: Outcomes) -> Closing:
+        selected, fates = cohort.details["selected"], cohort.details["fates"].copy()
+        places = np.searchsorted(selected, outcomes.clients)
+        downloads = np.count_nonzero(fates < Fate.INELIGIBLE.value)
+        if not self.private:
+            failed = np.flatnonzero(~outcomes.succeeded & (fates[places] == 0))
+            ineligible = outcomes.status[failed] == NOT_ELIGIBLE
+            fates[places[failed]] = np.where(ineligible, Fate.INELIGIBLE.value, Fate.FAILED.value)
+        abandoned = bool(np.count_nonzero(fates == 0) < self.task.fleet.min_reports)
+        if abandoned:
+            fates[fates == 0] = Fate.ABANDONED
+
+        end = float(cohort.details["end"])
+        round_columns: dict[str, float] = {
+            "download_bytes": int(downloads) * self.workload.download_bytes,
+            "upload_bytes": int(np.count_nonzero(outcomes.succeeded)) * self.workload.upload_bytes,
+        }
+        tokens = pa.array([token(cohort.round, fate) for fate in Fate], pa.string())
+        client_columns = {
+            "retry_token": tokens.take(fates[places]),
+            "retry_delay_seconds": self._delays[fates[places]],
+        }
+        if self.devices:
+            round_columns |= {"simulated_seconds": end, "abandoned": int(abandoned)}
+            client_columns["simulated_seconds"] = cohort.details["seconds"][places]
+        history = self._remember(self._pool(state, cohort.round + 1, end), selected, fates)
+        state = {"clock": np.array(end), **history.to_state()}
+        return Closing(state, abandoned, round_columns, client_columns)
+
+    @functools.cached_property
+    def _delays(self) -> np.ndarray:
+        """The retry delay in seconds, by fate."""
+        retry = self.task.fleet.retry
+        delays = np.full(len(Fate), retry.after_failure_seconds)
+        delays[Fate.REPORTED] = retry.after_success_seconds
+        delays[Fate.INELIGIBLE] = retry.after_ineligible_seconds
+        delays[Fate.UNAVAILABLE] = 0  # It never checked in, so its last RetryInfo still holds.
+        return delays
+
+    def _pool(self, state: Tensors, round: int, time: float) -> Pool:
+        windows = self.devices.windows if self.devices else None
+        return Pool(self.clients, round, time, self.task.fleet, windows, History.from_state(state))
+
+    def _remember(self, after: Pool, selected: np.ndarray, fates: np.ndarray) -> History:
+        """Adds the round's turns to the history, and forgets what can no longer matter."""
+        fleet, history = self.task.fleet, after.history
+        delays, reported = self._delays[fates], fates == 0
+        if self.task.training.sampler or fleet.max_participations:
+            keep = np.ones(len(history.clients), bool)
+            new = np.flatnonzero(fates != Fate.UNAVAILABLE.value)
+        elif fleet.min_separation or self._delays.any():
+            keep = after.resting(slice(None))
+            new = np.flatnonzero((delays > 0) | (reported & (fleet.min_separation > 0)))
+        else:
+            return history
+        turns = History(
+            clients=selected[new],
+            last_round=np.full(len(new), after.round - 1, np.int32),
+            last_fate=fates[new],
+            participations=reported[new].astype(np.int32),
+            retry_at=after.time + delays[new],
+        )
+        return history.updated(turns, keep)

@@ -1,0 +1,106 @@
+"""A user's own sampler: a function from `Candidates` to the positions of those it selects."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from fedbeam.core import user_code
+from fedbeam.core.errors import InputError
+from fedbeam.core.sampling.history import token
+from fedbeam.core.sampling.pool import Pool
+from fedbeam.core.sampling.samplers import Sampler
+from fedbeam.core.stores.population import Population
+from fedbeam.protos.task_training_pb2 import Training
+
+KEY = "training.sampler"
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidates:
+    """The clients who may be selected now: at least one. Each array has an element for each.
+
+    A sampler must depend on this alone, as a round can be repeated, resumed or run elsewhere.
+    """
+
+    round: int
+    time: float
+    """Seconds on the virtual clock."""
+    size: int
+    """`training.clients_per_round`, but no more than there are candidates."""
+    rng: np.random.Generator
+    """This round's stream, from the task's seed."""
+    _clients: np.ndarray
+    _pool: Pool
+    _population: Population
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return self._population.ids.take(self._clients).to_numpy(zero_copy_only=False)
+
+    @functools.cached_property
+    def example_counts(self) -> np.ndarray:
+        return self._population.counts[self._clients]
+
+    @functools.cached_property
+    def participations(self) -> np.ndarray:
+        """How many rounds have used each one's report."""
+        return self._remembered(self._pool.history.participations)
+
+    @functools.cached_property
+    def last_rounds(self) -> np.ndarray:
+        """The round in which each was last selected, or 0."""
+        return self._remembered(self._pool.history.last_round)
+
+    @functools.cached_property
+    def retry_tokens(self) -> np.ndarray:
+        """The token that each was given after its last turn, or "" before its first."""
+        turns = self.last_rounds << 8 | self._remembered(self._pool.history.last_fate)
+        distinct, inverse = np.unique(turns, return_inverse=True)
+        tokens = [token(turn >> 8, turn & 255) if turn else "" for turn in distinct.tolist()]
+        return np.array(tokens)[inverse]
+
+    def _remembered(self, column: np.ndarray) -> np.ndarray:
+        values = np.zeros(len(self), np.int64)
+        known, rows = self._pool.history.find(self._clients)
+        values[known] = column[rows]
+        return values
+
+
+def _checked(answer: object, count: int, place: str) -> np.ndarray:
+    wanted = f"it must return distinct positions among the {count} candidates, from 0"
+    try:
+        positions = np.asarray(answer)
+    except ValueError:  # Ragged.
+        positions = np.asarray(None)
+    if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
+        raise InputError(f"{place} returned {answer!r:.60}; {wanted}")
+    positions = np.sort(positions.astype(np.int64))
+    if len(outside := positions[(positions < 0) | (positions >= count)]):
+        raise InputError(f"{place} returned {outside[0]}; {wanted}")
+    if len(repeated := positions[1:][np.diff(positions) == 0]):
+        raise InputError(f"{place} returned {repeated[0]} more than once; {wanted}")
+    return positions
+
+
+def custom(training: Training, population: Population) -> Sampler:
+    choose = user_code.load(training.sampler, KEY)
+    if not callable(choose):
+        raise InputError(f"{KEY}: {training.sampler} must be a function of the candidates")
+
+    def sample(pool: Pool, rng: np.random.Generator) -> np.ndarray:
+        clients = pool.admitted()
+        if not len(clients):
+            return clients
+        size = min(training.clients_per_round or len(clients), len(clients))
+        place = f"{KEY}: in round {pool.round}, {training.sampler}"
+        try:
+            answer = choose(Candidates(pool.round, pool.time, size, rng, clients, pool, population))
+        except Exception as error:
+            raise InputError(f"{place} raised {type(error).__name__}: {error}") from error
+        return clients[_checked(answer, len(clients), place)]
+
+    return sample
