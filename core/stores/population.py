@@ -22,7 +22,8 @@ class ClientRows:
     unreadable: dict[int, str]
     """Why the store could not give client i's examples. Such a client has no rows here."""
     unparsable: dict[int, str]
-    """The first record of client i that does not parse. Its row is null but for RECORD."""
+    """The first record of client i that does not parse. Its row is null but for RECORD.
+    Records are parsed only if a column other than RECORD is asked for."""
 
 
 class Population(Protocol):
@@ -30,7 +31,7 @@ class Population(Protocol):
 
     @property
     def ids(self) -> pa.Array:
-        """Each client's id, as text. The order depends on the ids alone."""
+        """Each client's id, as text, sorted by length and then by bytes: "9" precedes "10"."""
 
     @property
     def keys(self) -> np.ndarray:
@@ -53,3 +54,9 @@ class Population(Protocol):
 
     def collection(self, uri: str) -> "Population":
         """The same clients' examples in a named collection. KeyError if there is none."""
+
+    def select(self, selector: bytes) -> "Population":
+        """The collection that serves a plan's serialized ExampleSelector. InputError if none does.
+
+        Where no collection has a name, the one that there is serves every selector.
+        """

@@ -1,0 +1,39 @@
+"""Client ids: their order and their hashes. Both are part of the store's format."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core.randomness import mix
+from fedbeam.core.stores import arrays
+
+_BYTES_AT_ONCE = 1 << 20
+
+
+def rank(ids: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """The distinct ids, sorted by length and then by bytes, and each id's place among them."""
+    encoded = arrays.whole(ids).dictionary_encode()
+    distinct = encoded.dictionary
+    by = pa.table({"length": pc.binary_length(distinct), "id": distinct})
+    order = pc.sort_indices(by, [("length", "ascending"), ("id", "ascending")]).to_numpy()
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
+    return distinct.take(order), places[encoded.indices.to_numpy()]
+
+
+def numbered(numbers: np.ndarray) -> pa.Array:
+    return pa.array(numbers, pa.int64()).cast(pa.string())
+
+
+def keys(ids: pa.Array) -> np.ndarray:
+    """A uint64 for each id, from every byte and its position (tabulation hashing)."""
+    data, offsets = arrays.bytes_of(ids)
+    lengths = np.diff(offsets)
+    sums = np.zeros(len(ids), np.uint64)
+    bounds = arrays.cut(lengths, _BYTES_AT_ONCE)
+    for first, last in zip(bounds[:-1], bounds[1:], strict=True):
+        places = arrays.ranges(np.zeros(last - first, np.int64), lengths[first:last])
+        terms = mix((places << 8 | data[offsets[first] : offsets[last]]).astype(np.uint64))
+        totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
+        sums[first:last] = np.diff(totals[offsets[first : last + 1] - offsets[first]])
+    return mix(sums)

@@ -1,0 +1,106 @@
+"""Pages: the record batches of an Arrow IPC stream, each read alone and checked by its CRC-32C."""
+
+import concurrent.futures
+import hashlib
+import itertools
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.errors import RunError
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_REMOTE_GAP = 1 << 18  # Reading this many bytes for nothing is cheaper than another request.
+_REMOTE_THREADS = 10  # The size of the GCS client's connection pool.
+
+
+class Page(NamedTuple):
+    path: str
+    offset: int
+    length: int
+    checksum: int
+
+
+def write(folder: str, table: pa.Table, bounds: Sequence[int] | np.ndarray) -> list[Page]:
+    """Writes rows `bounds[i]` to `bounds[i + 1]` as page i of a new file.
+
+    The file's name is new on every call, so a retried step never touches another attempt's file.
+    """
+    path = files.join(folder, f"{uuid.uuid4().hex}.arrows")
+    batch = pa.RecordBatch.from_arrays(
+        [column.chunk(0) for column in table.combine_chunks().columns], schema=table.schema
+    )
+    pages = []
+    with files.writing(path) as draft, open(draft, "wb", buffering=1 << 20) as file:
+        offset = file.write(table.schema.serialize())
+        for first, last in itertools.pairwise(np.asarray(bounds).tolist()):
+            content = batch.slice(first, last - first).serialize().to_pybytes()
+            pages.append(Page(path, offset, len(content), google_crc32c.value(content)))
+            offset += file.write(content)
+        file.write(_END_OF_STREAM)
+    return pages
+
+
+def fetch(pages: Sequence[Page]) -> list[bytes | None]:
+    """Each page's bytes, or None where it is missing or damaged. Neighbours share one read."""
+    remote = bool(pages) and files.is_remote(pages[0].path)
+    runs: list[list[Page]] = []
+    path, end, gap = "", 0, _REMOTE_GAP if remote else -1
+    for page in pages:
+        if page.path != path or not 0 <= page.offset - end <= gap:
+            runs.append([])
+        runs[-1].append(page)
+        path, end = page.path, page.offset + page.length
+    if remote:
+        with concurrent.futures.ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            contents = list(itertools.chain.from_iterable(pool.map(_download, runs)))
+    else:
+        by_file = itertools.groupby(pages, lambda page: page.path)
+        contents = [content for path, some in by_file for content in _read(path, list(some))]
+    return [
+        content if content and google_crc32c.value(content) == page.checksum else None
+        for page, content in zip(pages, contents, strict=True)
+    ]
+
+
+def _read(path: str, pages: list[Page]) -> list[bytes]:
+    try:
+        with pa.OSFile(path) as file:
+            return [file.read_at(page.length, page.offset) for page in pages]
+    except (FileNotFoundError, PermissionError):
+        return [b""] * len(pages)
+
+
+def _download(run: list[Page]) -> list[bytes]:
+    from google.api_core.exceptions import NotFound, RequestRangeNotSatisfiable
+
+    start, end = run[0].offset, run[-1].offset + run[-1].length
+    try:
+        span = files.blob(run[0].path).download_as_bytes(start=start, end=end - 1, checksum=None)
+    except (NotFound, RequestRangeNotSatisfiable):
+        span = b""
+    return [span[page.offset - start :][: page.length] for page in run]
+
+
+def decode(schema: pa.Schema, contents: Sequence[bytes]) -> pa.Table:
+    """The rows of those pages, one after another."""
+    return pa.ipc.open_stream(b"".join([schema.serialize().to_pybytes(), *contents])).read_all()
+
+
+def read(schema: pa.Schema, pages: Sequence[Page]) -> pa.Table:
+    """The rows of pages that a running job wrote for itself."""
+    batches = []
+    for page, content in zip(pages, fetch(pages), strict=True):
+        if content is None:
+            raise RunError(f"{page.path} was deleted or damaged while the store was being built")
+        batches.append(pa.ipc.read_record_batch(pa.py_buffer(content), schema))
+    return pa.Table.from_batches(batches, schema)
+
+
+def digest(checksums: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(checksums)).hexdigest()[:16]

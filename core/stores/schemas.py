@@ -1,0 +1,137 @@
+"""Columns: finding one by a task's name for it, and one schema for files that differ."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.stores import arrays
+from fedbeam.core.stores.population import RECORD
+
+CLIENT = "_client"
+"""While a store is built, the column of client ids."""
+
+RECORDS = pa.schema({RECORD: pa.large_binary()})
+
+DOUBT = b"fedbeam.doubt"
+"""Field metadata: why a column of a text file has no certain type. Using it is then an error."""
+
+MAX_COLUMNS = 100_000
+
+
+def find_column(schema: pa.Schema, name: str, key: str) -> str:
+    """The column that a task means by `name` at `key`, as the data spells it.
+
+    An exact match wins; otherwise letter case and surrounding spaces do not count. Raises
+    InputError if there is no such column, or several, or if its values are ambiguous.
+    """
+    if schema.get_field_index(name) < 0:
+        found = [other for other in schema.names if fold(other) == fold(name)]
+        if not found:
+            hint = suggest(name, schema.names)
+            raise InputError(f"{key}: the data has no column {name!r}; {hint}")
+        if len(found) > 1:
+            raise InputError(f"{key}: {name!r} could be column {found[0]!r} or {found[1]!r}")
+        name = found[0]
+    require_certain(schema.field(name))
+    return name
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def require_certain(field: pa.Field) -> None:
+    if field.metadata and DOUBT in field.metadata:
+        raise InputError(field.metadata[DOUBT].decode())
+
+
+def plain_table(table: pa.Table) -> pa.Table:
+    """Turns a struct's fields into columns `a.b`, and gives each type its ordinary layout."""
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return table.cast(pa.schema([(field.name, _plain(field.type)) for field in table.schema]))
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    types = pa.types
+    if isinstance(kind, pa.BaseExtensionType):
+        return _plain(kind.storage_type)
+    if types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if types.is_large_string(kind) or types.is_string_view(kind):
+        return pa.string()
+    if types.is_large_binary(kind) or types.is_binary_view(kind):
+        return pa.binary()
+    if types.is_fixed_size_list(kind):
+        return pa.list_(_plain(kind.value_type), kind.list_size)
+    if arrays.is_list(kind):
+        return pa.list_(_plain(kind.value_type))
+    if types.is_struct(kind):
+        return pa.struct([(field.name, _plain(field.type)) for field in kind])
+    return kind
+
+
+def check_names(names: list[str], path: str) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}")
+    seen = {RECORD, CLIENT}
+    for name in names:
+        if name in seen:
+            fault = "is reserved" if name in (RECORD, CLIENT) else "appears twice"
+            raise InputError(f"{path}: the column name {name!r} {fault}")
+        seen.add(name)
+
+
+def spelling(names: list[str], known: list[str]) -> list[str]:
+    """`names` as `known` spells them, where the two differ only in letter case."""
+    given = set(names)
+    folded = {fold(name): name for name in known if name not in given}
+    exact = set(known)
+    return [name if name in exact else folded.pop(fold(name), name) for name in names]
+
+
+def unify(schemas: Mapping[str, pa.Schema], sparse: bool = False) -> pa.Schema:
+    """The schema that holds every file's rows, by path. Numbers widen; other types must agree.
+
+    Only `sparse` files, whose rows name their own columns, may lack a column.
+    """
+    types: dict[str, tuple[pa.DataType, str]] = {}
+    for path, schema in schemas.items():
+        names = spelling(schema.names, list(types))
+        if types and not sparse and (odd := set(names) ^ set(types)):
+            name, first = min(odd), next(iter(schemas))
+            has, lacks = (path, first) if name in names else (first, path)
+            raise InputError(f"{has} has a column {name!r} and {lacks} does not")
+        for name, kind in zip(names, schema.types, strict=True):
+            known, where = types.setdefault(name, (kind, path))
+            if known == kind:
+                continue
+            try:
+                types[name] = _widen(known, kind), path if known == pa.null() else where
+            except (pa.ArrowTypeError, pa.ArrowInvalid):
+                raise InputError(
+                    f"column {name!r} is {known} in {where} and {kind} in {path}"
+                ) from None
+    return pa.schema({name: kind for name, (kind, _) in types.items()})
+
+
+def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    both = [pa.schema({"": one}), pa.schema({"": other})]
+    return pa.unify_schemas(both, promote_options="permissive").types[0]
+
+
+def conform(table: pa.Table, schema: pa.Schema, path: str) -> pa.Table:
+    """One file's rows in the unified schema. A value that would change is an error."""
+    given = dict(zip(spelling(table.column_names, schema.names), table.columns, strict=True))
+    columns = []
+    for field in schema:
+        try:
+            column = given[field.name] if field.name in given else pa.nulls(table.num_rows)
+            columns.append(column.cast(field.type))
+        except pa.ArrowInvalid as error:
+            raise InputError(
+                f"{path}: column {field.name!r} must be {field.type} to match the other files: "
+                f"{error}"
+            ) from error
+    return pa.table(columns, schema=schema)

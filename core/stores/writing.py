@@ -1,0 +1,151 @@
+"""Writes a store's parts, then its indexes, and its manifest last. docs/data.md has the format."""
+
+import base64
+import dataclasses
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fedbeam.core import files
+from fedbeam.core.stores import arrays, example_parsing, folders, ids, pages, schemas
+from fedbeam.core.stores.population import RECORD
+from fedbeam.core.stores.store import PLACE, Store
+
+# A cohort's cost follows the page's size, and a scan's the number of pages times their columns.
+_PAGE_BYTES = 4096
+_PAGE_BYTES_PER_COLUMN = 512
+
+Examples = pa.Table | Sequence[bytes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One file of examples, and a row of the index for each client in it."""
+
+    name: str
+    size: int
+    index: pa.Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """One collection, ready to commit."""
+
+    uri: str
+    schema: pa.Schema
+    records: bool
+    """The parts hold serialized records, and `schema` gives the features found in them."""
+    parts: Sequence[Part]
+    selector: bytes | None = None
+    """The whole ExampleSelector that it answers, where the URI alone does not identify it."""
+    unreadable: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    copied: bool = False
+    """Every client has the examples of the one client in the parts."""
+
+
+def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndarray) -> Part:
+    """Writes rows that are grouped by client. No client is empty, and none spans two pages."""
+    table = table.combine_chunks()
+    starts = arrays.offsets_of(counts)
+    sizes = np.diff(arrays.offsets_of(arrays.row_sizes(table))[starts])
+    target = max(_PAGE_BYTES, _PAGE_BYTES_PER_COLUMN * table.num_columns)
+    bounds = arrays.cut(sizes + counts, target)
+    rows = starts[bounds]
+    written = pages.write(edition, table, rows)
+    offset, length, checksum = np.array([page[1:] for page in written]).T
+    page = np.repeat(np.arange(len(written)), np.diff(bounds))
+    index = {
+        "id": clients,
+        "count": counts,
+        "size": sizes,
+        "offset": offset[page],
+        "length": length[page],
+        "checksum": checksum[page],
+        "page_rows": np.diff(rows)[page],
+        "row": starts[:-1] - rows[page],
+    }
+    return Part(os.path.basename(written[0].path), int(offset[-1] + length[-1]), pa.table(index))
+
+
+def commit(edition: str, collections: Sequence[Contents], clients: pa.Array, **about: Any) -> None:
+    """Finishes an edition. `clients` adds ids that may have no rows; `about` joins the manifest."""
+    stored = [part.index["id"] for each in collections if not each.copied for part in each.parts]
+    population, _ = ids.rank(pa.chunked_array([*map(arrays.whole, stored), clients], pa.string()))
+    identity = {"id": population, "key": ids.keys(population)}
+    described = [_write_index(edition, each, identity) for each in collections]
+    folders.write_json(
+        edition, folders.MANIFEST, clients=len(population), collections=described, **about
+    )
+
+
+def _write_index(edition: str, contents: Contents, identity: dict[str, Any]) -> dict[str, Any]:
+    population = identity["id"]
+    columns = {name: np.zeros(len(population), np.int64) for name in ("count", "size", *PLACE)}
+    if contents.parts:
+        rows = pa.concat_tables(part.index for part in contents.parts)
+        lengths = [part.index.num_rows for part in contents.parts]
+        rows = rows.append_column("part", [np.repeat(np.arange(len(lengths)), lengths)])
+        where = slice(None) if contents.copied else pc.index_in(rows["id"], population).to_numpy()
+        for name, values in columns.items():
+            values[where] = rows[name].to_numpy()
+    failed = pc.index_in(population, pa.array(contents.unreadable, pa.string()))
+    causes = pa.array(contents.unreadable.values(), pa.string()).take(failed)
+    name = f"index-{secrets.token_hex(8)}.parquet"
+    with files.writing(files.join(edition, name)) as draft, pa.OSFile(draft, "wb") as file:
+        table = pa.table({**identity, **columns, "error": causes})
+        pq.write_table(table, file, use_dictionary=False, write_page_checksum=True)
+    return {
+        "uri": contents.uri,
+        "selector": None if contents.selector is None else contents.selector.hex(),
+        "records": contents.records,
+        "schema": base64.b64encode(contents.schema.serialize()).decode(),
+        "examples": int(columns["count"].sum()),
+        "digest": pages.digest(
+            np.stack([identity["key"].view(np.int64), columns["count"], columns["checksum"]])
+        ),
+        "index": name,
+        "parts": [{"name": part.name, "size": part.size} for part in contents.parts],
+    }
+
+
+def write_store(
+    folder: str | os.PathLike[str],
+    clients: Mapping[str, Examples],
+    collections: Mapping[str, Mapping[str, Examples]] | None = None,
+) -> Store:
+    """A store of examples that are in memory: for each client id, a table or serialized records.
+
+    `collections` holds further such mappings, by `collection_uri`.
+    """
+    folder = folders.absolute(folder)
+    folders.claim(folder)
+    edition = files.join(folder, secrets.token_hex(8))
+    _hold = folders.Hold(edition, create=True)
+    given = {"": clients, **(collections or {})}
+    contents = [_write_collection(edition, uri, examples) for uri, examples in given.items()]
+    everyone = pa.array([client for each in given.values() for client in each], pa.string())
+    commit(edition, contents, everyone, source={}, split="as given")
+    folders.publish(edition)
+    return Store(edition)
+
+
+def _write_collection(edition: str, uri: str, clients: Mapping[str, Examples]) -> Contents:
+    order, _ = ids.rank(pa.array([id for id in clients if len(clients[id])], pa.string()))
+    held = {client: clients[client] for client in order.to_pylist()}
+    tables = {id: rows for id, rows in clients.items() if isinstance(rows, pa.Table)}
+    if tables:
+        tables = {f"client {id!r}": schemas.plain_table(tables[id]) for id in held or tables}
+        schema = schemas.unify({place: rows.schema for place, rows in tables.items()})
+        table = pa.concat_tables(schemas.conform(tables[place], schema, place) for place in tables)
+    else:
+        records = pa.array([record for rows in held.values() for record in rows], pa.large_binary())
+        schema, table = example_parsing.survey(records).schema(), pa.table({RECORD: records})
+    counts = np.array([len(rows) for rows in held.values()], np.int64)
+    parts = [write_part(edition, table, order, counts)] if held else []
+    return Contents(uri, schema, not tables, parts)
