@@ -1,0 +1,1 @@
+"""Turns a TFLite flatbuffer, Flex ops included, into a TensorFlow GraphDef."""

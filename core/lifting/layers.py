@@ -1,0 +1,118 @@
+"""Rules for matrix products, convolutions and pooling."""
+
+from typing import Any
+
+from fedbeam.core.lifting.arithmetic import fused
+from fedbeam.core.lifting.graph import Graph, Value
+from fedbeam.core.lifting.layout import reshape, size_of, transpose, untransposed, vector
+from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError, direct
+
+
+def add_bias(graph: Graph, x: Value, bias: Value | None) -> Value:
+    """The converter gives a layer without a bias one of zeros."""
+    if bias is None or (bias.constant is not None and not bias.constant.any()):
+        return x
+    return graph.op("BiasAdd" if bias.rank == 1 else "AddV2", x, bias)
+
+
+def matmul(graph: Graph, x: Value, y: Value, flip_x: bool = False, flip_y: bool = False) -> Value:
+    (x, x_flipped), (y, y_flipped) = untransposed(x), untransposed(y)
+    return graph.op(
+        "MatMul", x, y, transpose_a=flip_x != x_flipped, transpose_b=flip_y != y_flipped
+    )
+
+
+def _fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    """x·Wᵀ + b, on x flattened to rows as long as those of W."""
+    graph = call.graph
+    if call.options.weightsFormat:
+        raise UnsupportedError("shuffled weights")
+    matrix, flipped = untransposed(weights)
+    matrix = matrix.shaped(weights.shape and weights.shape[:: -1 if flipped else 1])
+    units, width = (size_of(graph, matrix, axis) for axis in ((1, 0) if flipped else (0, 1)))
+    # Only the converter's folding of a reshape, which needs known sizes, makes the widths differ.
+    is_matrix = x.rank == 2 and (x.dim(1) == weights.dim(1) or -1 in (x.dim(1), weights.dim(1)))
+    rows = x if is_matrix else reshape(graph, x, vector(graph, -1, width))
+    product = add_bias(graph, matmul(graph, rows, weights, flip_y=True), bias)
+    if is_matrix or not call.options.keepNumDims:
+        return product
+    if x.rank is None:
+        leading = graph.op("StridedSlice", graph.op("Shape", x), [0], [-1], [1])
+        return reshape(graph, product, graph.op("ConcatV2", [leading, vector(graph, units)], 0))
+    sizes = [size_of(graph, x, axis) for axis in range(x.rank - 1)]
+    return reshape(graph, product, vector(graph, *sizes, units))
+
+
+def _batch_matmul(call: Call, x: Value, y: Value) -> Value:
+    options = call.options
+    if x.rank == y.rank == 2:
+        return matmul(call.graph, x, y, options.adjX, options.adjY)
+    return call.graph.op("BatchMatMulV2", x, y, adj_x=options.adjX, adj_y=options.adjY)
+
+
+def _window(options: Any, axes: str) -> dict[str, Any]:
+    """Padding, strides and dilations along `axes`, which is HW or DHW."""
+    return {
+        "padding": ("SAME", "VALID")[options.padding],
+        "strides": [1, *(getattr(options, f"stride{axis}") for axis in axes), 1],
+        "dilations": [1, *(getattr(options, f"dilation{axis}Factor", 1) for axis in axes), 1],
+    }
+
+
+def _conv_2d(call: Call, x: Value, filters: Value, bias: Value | None = None) -> Value:
+    hwio = transpose(call.graph, filters, [1, 2, 3, 0])
+    result = call.graph.op("Conv2D", x, hwio, **_window(call.options, "HW"))
+    return add_bias(call.graph, result, bias)
+
+
+def _depthwise_conv_2d(call: Call, x: Value, filters: Value, bias: Value | None = None) -> Value:
+    """The filter is [1, height, width, channels * multiplier]."""
+    graph = call.graph
+    channels, total = x.dim(3), filters.dim(3)
+    multiplier = total // channels if min(channels, total) > 0 else -1
+    height, width = size_of(graph, filters, 1), size_of(graph, filters, 2)
+    hwim = reshape(graph, filters, vector(graph, height, width, size_of(graph, x, 3), multiplier))
+    result = graph.op("DepthwiseConv2dNative", x, hwim, **_window(call.options, "HW"))
+    return add_bias(graph, result, bias)
+
+
+def _transpose_conv(
+    call: Call, shape: Value, filters: Value, x: Value, bias: Value | None = None
+) -> Value:
+    hwoi = transpose(call.graph, filters, [1, 2, 0, 3])
+    result = call.graph.op("Conv2DBackpropInput", shape, hwoi, x, **_window(call.options, "HW"))
+    return add_bias(call.graph, result, bias)
+
+
+def _conv_3d(op: str, operands: int) -> Rule:
+    """TFLite keeps TensorFlow's layouts in three dimensions. A bias may follow the operands."""
+
+    def rule(call: Call, *inputs: Value | None) -> Value:
+        result = call.graph.op(op, *inputs[:operands], **_window(call.options, "DHW"))
+        return add_bias(call.graph, result, (*inputs, None)[operands])
+
+    return rule
+
+
+def _pool(op: str) -> Rule:
+    def rule(call: Call, x: Value) -> Value:
+        size = [1, call.options.filterHeight, call.options.filterWidth, 1]
+        return call.graph.op(op, x, ksize=size, **_window(call.options, "HW"))
+
+    return rule
+
+
+RULES: dict[str, Rule] = {
+    "AVERAGE_POOL_2D": fused(_pool("AvgPool")),
+    "BATCH_MATMUL": _batch_matmul,
+    "CONV_2D": fused(_conv_2d),
+    "CONV_3D": fused(_conv_3d("Conv3D", 2)),
+    "CONV_3D_TRANSPOSE": fused(_conv_3d("Conv3DBackpropInputV2", 3)),
+    "DEPTHWISE_CONV_2D": fused(_depthwise_conv_2d),
+    "FULLY_CONNECTED": fused(_fully_connected),
+    "LOCAL_RESPONSE_NORMALIZATION": direct(
+        "LRN", depth_radius="radius", bias="bias", alpha="alpha", beta="beta"
+    ),
+    "MAX_POOL_2D": fused(_pool("MaxPool")),
+    "TRANSPOSE_CONV": fused(_transpose_conv),
+}

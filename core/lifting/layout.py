@@ -1,0 +1,88 @@
+"""Transposes and reshapes that cancel those the converter added for TFLite's own layouts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from fedbeam.core.lifting.graph import Graph, Value
+
+
+def transpose(graph: Graph, value: Value, order: Sequence[int]) -> Value:
+    if value.constant is not None:
+        return graph.constant(value.constant.transpose(order), value.dtype)
+    shape = tuple(value.dim(axis) for axis in order)
+    if (earlier := _order_of(value, len(order))) is not None:
+        value, order = value.node.inputs[0], [earlier[axis] for axis in order]
+    if list(order) != list(range(len(order))):
+        value = graph.op("Transpose", value, order)
+    return value.shaped(shape)
+
+
+def _order_of(value: Value, rank: int) -> list[int] | None:
+    """The order of the Transpose that made a value, given its rank."""
+    if value.node.op != "Transpose":
+        return None
+    order = _evaluate(value.node.inputs[1], value.node.inputs[0], rank)
+    return None if order is None else (order % rank).tolist()
+
+
+def _evaluate(value: Value, ranked: Value, rank: int, depth: int = 3) -> np.ndarray | None:
+    """Follows `range(rank, 0, -1) - 1`, with which a matrix of unknown rank is transposed."""
+    node = value.node
+    if node.op == "Rank" and node.inputs[0].name == ranked.name:
+        return np.array(rank)
+    if node.op not in ("Range", "Sub") or not depth:
+        return value.constant
+    inputs = [_evaluate(each, ranked, rank, depth - 1) for each in node.inputs]
+    known = [each for each in inputs if each is not None]
+    if len(known) < len(inputs) or any(np.abs(each).max() > rank for each in known):
+        return None
+    return np.arange(*known) if node.op == "Range" else known[0] - known[1]
+
+
+def untransposed(value: Value) -> tuple[Value, bool]:
+    """A matrix without the Transpose that made it, and whether there was one."""
+    if _order_of(value, 2) == [1, 0]:
+        return value.node.inputs[0], True
+    return value, False
+
+
+def reshape(graph: Graph, value: Value, shape: Value | Sequence[int]) -> Value:
+    if not isinstance(shape, Value):
+        shape = graph.constant(shape, tf.int32)
+    wanted = None if shape.constant is None else tuple(shape.constant.ravel().tolist())
+    if wanted is not None and value.constant is not None:
+        return graph.constant(value.constant.reshape(wanted), value.dtype)
+    if value.shape != wanted and value.node.op == "Reshape":
+        value = value.node.inputs[0]
+    if wanted is not None and value.shape == wanted:
+        return value
+    return graph.op("Reshape", value, shape).shaped(wanted)
+
+
+def size_of(graph: Graph, value: Value, axis: int) -> Value:
+    """One dimension as an int32 scalar, constant where it is known."""
+    if value.dim(axis) >= 0:
+        return graph.constant(value.dim(axis), tf.int32)
+    shape = graph.op("Shape", value)
+    return graph.op("StridedSlice", shape, [axis], [axis + 1], [1], shrink_axis_mask=1)
+
+
+def vector(graph: Graph, *sizes: Value | int) -> Value:
+    """int32 scalars as a vector, constant where they all are."""
+    known = [size.constant if isinstance(size, Value) else size for size in sizes]
+    if all(size is not None for size in known):
+        return graph.constant(known, tf.int32)
+    return graph.op("Pack", sizes)
+
+
+def shape_of(graph: Graph, value: Value) -> Value:
+    if value.static_shape is not None:
+        return graph.constant(value.static_shape, tf.int32)
+    return graph.op("Shape", value)
+
+
+def scalar(graph: Graph, value: Value) -> Value:
+    """TFLite takes any tensor of one element where TensorFlow wants a scalar."""
+    return reshape(graph, value, []) if value.rank else value

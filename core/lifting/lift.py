@@ -1,0 +1,179 @@
+"""Lifts a TFLite model to a GraphDef that stock TensorFlow runs, ExternalDataset apart."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.lifting import arithmetic, arrays, control, layers, recurrent, state
+from fedbeam.core.lifting.graph import Graph, Value, identifier
+from fedbeam.core.lifting.layout import scalar
+from fedbeam.core.lifting.rules import Call, Function, Rule, UnsupportedError
+from fedbeam.core.tflite.flatbuffer import (
+    DAMAGE,
+    Operator,
+    Subgraph,
+    Tensor,
+    damaged,
+    read_subgraphs,
+)
+
+BUILTINS: dict[str, Rule] = (
+    arithmetic.RULES | arrays.RULES | control.RULES | layers.RULES | recurrent.RULES | state.RULES
+)
+MAX_NESTING = 64
+"""Of branches, loops and dataset functions within one another."""
+
+_PACKED_DTYPES = ("int2", "int4", "uint4", "float8_e4m3fn", "float8_e5m2")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lifted:
+    graph_def: tf.compat.v1.GraphDef
+    """With its function library. Control edges keep the stateful ops in the model's order."""
+    inputs: dict[str, str]
+    """From each TFLite input's name to its placeholder's tensor, in the model's order."""
+    outputs: list[str]
+    """The output tensors, by position."""
+    targets: list[str]
+    """The nodes to run for the model's effects."""
+
+
+def lift(flatbuffer: bytes) -> Lifted:
+    """Runs no op. Raises one InputError that names every op that cannot be lifted."""
+    lifter = _Lifter(read_subgraphs(flatbuffer), hashlib.sha256(flatbuffer).hexdigest()[:16])
+    try:
+        lifted = lifter.entry()
+    except InputError:
+        raise
+    except (*DAMAGE, DecodeError) as error:
+        raise damaged(f"in {lifter.place}") from error
+    if lifter.unsupported:
+        names = ", ".join(sorted(lifter.unsupported))
+        raise InputError(f"the TFLite model has ops that cannot be lifted to TensorFlow: {names}")
+    return lifted
+
+
+class _Lifter:
+    """The Library that rules see."""
+
+    def __init__(self, subgraphs: list[Subgraph], digest: str) -> None:
+        self.subgraphs, self.digest = subgraphs, digest
+        self.variables: dict[bytes, list[Tensor]] = collections.defaultdict(list)
+        self.unsupported: set[str] = set()
+        self.place = "its inputs"
+        self._graph_def = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+        self._functions: dict[tuple[int, bool], Function] = {}
+        self._depth = 0
+
+    def entry(self) -> Lifted:
+        graph, main = Graph(), self.subgraphs[0]
+        tensors = [main.tensors[index] for index in main.inputs]
+        names = [identifier(tensor.name.removesuffix(":0")) for tensor in tensors]
+        arguments = _arguments(graph, names, tensors)
+        for subgraph in self.subgraphs:
+            self._note_variables(subgraph)
+        # A device makes an interpreter for each run, so that "once" is once in every run.
+        operators = (operator for each in self.subgraphs for operator in each.operators)
+        once = {op.options.initSubgraphIndex: None for op in operators if op.name == "CALL_ONCE"}
+        for index in once:
+            self._inline(graph, self.subgraphs[index], [])
+        results = self._inline(graph, main, arguments)
+        graph.write_graph(self._graph_def, results)
+        return Lifted(
+            self._graph_def,
+            {tensor.name: value.name for tensor, value in zip(tensors, arguments, strict=True)},
+            [value.name for value in results],
+            [graph.last_effect.name] if graph.last_effect else [],
+        )
+
+    def function(self, index: int, predicate: bool = False) -> Function:
+        if (index, predicate) not in self._functions:
+            if self._depth == MAX_NESTING:
+                raise InputError(f"the TFLite model nests subgraphs over {MAX_NESTING} deep")
+            graph, subgraph = Graph(), self.subgraphs[index]
+            tensors = [subgraph.tensors[each] for each in subgraph.inputs]
+            arguments = _arguments(graph, [f"arg_{i}" for i in range(len(tensors))], tensors)
+            self._depth += 1
+            results = self._inline(graph, subgraph, arguments)
+            self._depth -= 1
+            results = [scalar(graph, value) for value in results] if predicate else results
+            self._functions[index, predicate] = self.define(subgraph.name, graph, results)
+        return self._functions[index, predicate]
+
+    def define(self, name: str, graph: Graph, results: Sequence[Value]) -> Function:
+        functions = self._graph_def.library.function
+        # Functions are known by name in a whole process, so two models must not share one.
+        name = f"lifted_{identifier(name)}_{len(functions)}_{self.digest}"
+        graph.write_function(functions.add(signature={"name": name}), results)
+        return Function(name, graph.last_effect is not None)
+
+    def _note_variables(self, subgraph: Subgraph) -> None:
+        names = {}
+        for operator in subgraph.operators:
+            if operator.name == "VAR_HANDLE":
+                names[operator.outputs[0]] = operator.options.sharedName or b""
+            elif operator.name in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+                handle, held = (*operator.inputs, *operator.outputs)
+                if handle in names:
+                    self.variables[names[handle]].append(subgraph.tensors[held])
+
+    def _inline(self, graph: Graph, subgraph: Subgraph, arguments: list[Value]) -> list[Value]:
+        values = dict(zip(subgraph.inputs, arguments, strict=True))
+
+        def read(index: int) -> Value:
+            if index not in values:
+                values[index] = _constant(graph, subgraph.tensors[index])
+            return values[index]
+
+        for number, operator in enumerate(subgraph.operators):
+            self.place = f"operator {number}, {operator.name}, of subgraph {subgraph.name!r}"
+            inputs = [None if index < 0 else subgraph.tensors[index] for index in operator.inputs]
+            outputs = [subgraph.tensors[index] for index in operator.outputs]
+            call = Call(graph, self, operator.options, inputs, outputs)
+            try:
+                rule = _rule(operator, call)
+                results = rule(call, *(None if i < 0 else read(i) for i in operator.inputs))
+            except UnsupportedError as error:
+                self.unsupported.add(operator.name + (f" ({error})" if error.args else ""))
+                # Stand-ins let the search for other unsupported ops go on.
+                results = [graph.op("Placeholder", dtype=tf.float32) for _ in outputs]
+            results = [results] if isinstance(results, Value) else results
+            for index, tensor, value in zip(operator.outputs, outputs, results, strict=True):
+                values[index] = value if value.constant is not None else value.shaped(tensor.shape)
+        return [read(index) for index in subgraph.outputs]
+
+
+def _arguments(graph: Graph, names: list[str], tensors: list[Tensor]) -> list[Value]:
+    return [
+        graph.argument(name, tf.as_dtype(tensor.dtype), tensor.shape)
+        for name, tensor in zip(names, tensors, strict=True)
+    ]
+
+
+def _rule(operator: Operator, call: Call) -> Rule:
+    if not operator.is_builtin and operator.name.startswith("Flex"):
+        return control.flex
+    if not operator.is_builtin or operator.name not in BUILTINS:
+        raise UnsupportedError
+    for tensor in filter(None, (*call.inputs, *call.outputs)):
+        if tensor.dtype in _PACKED_DTYPES or (
+            tensor.quantization and operator.name != "DEQUANTIZE"
+        ):
+            raise UnsupportedError("quantised")
+    return BUILTINS[operator.name]
+
+
+def _constant(graph: Graph, tensor: Tensor) -> Value:
+    """A tensor that no operator writes. A fused LSTM's state starts at zero."""
+    value = tensor.constant()
+    if value is None and tensor.is_variable:
+        value = np.zeros([abs(size) for size in tensor.shape or ()])
+    if value is None:
+        raise ValueError(f"nothing writes {tensor.name!r}")
+    return graph.constant(value, tf.as_dtype(tensor.dtype))

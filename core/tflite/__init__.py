@@ -1,0 +1,1 @@
+"""TFLite models: reading them, exporting them from Keras, and benchmarking them on LiteRT."""
