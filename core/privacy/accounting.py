@@ -68,7 +68,7 @@ def epsilon(cost: np.ndarray, releases: int, delta: float) -> float:
 
 def solve_noise(exposure: Exposure, rounds: int, target: float, delta: float) -> float:
     """The least multiplier, to about a thousandth, whose epsilon after `rounds` is in budget."""
-    releases = exposure.releases(rounds)
+    releases = exposure.participation.releases(rounds)
     enough = []
 
     @functools.cache

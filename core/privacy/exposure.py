@@ -1,21 +1,39 @@
 """How much of one client a run can show: what the sampler hides, and how often it can return."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
-from fedbeam.core.privacy.tree import TreeSensitivity
+from fedbeam.core.privacy.tree import squared_sensitivity
 from fedbeam.core.sampling.building import sampler_name, selection_sizes
 from fedbeam.core.sampling.replay import Cohorts, read_cohorts
 from fedbeam.protos.task_pb2 import Task
 
+UNLIMITED = 1 << 31
+
+
+@dataclasses.dataclass(frozen=True)
+class Participation:
+    """The rounds that one client can contribute to. By default, all of them."""
+
+    most: int = UNLIMITED
+    separation: int = 0
+    tree: bool = False
+    replayed: np.ndarray | None = None
+    """What `releases` comes to for the cohorts file alone, by round."""
+
+    def releases(self, round: int) -> int:
+        """The rounds so far cost what this many Gaussian releases of one round's sum do."""
+        if self.tree:
+            bound = squared_sensitivity(round, self.most, self.separation)
+        else:
+            bound = min(self.most, -(-round // (self.separation + 1)))
+        return bound if self.replayed is None else min(bound, int(self.replayed[round]))
+
 
 @dataclasses.dataclass(frozen=True)
 class Exposure:
-    """The run so far costs what `releases(round)` Gaussian releases, sampled like this, cost."""
-
-    releases: Callable[[int], int]
+    participation: Participation
     statement: str
     """The assumptions, in plain words."""
     sampling: str | None = None
@@ -76,20 +94,14 @@ def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
 def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
     """No amplification: the worst schedule that the limits allow, taken as public."""
     fleet, tree = task.fleet, task.privacy.mechanism == "tree"
-    most, stride = fleet.max_participations or 1 << 31, fleet.min_separation + 1
-    limited = TreeSensitivity(most, fleet.min_separation).squared
+    most, separation = fleet.max_participations or UNLIMITED, fleet.min_separation
     replayed = _replayed(read_cohorts(task.training), tree) if task.training.cohorts else None
-
-    def releases(round: int) -> int:
-        bound = limited(round) if tree else min(most, -(-round // stride))
-        return bound if replayed is None else min(bound, int(replayed[round]))
-
     limits = {
-        "only in the rounds that the cohorts file gives it": task.training.cohorts,
-        f"to at most {most} of the rounds": fleet.max_participations,
-        f"with a gap of at least {stride - 1} between its rounds": fleet.min_separation,
+        "only to the rounds that the cohorts file gives it": task.training.cohorts,
+        f"to no more rounds than {most}": fleet.max_participations,
+        f"to one round in every {separation + 1} at most": separation,
     }
-    often = ", ".join(limit for limit, present in limits.items() if present)
+    often = " and ".join(limit for limit, present in limits.items() if present)
     statement = (
         f"No amplification by sampling is claimed, because of {', '.join(obstacles)}. "
         f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
@@ -98,12 +110,15 @@ def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
     timed = fleet.HasField("examples_per_second") or fleet.trace
     if timed or fleet.min_examples or task.training.sampler:
         statement += ", and so are the numbers of examples, on which that can depend"
-    return Exposure(releases, statement + ".")
+    return Exposure(Participation(most, separation, tree, replayed), statement + ".")
 
 
 def exposure(task: Task, population: int) -> Exposure:
-    """Dropouts, the deadline and `min_examples` only take a client's own update away, whoever
-    else was drawn, so they leave amplification as it is."""
+    """The best sound account of the task's sampler and fleet, for that many training clients.
+
+    Dropouts, the deadline and `min_examples` only take a client's own update away, whoever else
+    was drawn, so they leave amplification as it is.
+    """
     if obstacles := _obstacles(task):
         return _scheduled(task, obstacles)
     name = sampler_name(task)
@@ -135,4 +150,4 @@ def exposure(task: Task, population: int) -> Exposure:
             " Under the report goal one client can displace another, so the sensitivity is twice "
             "the clip norm throughout."
         )
-    return Exposure(lambda round: round, statement, sampling, selected, population, 1 + displaces)
+    return Exposure(Participation(), statement, sampling, selected, population, 1 + displaces)

@@ -1,13 +1,19 @@
 """The privacy that a run has spent after each round."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.privacy.exposure import exposure
+from fedbeam.core.privacy.exposure import Participation, exposure
+from fedbeam.core.rounds.stopping import watched_metric
 from fedbeam.protos.task_pb2 import Task
+
+PLAN_KEYS = ("delta", "max_epsilon")
+SCOPE = (
+    "Epsilon covers the models of all rounds so far; metrics, per-client rows and the seed are "
+    "outside it."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,8 +22,15 @@ class Ledger:
     """The task's, the plan's, or the one solved for the target epsilon."""
     delta: float
     assumptions: str
-    epsilon: Callable[[int], float]
-    """After that many rounds, empty and abandoned ones included. Infinite without noise."""
+    participation: Participation
+    cost: np.ndarray
+    """The Renyi divergences of one release."""
+
+    def epsilon(self, round: int) -> float:
+        """After that many rounds, empty and abandoned ones included. Infinite without noise."""
+        from fedbeam.core.privacy import accounting
+
+        return accounting.epsilon(self.cost, self.participation.releases(round), self.delta)
 
 
 def default_delta(population: int) -> float:
@@ -25,28 +38,63 @@ def default_delta(population: int) -> float:
     return min(1e-5, 0.1 / population)
 
 
+def _check_source(task: Task, plan_noise_multiplier: float | None) -> None:
+    """The noise must come from exactly one place."""
+    privacy = task.privacy
+    if plan_noise_multiplier is not None:
+        for field, _ in privacy.ListFields():
+            if field.name not in PLAN_KEYS:
+                raise InputError(
+                    f"privacy.{field.name} has no effect, as the plan does its own clipping and "
+                    f"noise: only {' and '.join(PLAN_KEYS)} apply"
+                )
+    elif task.HasField("analytics"):
+        raise InputError("privacy is for training: an analytics task takes analytics.privacy")
+    elif task.HasField("plan"):
+        raise InputError(
+            "privacy: no clip norm and noise can be read from this plan, and fedbeam adds none "
+            "to a plan, so there is no epsilon to report"
+        )
+    elif privacy.HasField("noise_multiplier") == privacy.HasField("target_epsilon"):
+        raise InputError("privacy needs exactly one of noise_multiplier and target_epsilon")
+
+
+def _check_stopping(task: Task) -> None:
+    metric = watched_metric(task)
+    if task.training.HasField("early_stopping") and not metric.startswith("eval_"):
+        raise InputError(
+            f"training.early_stopping voids the privacy guarantee: {metric!r} is measured on the "
+            "training clients without noise, and would choose the model. Watch an eval_ metric"
+        )
+
+
 def build_ledger(
     task: Task, clients: np.ndarray, plan_noise_multiplier: float | None = None
 ) -> Ledger | None:
-    """None where nothing is noised. `clients` are those not held out."""
-    privacy = task.privacy
+    """None where the task has no privacy. `clients` are those not held out."""
     if plan_noise_multiplier is None and not task.HasField("privacy"):
         return None
+    _check_source(task, plan_noise_multiplier)
+    privacy, population = task.privacy, len(clients)
+    noise = privacy.noise_multiplier if plan_noise_multiplier is None else plan_noise_multiplier
+    if noise or privacy.target_epsilon:
+        _check_stopping(task)
+    exposed = exposure(task, population)
+    delta = privacy.delta or default_delta(population)
+
     from fedbeam.core.privacy import accounting
 
-    exposed = exposure(task, len(clients))
-    delta = privacy.delta or default_delta(len(clients))
-    if plan_noise_multiplier is not None:
-        noise = plan_noise_multiplier
-    elif privacy.target_epsilon:
+    if privacy.target_epsilon:
         noise = accounting.solve_noise(exposed, task.training.rounds, privacy.target_epsilon, delta)
-    elif privacy.HasField("noise_multiplier"):
-        noise = privacy.noise_multiplier
-    else:
-        raise InputError("privacy needs noise_multiplier or target_epsilon")
+    kind = "tree" if privacy.mechanism == "tree" else "Gaussian"
+    source = f"{kind} noise" if plan_noise_multiplier is None else "the plan's own clip and noise"
+    sentences = [
+        f"User-level privacy from {source} with multiplier {noise:.6g}, by the Renyi accountant.",
+        exposed.statement,
+        SCOPE,
+    ]
+    if delta * population >= 1:
+        sentences.append(f"Delta is not below 1/{population}, so it can hide a client's exposure.")
+    assumptions = " ".join(sentences) if noise else "No noise is added, so there is no guarantee."
     cost = accounting.release_cost(exposed, noise)
-
-    def epsilon(round: int) -> float:
-        return accounting.epsilon(cost, exposed.releases(round), delta)
-
-    return Ledger(noise, delta, exposed.statement, epsilon)
+    return Ledger(noise, delta, assumptions, exposed.participation, cost)

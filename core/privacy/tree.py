@@ -11,7 +11,7 @@ import functools
 import numpy as np
 
 EXACT_UP_TO = 32
-"""Participations. Beyond this the search gives way to a bound that is a few percent above it."""
+"""Participations. Beyond this the search gives way to `level_bound`."""
 
 Patterns = np.ndarray
 """Ways to take part in a stretch of rounds, a column each. The rows are: the participations; the
@@ -48,69 +48,69 @@ def _best(patterns: Patterns) -> Patterns:
     return np.concatenate(kept, axis=1)
 
 
-class TreeSensitivity:
-    """For at most `participations`, with at least `separation` rounds between any two.
+def _joined(left: Patterns, right: Patterns, offset: int, most: int, stride: int) -> Patterns:
+    """Every pattern of `left` followed by every one of `right`, which starts at `offset`."""
+    fits = (left[2, :, None] <= right[1] + offset) & (left[0, :, None] + right[0] <= most)
+    first, second = np.nonzero(fits)
+    count, latest, free, squares = left[:, first]
+    more, next_latest, next_free, next_squares = right[:, second]
+    return np.stack(
+        [
+            count + more,
+            np.minimum(latest, next_latest + offset - count * stride),
+            np.maximum(next_free + offset, free + more * stride),
+            squares + next_squares,
+        ]
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _node(size: int, most: int, stride: int) -> Patterns:
+    """The patterns of one node, with all the nodes below it."""
+    if size <= stride:
+        return np.c_[_ABSENT, [1, size - 1, stride, size.bit_length()]]
+    half = _node(size // 2, most, stride)
+    patterns = _joined(half, half, size // 2, most, stride)
+    # No earlier participation reaches further in than the separation, and no later one can come
+    # before the node ends.
+    patterns[1] = np.where(patterns[0], np.minimum(patterns[1], stride - 1), NEVER)
+    patterns[2] = np.maximum(patterns[2], size)
+    patterns[3] += patterns[0] ** 2
+    return _best(patterns)
+
+
+@functools.lru_cache(maxsize=64)
+def _forest(rounds: int, most: int, stride: int) -> Patterns:
+    """The patterns of the first rounds. With nothing before them, their start does not matter."""
+    if not rounds:
+        return _ABSENT
+    last = rounds & -rounds
+    before = _forest(rounds - last, most, stride)
+    patterns = _joined(before, _node(last, most, stride), rounds - last, most, stride)
+    patterns[2] = np.maximum(patterns[2], rounds)
+    patterns = patterns[:, np.lexsort((-patterns[3], patterns[2], patterns[0]))]
+    score = patterns[0] * NEVER + patterns[3]
+    return patterns[:, np.diff(np.maximum.accumulate(score), prepend=-1) > 0]
+
+
+def squared_sensitivity(rounds: int, participations: int, separation: int) -> int:
+    """In squared clip norms. `separation` is the least number of rounds between two turns.
 
     Only the nodes that a participation falls in matter, so it is always put as early as those
     allow. That leaves a few patterns for each node, which are built from those of its halves.
     """
-
-    def __init__(self, participations: int, separation: int):
-        self._most = participations
-        self._stride = separation + 1
-        self._unit = 1 << (self._stride.bit_length() - 1)  # The largest node that holds only one.
-        self._node = functools.cache(self._node_patterns)
-        self._forest = functools.lru_cache(maxsize=64)(self._forest_patterns)
-
-    def squared(self, rounds: int) -> int:
-        """In squared clip norms, after that many rounds. It never falls as they grow."""
-        participations = min(self._most, -(-rounds // self._stride))
-        if participations > EXACT_UP_TO or self._stride == 1:
-            # With no separation, the first rounds fill every level at once: the bound is met.
-            return level_bound(rounds, participations, self._stride - 1)
-        end = rounds - rounds % self._unit
-        count, _, free, squares = self._forest(end)
-        best = squares.max()
-        while end < rounds:  # The small nodes that are left have room for one between them.
-            levels = (rounds - end).bit_length()
-            end += 1 << (levels - 1)
-            fits = (count < self._most) & (free < end)
-            best = max(best, squares.max(where=fits, initial=-levels) + levels)
-        return int(best)
-
-    def _joined(self, left: Patterns, right: Patterns, offset: int) -> Patterns:
-        """Every pattern of `left` followed by every one of `right`, which starts at `offset`."""
-        fits = (left[2, :, None] <= right[1] + offset) & (left[0, :, None] + right[0] <= self._most)
-        first, second = np.nonzero(fits)
-        count, latest, free, squares = left[:, first]
-        more, next_latest, next_free, next_squares = right[:, second]
-        return np.stack(
-            [
-                count + more,
-                np.minimum(latest, next_latest + offset - count * self._stride),
-                np.maximum(next_free + offset, free + more * self._stride),
-                squares + next_squares,
-            ]
-        )
-
-    def _node_patterns(self, size: int) -> Patterns:
-        if size == self._unit:
-            return np.c_[_ABSENT, [1, size - 1, self._stride, size.bit_length()]]
-        half = self._node(size // 2)
-        patterns = self._joined(half, half, size // 2)
-        # No earlier participation reaches further in than the separation, and no later one
-        # can come before the node ends.
-        patterns[1] = np.where(patterns[0], np.minimum(patterns[1], self._stride - 1), NEVER)
-        patterns[2] = np.maximum(patterns[2], size)
-        patterns[3] += patterns[0] ** 2
-        return _best(patterns)
-
-    def _forest_patterns(self, rounds: int) -> Patterns:
-        """The patterns of the first rounds, which are a whole number of units."""
-        if not rounds:
-            return _ABSENT
-        last = rounds & -rounds
-        patterns = self._joined(self._forest(rounds - last), self._node(last), rounds - last)
-        patterns[1] = 0
-        patterns[2] = np.maximum(patterns[2], rounds)
-        return _best(patterns)
+    stride = separation + 1
+    possible = min(participations, -(-rounds // stride))
+    if possible > EXACT_UP_TO or not separation:
+        # With no separation, the first rounds fill every level at once: the bound is met.
+        return level_bound(rounds, possible, separation)
+    most = min(participations, EXACT_UP_TO)
+    end = rounds - rounds % (1 << (stride.bit_length() - 1))
+    count, _, free, squares = _forest(end, most, stride)
+    best = squares.max()
+    while end < rounds:  # The small nodes that are left have room for one between them.
+        levels = (rounds - end).bit_length()
+        end += 1 << (levels - 1)
+        fits = (count < most) & (free < end)
+        best = max(best, squares.max(where=fits, initial=-levels) + levels)
+    return int(best)

@@ -1,6 +1,7 @@
 """From a task to its scheduler."""
 
 import functools
+import logging
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from fedbeam.core.sampling.replay import read_cohorts, replay
 from fedbeam.core.sampling.scheduler import Scheduler
 from fedbeam.core.stores.population import Population
 from fedbeam.protos.task_pb2 import Task
+
+logger = logging.getLogger(__name__)
 
 
 def sampler_name(task: Task) -> str:
@@ -64,11 +67,19 @@ def cohort_size(task: Task, clients: np.ndarray) -> float:
 
 
 def _check_supply(task: Task, population: Population, clients: np.ndarray) -> None:
-    """Refuses a fleet that is sure to have nobody left to contribute."""
-    fleet = task.fleet
+    """Refuses a fleet in which nobody can contribute, and warns of one that will run short."""
+    fleet, rounds = task.fleet, task.training.rounds
+    size = cohort_size(task, clients)
     if fleet.min_examples > (most := population.counts[clients].max(initial=0)):
         raise InputError(
             f"fleet.min_examples is {fleet.min_examples}, but no client has more than {most}"
+        )
+    turns = min(fleet.max_participations or rounds, -(-rounds // (fleet.min_separation + 1)))
+    if task.training.clients_per_round and size * rounds > turns * len(clients):
+        logger.warning(
+            "The fleet's participation limits allow %d reports, and %d rounds of %g need more: "
+            "some rounds will be short or empty",
+            *(turns * len(clients), rounds, size),
         )
 
 
@@ -81,7 +92,6 @@ def build_scheduler(
 ) -> Scheduler:
     """`clients` are those not held out. `private` says that a plan adds noise of its own."""
     clients = np.sort(clients).astype(np.int64)
-    cohort_size(task, clients)
     _check_supply(task, population, clients)
     training = task.training
     sampler: samplers.Sampler
