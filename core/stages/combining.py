@@ -65,13 +65,20 @@ class TrimmedMean(Stage):
 
 
 class FunctionOfUpdates(Stage):
-    """A user's `function(updates, weights)`: a row and a weight for each contributor."""
+    """A user's `function(updates, weights)`: a row and a weight for each contributor.
+
+    It returns the update, or None to leave the model alone.
+    """
 
     stacks = True
 
     def __init__(self, function: Callable, by_examples: bool):
         self.function = function
         self.by_examples = by_examples
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
 
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]

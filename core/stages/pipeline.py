@@ -1,23 +1,25 @@
-"""Builds a task's stages and joins them into one aggregator."""
+"""Joins a task's stages into one aggregator."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
+from fedbeam.core.errors import FedbeamError, InputError
 from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
 from fedbeam.core.stages.aggregator import Aggregator, Measurements, Sender, Totals
+from fedbeam.core.stages.assembly import assemble
 from fedbeam.core.stages.attacks import attackers, flip_labels
-from fedbeam.core.stages.combining import Mean
-from fedbeam.core.stages.stage import Payload, Scaling, Stage, Tally
+from fedbeam.core.stages.stage import Payload, Scaling, Stage, Tally, scale
 
 __all__ = ["Pipeline", "attackers", "build_aggregator", "flip_labels"]
 
 
 def build_aggregator(setting: Setting, size: int, dtype: DTypeLike) -> Aggregator:
     """For updates of `size` values. Refuses keys that conflict or void a guarantee."""
-    return Pipeline([Mean(setting.task.training.weighting != "uniform")], size, dtype)
+    return Pipeline(assemble(setting, size, dtype), size, dtype)
 
 
 class Pipeline:
@@ -28,20 +30,27 @@ class Pipeline:
         self._scalings = [stage for stage in stages if isinstance(stage, Scaling)]
         self._size = size
         self._dtype = np.dtype(dtype)
+        self._counts = {name: 0.0 for stage in stages for name in stage.counts}
+        self._means = {name for stage in stages for name in stage.means}
         self.stacks = stages[-1].stacks
         self.linear = len(self._scalings) == len(stages) and not self.stacks
         self.needs_norm = any(stage.needs_norm for stage in self._scalings)
         payload = Payload(size, 8 * self._dtype.itemsize)
         for stage in stages:
-            payload = stage.payload(payload)
+            with _blaming(stage):
+                payload = stage.payload(payload)
         self.upload_bytes = payload.bytes
 
     def initial_state(self) -> Tensors:
-        return {
-            name: np.asarray(value)
-            for stage in self._stages
-            for name, value in stage.initial_state().items()
-        }
+        state: Tensors = {}
+        for stage in self._stages:
+            with _blaming(stage):
+                for name, value in stage.initial_state().items():
+                    _check_new(name, state, "state")
+                    state[name] = np.asarray(value)
+                    if state[name].dtype.kind not in "biuf":
+                        raise ValueError(f"the state {name!r} must be numeric")
+        return state
 
     def coefficient(
         self, norm: tf.Tensor | None, sender: Sender, state: dict[str, tf.Tensor]
@@ -49,39 +58,74 @@ class Pipeline:
         product = tf.ones_like(sender.examples, self._dtype)
         measurements: Measurements = {}
         for stage in self._scalings:
-            scaled = None if norm is None else tf.cast(norm, self._dtype) * tf.abs(product)
-            factor, measured = stage.factor(scaled, sender, state)
-            product *= tf.cast(factor, self._dtype)
-            measurements |= measured
-        return product, _floats(measurements)
+            scaled = None if norm is None else scale(tf.cast(norm, self._dtype), tf.abs(product))
+            with _blaming(stage):
+                factor, measured = stage.factor(scaled, sender, state)
+                product = scale(product, factor)
+                _record(measured, measurements, sender)
+        return product, measurements
 
     def upload(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
         measurements: Measurements = {}
         for stage in self._stages:
-            update, measured = stage.client(update, sender, state)
-            measurements |= measured
-        return update, _floats(measurements)
+            with _blaming(stage):
+                result = stage.client(update, sender, state)
+                if not isinstance(result, tuple):
+                    raise TypeError("`client` must return the update and a dict of measurements")
+                if stage is not self._stages[-1]:
+                    self._check_shape(result[0].shape)
+                update = result[0]
+                _record(result[1], measurements, sender)
+        return update, measurements
 
     def conclude(self, state: Tensors, totals: Totals | None, round: int) -> Conclusion:
-        counts = {name: 0.0 for stage in self._stages for name in stage.counts}
-        tally = Tally(round, 0, None, counts, dict(state))
+        tally = Tally(round, 0, None, dict(self._counts), dict(state))
         if totals and totals.contributors:
-            tally.contributors, tally.update = totals.contributors, totals.uploads
-            tally.columns |= totals.measurements
+            tally.contributors, tally.update = totals.contributors, totals.uploads.view()
+            tally.update.flags.writeable = False  # The same totals may be concluded again.
+            for name, total in totals.measurements.items():
+                tally.columns[name] = total / totals.contributors if name in self._means else total
         with np.errstate(all="ignore"):  # The round finds a state that is not finite.
             for stage in reversed(self._stages):
-                stage.server(tally)
-        aggregate = {}
-        if tally.update is not None:
-            aggregate["update"] = np.asarray(tally.update, self._dtype)
+                with _blaming(stage):
+                    stage.server(tally)
+                    if tally.update is not None:
+                        tally.update = np.asarray(tally.update, self._dtype)
+                        self._check_shape(tally.update.shape)
         return Conclusion(
             {name: np.asarray(value) for name, value in tally.state.items()},
             {name: float(value) for name, value in tally.columns.items()},
-            aggregate,
+            {} if tally.update is None else {"update": tally.update},
         )
 
+    def _check_shape(self, shape: Sequence[int]) -> None:
+        if list(shape) != [self._size]:
+            raise ValueError(f"it gave an update of shape {list(shape)}, not [{self._size}]")
 
-def _floats(measurements: Measurements) -> Measurements:
-    return {name: tf.cast(value, tf.float32) for name, value in measurements.items()}
+
+def _check_new(name: str, known: dict, kind: str) -> None:
+    if name in known:
+        raise ValueError(f"another stage has a {kind} named {name!r}")
+
+
+def _record(measured: Measurements, measurements: Measurements, sender: Sender) -> None:
+    for name, value in measured.items():
+        if name == "update_norm" and name in measurements:
+            continue  # The first stage to measure it has seen it least changed.
+        _check_new(name, measurements, "measurement")
+        measurements[name] = tf.cast(value, tf.float32)
+        if measurements[name].shape.rank != sender.examples.shape.rank:
+            raise ValueError(f"the measurement {name!r} must be one number for each client")
+
+
+@contextlib.contextmanager
+def _blaming(stage: Stage) -> Iterator[None]:
+    """Turns a mistake in a user's stage into a message that names it."""
+    try:
+        yield
+    except (FedbeamError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"aggregation: {stage.name}: {type(error).__name__}: {error}") from error

@@ -42,8 +42,15 @@ class Stage:
 
     counts: tuple[str, ...] = ()
     """Measurements whose column is 0, rather than null, in a round with no contributor."""
+    means: tuple[str, ...] = ()
+    """Measurements whose column is their mean over the contributors, rather than their sum."""
     stacks = False
     """For the last stage: its server half takes a row for each contributor, not their sum."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return type(self).__name__
 
     def initial_state(self) -> Tensors:
         """Small numeric arrays. They are checkpointed, and both halves can read them."""
@@ -80,14 +87,11 @@ class Scaling(Stage):
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        factor, measurements = self.factor(
-            l2_norm(update) if self.needs_norm else None, sender, state
-        )
-        # A factor of 0 must remove even a NaN.
-        return tf.where(
-            factor == 0, tf.zeros((), update.dtype), update * tf.cast(factor, update.dtype)
-        ), measurements
+        norm = tf.sqrt(tf.reduce_sum(tf.square(update))) if self.needs_norm else None
+        factor, measurements = self.factor(norm, sender, state)
+        return scale(update, factor), measurements
 
 
-def l2_norm(update: tf.Tensor) -> tf.Tensor:
-    return tf.sqrt(tf.reduce_sum(tf.square(update)))
+def scale(values: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    """The product; but a factor of 0 removes even a NaN."""
+    return tf.math.multiply_no_nan(values, tf.cast(factor, values.dtype))

@@ -1,0 +1,70 @@
+"""Bounds on the L2 norm of each client's update."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.stages.aggregator import Measurements, Sender
+from fedbeam.core.stages.stage import Scaling, Tally
+from fedbeam.protos.task_privacy_pb2 import AdaptiveClip
+
+# A norm that is computed in float32 may be too small by a few roundings: aim this far inside.
+_MARGIN = 1 - 2.0**-19
+# An adaptive bound stays where float32 can square it.
+_LEAST, _MOST = 1e-10, 1e18
+
+
+class Zeroing(Scaling):
+    """Replaces an update whose norm is beyond the bound, or not finite, with zeros."""
+
+    counts = ("zeroed",)
+    means = ("update_norm",)
+
+    def __init__(self, bound: float):
+        self.bound = bound
+
+    def factor(
+        self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        kept = tf.math.is_finite(norm) & (norm <= self.bound)
+        return tf.cast(kept, norm.dtype), {"zeroed": ~kept, "update_norm": norm}
+
+
+class Clip(Scaling):
+    """Scales an update down to the bound. One whose norm is not finite becomes zeros.
+
+    An adaptive bound follows a quantile of the norms geometrically (Andrew et al., 2021). Clients
+    count equally in that quantile, and a round with no contributor leaves the bound alone.
+    """
+
+    counts = ("clipped",)
+    means = ("update_norm",)
+
+    def __init__(self, bound: float, adaptive: AdaptiveClip | None = None):
+        self.first_bound = bound
+        self.adaptive = adaptive
+
+    def initial_state(self) -> Tensors:
+        return {"clip_norm": np.array(self.first_bound, np.float64)}
+
+    def factor(
+        self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        bound = tf.cast(state["clip_norm"], norm.dtype)
+        finite = tf.math.is_finite(norm)
+        one, zero = tf.ones_like(norm), tf.zeros_like(norm)
+        factor = tf.where(finite, tf.minimum(one, bound * _MARGIN / norm), zero)
+        return factor, {"clipped": ~finite | (norm > bound), "update_norm": norm}
+
+    def server(self, tally: Tally) -> None:
+        tally.columns["clip_norm"] = float(tally.state["clip_norm"])
+        if tally.contributors:
+            self.adapt(tally, 1 - tally.columns["clipped"] / tally.contributors)
+
+    def adapt(self, tally: Tally, unclipped_share: float) -> None:
+        if self.adaptive is not None:
+            step = self.adaptive.learning_rate * (self.adaptive.target_quantile - unclipped_share)
+            logarithm = min(math.log(tally.state["clip_norm"]) + step, math.log(_MOST))
+            tally.state["clip_norm"] = np.array(max(math.exp(logarithm), _LEAST))

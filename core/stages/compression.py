@@ -1,0 +1,61 @@
+"""Smaller uploads. Each client half returns the values that the server would decode."""
+
+import math
+
+import tensorflow as tf
+
+from fedbeam.core.stages.aggregator import Measurements, Sender
+from fedbeam.core.stages.stage import Payload, Stage
+
+
+class TopK(Stage):
+    """Keeps the values of greatest magnitude; of equal ones, the first. Nothing is fed back.
+
+    Their places are sent as indices or as a bitmap, whichever is smaller.
+    """
+
+    def __init__(self, share: float, size: int):
+        self.size = size
+        # The small term keeps 0.07 of 100 from rounding up to 8.
+        self.k = max(1, math.ceil(share * size - 1e-9))
+
+    def client(
+        self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        places = tf.math.top_k(tf.abs(update), self.k, sorted=False).indices
+        return tf.scatter_nd(places[:, None], tf.gather(update, places), [self.size]), {}
+
+    def payload(self, payload: Payload) -> Payload:
+        places = min(self.k * (self.size - 1).bit_length(), self.size)
+        return Payload(self.k, payload.value_bits, payload.other_bits + places)
+
+
+class Quantize(Stage):
+    """Rounds each value at random to a neighbour on a grid, without bias (Alistarh et al., 2017).
+
+    Each bucket of values has its own grid, from minus to plus its greatest magnitude, which is
+    sent as a float32. Zero is on the grid, so a sparse update stays sparse.
+    """
+
+    BUCKET = 512
+
+    def __init__(self, bits: int, size: int):
+        self.bits = bits
+        self.size = size
+        self.buckets = -(-size // self.BUCKET)
+
+    def client(
+        self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
+    ) -> tuple[tf.Tensor, Measurements]:
+        padded = tf.pad(update, [[0, self.buckets * self.BUCKET - self.size]])
+        values = tf.reshape(padded, [self.buckets, self.BUCKET])
+        step = tf.reduce_max(tf.abs(values), 1, keepdims=True) / (2 ** (self.bits - 1) - 1)
+        steps = tf.math.divide_no_nan(values, step)
+        seed = tf.bitwise.bitwise_xor(sender.seed, 0x51A47)  # Not the stream that training uses.
+        draws = tf.random.stateless_uniform(values.shape, seed, dtype=update.dtype, alg="philox")
+        below = tf.floor(steps)
+        rounded = (below + tf.cast(draws < steps - below, update.dtype)) * step
+        return tf.reshape(rounded, [-1])[: self.size], {}
+
+    def payload(self, payload: Payload) -> Payload:
+        return Payload(payload.values, self.bits, payload.other_bits + 32 * self.buckets)
