@@ -23,15 +23,62 @@ _sym_db = _symbol_database.Default()
 
 
 from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedbeam/protos/task_analytics.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\">\n\tAnalytics\x12\x12\n\nclient_sql\x18\x01 \x01(\t\x12\x10\n\x08group_by\x18\x02 \x03(\t\x12\x0b\n\x03sum\x18\x03 \x03(\tb\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedbeam/protos/task_analytics.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xba\x03\n\tAnalytics\x12\x12\n\nclient_sql\x18\x01 \x01(\t\x12\x10\n\x08group_by\x18\x02 \x03(\t\x12\x0b\n\x03sum\x18\x03 \x03(\t\x12-\n\tquantiles\x18\x04 \x03(\x0b\x32\x1a.fedbeam.AnalyticsQuantile\x12\"\n\x0bmin_clients\x18\x05 \x01(\x03\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12*\n\x07privacy\x18\x06 \x01(\x0b\x32\x19.fedbeam.AnalyticsPrivacy\x12(\n\x06\x65rrors\x18\x07 \x01(\x0b\x32\x18.fedbeam.AnalyticsErrors\x12=\n\x0e\x63ollection_sql\x18\x08 \x03(\x0b\x32%.fedbeam.Analytics.CollectionSqlEntry\x12\x0b\n\x03now\x18\t \x01(\t\x12)\n\tmax_steps\x18\n \x01(\x03\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\xc0\xff\xff\xff\xdf\x41\x12$\n\rmax_memory_mb\x18\x0b \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x1a\x34\n\x12\x43ollectionSqlEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Z\n\x11\x41nalyticsQuantile\x12\x16\n\x06\x63olumn\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12-\n\x08quantile\x18\x02 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\"\x80\x03\n\x10\x41nalyticsPrivacy\x12 \n\x07\x65psilon\x18\x01 \x01(\x01\x42\x0f\x8a\xaa\x19\x0b\t\x8d\xed\xb5\xa0\xf7\xc6\xb0>0\x01\x12%\n\x05\x64\x65lta\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12!\n\nmax_groups\x18\x03 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12\x35\n\x06\x62ounds\x18\x04 \x03(\x0b\x32%.fedbeam.AnalyticsPrivacy.BoundsEntry\x12\x35\n\x06\x64omain\x18\x05 \x03(\x0b\x32%.fedbeam.AnalyticsPrivacy.DomainEntry\x1aG\n\x0b\x42oundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedbeam.AnalyticsBounds:\x02\x38\x01\x1aI\n\x0b\x44omainEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.ListValue:\x02\x38\x01\"\x95\x01\n\x0f\x41nalyticsBounds\x12$\n\x04linf\x18\x01 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x02l1\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x02l2\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\x14\n\x0cnon_negative\x18\x04 \x01(\x08\"]\n\x0f\x41nalyticsErrors\x12\x1f\n\x08\x65psilons\x18\x01 \x03(\x01\x42\r\x8a\xaa\x19\t\t\x8d\xed\xb5\xa0\xf7\xc6\xb0>\x12)\n\x05\x64raws\x18\x02 \x01(\x05:\x02\x31\x30\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\x00\x00\x00\x88\xc3@b\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedbeam.protos.task_analytics_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ANALYTICS']._serialized_start=76
-  _globals['_ANALYTICS']._serialized_end=138
+  _globals['_ANALYTICS_COLLECTIONSQLENTRY']._loaded_options = None
+  _globals['_ANALYTICS_COLLECTIONSQLENTRY']._serialized_options = b'8\001'
+  _globals['_ANALYTICS'].fields_by_name['min_clients']._loaded_options = None
+  _globals['_ANALYTICS'].fields_by_name['min_clients']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICS'].fields_by_name['max_steps']._loaded_options = None
+  _globals['_ANALYTICS'].fields_by_name['max_steps']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\360?\021\000\000\300\377\377\377\337A'
+  _globals['_ANALYTICS'].fields_by_name['max_memory_mb']._loaded_options = None
+  _globals['_ANALYTICS'].fields_by_name['max_memory_mb']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['column']._loaded_options = None
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['column']._serialized_options = b'\212\252\031\0020\001'
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['quantile']._loaded_options = None
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['quantile']._serialized_options = b'\212\252\031\022\031\000\000\000\000\000\000\000\000!\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._loaded_options = None
+  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_options = b'8\001'
+  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._loaded_options = None
+  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_options = b'8\001'
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['epsilon']._loaded_options = None
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['epsilon']._serialized_options = b'\212\252\031\013\t\215\355\265\240\367\306\260>0\001'
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['delta']._loaded_options = None
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['delta']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000!\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['max_groups']._loaded_options = None
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['max_groups']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICSBOUNDS'].fields_by_name['linf']._loaded_options = None
+  _globals['_ANALYTICSBOUNDS'].fields_by_name['linf']._serialized_options = b'\212\252\031\022\021}\303\224%\255I\262T\031\000\000\000\000\000\000\000\000'
+  _globals['_ANALYTICSBOUNDS'].fields_by_name['l1']._loaded_options = None
+  _globals['_ANALYTICSBOUNDS'].fields_by_name['l1']._serialized_options = b'\212\252\031\022\021}\303\224%\255I\262T\031\000\000\000\000\000\000\000\000'
+  _globals['_ANALYTICSBOUNDS'].fields_by_name['l2']._loaded_options = None
+  _globals['_ANALYTICSBOUNDS'].fields_by_name['l2']._serialized_options = b'\212\252\031\022\021}\303\224%\255I\262T\031\000\000\000\000\000\000\000\000'
+  _globals['_ANALYTICSERRORS'].fields_by_name['epsilons']._loaded_options = None
+  _globals['_ANALYTICSERRORS'].fields_by_name['epsilons']._serialized_options = b'\212\252\031\t\t\215\355\265\240\367\306\260>'
+  _globals['_ANALYTICSERRORS'].fields_by_name['draws']._loaded_options = None
+  _globals['_ANALYTICSERRORS'].fields_by_name['draws']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\360?\021\000\000\000\000\000\210\303@'
+  _globals['_ANALYTICS']._serialized_start=107
+  _globals['_ANALYTICS']._serialized_end=549
+  _globals['_ANALYTICS_COLLECTIONSQLENTRY']._serialized_start=497
+  _globals['_ANALYTICS_COLLECTIONSQLENTRY']._serialized_end=549
+  _globals['_ANALYTICSQUANTILE']._serialized_start=551
+  _globals['_ANALYTICSQUANTILE']._serialized_end=641
+  _globals['_ANALYTICSPRIVACY']._serialized_start=644
+  _globals['_ANALYTICSPRIVACY']._serialized_end=1028
+  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_start=882
+  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_end=953
+  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_start=955
+  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_end=1028
+  _globals['_ANALYTICSBOUNDS']._serialized_start=1031
+  _globals['_ANALYTICSBOUNDS']._serialized_end=1180
+  _globals['_ANALYTICSERRORS']._serialized_start=1182
+  _globals['_ANALYTICSERRORS']._serialized_end=1275
 # @@protoc_insertion_point(module_scope)

@@ -31,18 +31,21 @@ class AggregateUploads(beam.PTransform):
     Float addition depends on its order, which Beam's combiners leave open. Here the ids choose
     it: clients are hashed into `shards` groups, each group is added in the order of its ids, and
     then the groups in theirs. A worker holds one group's uploads at a time.
+
+    `state` and `seed` are those of `Aggregation`: the intrinsics' parameters, and their noise.
     """
 
     def __init__(
         self,
         configs: Sequence[ServerAggregationConfig],
         state: Mapping[str, np.ndarray] | None = None,
+        seed: int | None = None,
         shards: int = 64,
     ) -> None:
         super().__init__()
         if shards < 1:
             raise InputError(f"shards must be at least 1, but is {shards}")
-        self._aggregation = Aggregation(configs, state)
+        self._aggregation = Aggregation(configs, state, seed)
         self._shards = shards
 
     def expand(self, uploads: beam.PCollection) -> Any:

@@ -1,22 +1,27 @@
 """The aggregations of a ServerPhaseV2, run together as one mergeable aggregate."""
 
+import collections
 import dataclasses
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedbeam.core.aggregation import dense
+from fedbeam.core.aggregation import dense, fedsql
 from fedbeam.core.aggregation.converters import convert_tensor
 from fedbeam.core.aggregation.dense import Dense, Term
 from fedbeam.core.aggregation.intrinsic import Config, Intrinsic, Upload
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
 
-_INTRINSICS: dict[str, Callable[[Config], Intrinsic]] = {
-    dense.SUM: Dense,
-    dense.MEAN: Dense,
-    dense.WEIGHTED_MEAN: Dense,
+_INTRINSICS: dict[str, Callable[[Config, int], Sequence[Intrinsic]]] = {
+    dense.SUM: lambda config, _: [Dense(config)],
+    dense.MEAN: lambda config, _: [Dense(config)],
+    dense.WEIGHTED_MEAN: lambda config, _: [Dense(config)],
+    fedsql.GROUP_BY: fedsql.group_by,
+    fedsql.PRIVATE_GROUP_BY: fedsql.private_group_by,
+    fedsql.BUNDLE: fedsql.quantiles,
 }
 
 
@@ -31,27 +36,39 @@ class Partial:
 class Aggregation:
     """Holds no data, so threads may share it.
 
-    `state` has the tensors that the configs name as `state_tensor`. A config that a real
-    server would refuse raises InputError.
+    `state` has the tensors that the configs name as `state_tensor`. The private intrinsics'
+    noise follows from `seed`, which must differ between releases; left out, it is drawn.
+    A config that a real server would refuse raises InputError.
     """
 
     def __init__(
-        self, configs: Sequence[ServerAggregationConfig], state: Upload | None = None
+        self,
+        configs: Sequence[ServerAggregationConfig],
+        state: Upload | None = None,
+        seed: int | None = None,
     ) -> None:
-        read = [Config.read(config, state or {}) for config in configs]
+        seed = secrets.randbits(63) if seed is None else seed
+        read = fedsql.normalize([Config.read(config, state or {}) for config in configs])
         for config in read:
             if config.uri not in _INTRINSICS:
                 hint = suggest(config.uri, _INTRINSICS)
                 raise InputError(f"unknown aggregation intrinsic {config.uri!r}; {hint}")
-        self._intrinsics = [_INTRINSICS[config.uri](config) for config in read]
+        self.intrinsics = [
+            intrinsic
+            for index, config in enumerate(read)
+            for intrinsic in _INTRINSICS[config.uri](config, fedsql.subseed(seed, index))
+        ]
         self.inputs = [spec for config in read for spec in config.all_inputs()]
         self.outputs = [spec for config in read for spec in config.all_outputs() if spec.name]
+        names = collections.Counter(spec.name for spec in self.outputs)
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"two aggregations give the output {twice[0]!r}")
 
     @property
     def terms(self) -> list[Term] | None:
         """The sums that `presummed` takes; None where an intrinsic must see each upload."""
         terms = []
-        for intrinsic in self._intrinsics:
+        for intrinsic in self.intrinsics:
             if not isinstance(intrinsic, Dense):
                 return None
             terms.append(intrinsic.term)
@@ -70,7 +87,7 @@ class Aggregation:
             if spec.name not in upload:
                 raise InputError(f"the upload has no tensor {spec.name!r}")
             tensors[spec.name] = spec.check(convert_tensor(upload[spec.name]))
-        return Partial(1, [each.accumulate(tensors, client) for each in self._intrinsics])
+        return Partial(1, [each.accumulate(tensors, client) for each in self.intrinsics])
 
     def presummed(self, sums: Mapping[Term, np.ndarray], count: int) -> Partial:
         """The partial of `count` uploads whose `terms` were added up elsewhere.
@@ -78,7 +95,7 @@ class Aggregation:
         The caller leaves out each upload that has a weight of 0 or less.
         """
         parts = []
-        for intrinsic in self._intrinsics:
+        for intrinsic in self.intrinsics:
             assert isinstance(intrinsic, Dense)
             term = intrinsic.term
             weight = count if term.weight is None else sums[Term(term.weight)].item()
@@ -87,14 +104,14 @@ class Aggregation:
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         """May reuse `left`'s memory, never `right`'s."""
-        pairs = zip(self._intrinsics, left.parts, right.parts, strict=True)
+        pairs = zip(self.intrinsics, left.parts, right.parts, strict=True)
         return Partial(left.count + right.count, [each.merge(a, b) for each, a, b in pairs])
 
     def report(self, total: Partial | None) -> dict[str, np.ndarray]:
         """The output tensors, in the configs' order. `total` is None where nothing came."""
-        parts = total.parts if total else [None] * len(self._intrinsics)
+        parts = total.parts if total else [None] * len(self.intrinsics)
         return {
             name: values
-            for intrinsic, part in zip(self._intrinsics, parts, strict=True)
+            for intrinsic, part in zip(self.intrinsics, parts, strict=True)
             for name, values in intrinsic.report(part).items()
         }

@@ -1,0 +1,62 @@
+"""Bounds what one client adds to a private group-by."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from fedbeam.core import randomness
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """Limits on the norms of one client's sums over its groups. Infinity is no limit."""
+
+    linf: float = math.inf
+    l1: float = math.inf
+    l2: float = math.inf
+    signed: bool = False
+    """Sums are clamped to [-linf, linf], and not to [0, linf]."""
+
+    def sensitivities(self, max_groups: int) -> tuple[float, float]:
+        """How far replacing one client can move the bounded sums, in L1 and in L2."""
+        spread = math.sqrt((4 if self.signed else 2) * max_groups)
+        return min(2 * max_groups * self.linf, 2 * self.l1), min(spread * self.linf, 2 * self.l2)
+
+    def apply(self, sums: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """Clamps each sum, then scales each owner's sums down to meet L1 and L2.
+
+        NaN counts as 0, and infinity as the largest value that the bounds allow.
+        """
+        largest = min(self.linf, self.l1, self.l2)
+        sums = np.nan_to_num(sums, posinf=largest, neginf=-largest)
+        sums = np.clip(sums, -self.linf if self.signed else 0.0, self.linf)
+        if min(self.l1, self.l2) == math.inf or not len(sums):
+            return sums
+        # Norms are taken in units of each owner's peak, so that they cannot overflow.
+        peaks = np.full(owners.max() + 1, np.finfo(float).tiny)
+        np.maximum.at(peaks, owners, np.abs(sums))
+        units = np.ldexp(1.0, np.frexp(peaks)[1] - 1)
+        small = sums / units[owners]
+        with np.errstate(divide="ignore", over="ignore"):
+            by_l1 = self.l1 / np.bincount(owners, np.abs(small))
+            by_l2 = self.l2 / np.sqrt(np.bincount(owners, small * small))
+        return small * np.minimum(units, np.minimum(by_l1, by_l2))[owners]
+
+
+def sample_rows(owners: np.ndarray, bits: np.ndarray, limit: int) -> np.ndarray:
+    """A mask that keeps `limit` of each owner's rows, chosen uniformly by its random `bits`.
+
+    `owners` ascends. One owner's choice depends on nobody else.
+    """
+    counts = np.bincount(owners, minlength=len(bits))
+    over = np.flatnonzero(counts[owners] > limit)
+    whose = owners[over]
+    places = over - (np.cumsum(counts) - counts)[whose]
+    priority = randomness.mix(bits[whose] + places.astype(np.uint64))
+    # One sort of (owner, priority), which share 64 bits.
+    shift = np.uint64(len(bits).bit_length())
+    packed = (whose.astype(np.uint64) << (np.uint64(64) - shift)) | (priority >> shift)
+    kept = np.ones(len(owners), bool)
+    kept[over[np.argsort(packed, kind="stable")]] = places < limit
+    return kept

@@ -1,0 +1,199 @@
+"""Reads the configs of the fedsql_* and GoogleSQL:* intrinsics, and runs them on tensors."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import randomness
+from fedbeam.core.aggregation.bounding import Bounds
+from fedbeam.core.aggregation.converters import TensorSpec
+from fedbeam.core.aggregation.group_by import Column, GroupBy
+from fedbeam.core.aggregation.intrinsic import Config, Upload
+from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
+from fedbeam.core.aggregation.quantile import Quantile
+from fedbeam.core.aggregation.statistic import Draw, Pile, Statistic, Uploads, nothing
+from fedbeam.core.errors import InputError
+
+GROUP_BY, SUM = "fedsql_group_by", "GoogleSQL:sum"
+PRIVATE_GROUP_BY, PRIVATE_SUM = "fedsql_dp_group_by", "GoogleSQL:$differential_privacy_sum"
+BUNDLE = "differential_privacy_tensor_aggregator_bundle"
+QUANTILE = "GoogleSQL:$differential_privacy_percentile_cont"
+_MINIMUM = "min_contributors_to_group"
+_WIDENINGS = {("int32", "int64"), ("float32", "float64")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Columnar:
+    """A statistic as an intrinsic."""
+
+    statistic: Statistic
+    outputs: Sequence[TensorSpec]
+    seed: int
+
+    def accumulate(self, upload: Upload, client: int) -> Pile:
+        tensors = {name: upload[name].ravel() for name in self.statistic.inputs}
+        lengths = {name: len(values) for name, values in tensors.items()}
+        rows = max(lengths.values())
+        if min(lengths.values()) != rows:
+            raise InputError(f"the columns of a group-by must have one length; found {lengths}")
+        if isinstance(self.statistic, Quantile) and rows != 1:
+            raise InputError(f"a quantile takes one number from each client; found {lengths}")
+        columns = {name: pa.chunked_array([_arrow(values)]) for name, values in tensors.items()}
+        return self.add(Uploads(columns, np.zeros(rows, np.int64), np.array([client], np.uint64)))
+
+    def add(self, uploads: Uploads) -> Pile:
+        return Pile([self.statistic.add(uploads, self.seed)])
+
+    def merge(self, left: Pile, right: Pile) -> Pile:
+        return left.merge(right, self.statistic)
+
+    def total(self, pile: Pile | None) -> pa.Table:
+        return self.statistic.compact(pile.tables) if pile else nothing(self.statistic)
+
+    def report(self, total: Pile | None) -> dict[str, np.ndarray]:
+        draw = Draw(randomness.stream(self.seed, "noise", 0))
+        (release,) = self.statistic.release(self.total(total), [draw])
+        return {
+            spec.name: release.table[spec.name].to_numpy().reshape(spec.shape)
+            for spec in self.outputs
+            if spec.name
+        }
+
+
+def _arrow_type(dtype: np.dtype) -> pa.DataType:
+    return pa.binary() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
+
+
+def _arrow(values: np.ndarray) -> pa.Array:
+    return pa.array(values, _arrow_type(values.dtype))
+
+
+def _as_columns(config: Config) -> Config:
+    """A sum's scalar specs stand for columns."""
+    inputs, outputs = (
+        [dataclasses.replace(spec, shape=spec.shape or (-1,)) for spec in specs]
+        for specs in (config.inputs, config.outputs)
+    )
+    return dataclasses.replace(config, inputs=inputs, outputs=outputs)
+
+
+def normalize(configs: Sequence[Config]) -> list[Config]:
+    """Wraps the sums that stand alone in one group-by with no keys, which comes last."""
+    others = [config for config in configs if config.uri != SUM]
+    if alone := [config for config in configs if config.uri == SUM]:
+        others.append(Config(GROUP_BY, [], [], [], alone))
+    return [
+        dataclasses.replace(config, inner=[_as_columns(inner) for inner in config.inner])
+        if config.uri in (GROUP_BY, PRIVATE_GROUP_BY)
+        else config
+        for config in others
+    ]
+
+
+def _numbers(config: Config, parameters: Sequence[tuple[str, np.ndarray]], *names: str) -> list:
+    values = [value for _, value in parameters]
+    config.require(
+        len(values) == len(names) and all(v.size == 1 and v.dtype.kind in "iuf" for v in values),
+        f"these parameters, a number each: {', '.join(names) or 'none'}",
+    )
+    return [value.item() for value in values]
+
+
+def _minimum(config: Config, parameters: Sequence[tuple[str, np.ndarray]]) -> int:
+    if not parameters:
+        return 0
+    (minimum,) = _numbers(config, parameters, _MINIMUM)
+    config.require(parameters[0][0].endswith(_MINIMUM), f"its last parameter named {_MINIMUM}")
+    config.require(1 <= minimum < math.inf, f"{_MINIMUM} of 1 or more")
+    return math.ceil(minimum)
+
+
+def _keys(config: Config) -> list[Column]:
+    config.require(config.inputs or config.inner, "a key or a sum")
+    config.require(len(config.inputs) == len(config.outputs), "an output for each key")
+    keys = []
+    for key, output in zip(config.inputs, config.outputs, strict=True):
+        config.require(key.shape == output.shape == (-1,), "keys of shape [-1]")
+        config.require(key.dtype == output.dtype, "each key's output in the key's dtype")
+        keys.append(Column(key.name, output.name, _arrow_type(key.dtype)))
+    return keys
+
+
+def _sum(config: Config, uri: str) -> Column:
+    config.require(config.uri == uri, f"to be {uri} here")
+    config.require(len(config.inputs) == len(config.outputs) == 1, "one input and one output")
+    value, output = config.inputs[0], config.outputs[0]
+    config.require(value.shape == output.shape == (-1,), "the shape [-1], or a scalar's")
+    config.require(value.dtype.kind in "if", "numeric values")
+    config.require(
+        value.dtype == output.dtype or (value.dtype.name, output.dtype.name) in _WIDENINGS,
+        "an output of the same dtype, or of twice its width",
+    )
+    names = ("linf", "l1", "l2") if uri == PRIVATE_SUM else ()
+    limits = _numbers(config, config.parameters, *names)
+    bounds = Bounds(**{n: limit for n, limit in zip(names, limits, strict=True) if limit > 0})
+    return Column(value.name, output.name, _arrow_type(output.dtype), bounds)
+
+
+def group_by(config: Config, seed: int) -> list[Columnar]:
+    sums = [_sum(inner, SUM) for inner in config.inner]
+    statistic = GroupBy(_keys(config), sums, _minimum(config, config.parameters), as_server=True)
+    return [Columnar(statistic, config.all_outputs(), seed)]
+
+
+def private_group_by(config: Config, seed: int) -> list[Columnar]:
+    first, rest = config.parameters[:3], config.parameters[3:]
+    epsilon, delta, max_groups = _numbers(config, first, "epsilon", "delta", "max groups")
+    config.require(epsilon > 0 and 0 < delta < 1, "epsilon above 0, and delta between 0 and 1")
+    config.require(1 <= max_groups < math.inf, "max_groups_contributed of 1 or more")
+    config.require(config.inner, "a private sum")
+    has_domain = bool(rest) and rest[0][1].dtype.kind == "O"
+    statistic = PrivateGroupBy(
+        _keys(config),
+        [_sum(inner, PRIVATE_SUM) for inner in config.inner],
+        0 if has_domain else _minimum(config, rest),
+        as_server=True,
+        spends=Budget(epsilon, delta),
+        max_groups=int(max_groups),
+        domain=_domain(config, [value for _, value in rest]) if has_domain else None,
+    )
+    return [Columnar(statistic, config.all_outputs(), seed)]
+
+
+def _domain(config: Config, parameters: Sequence[np.ndarray]) -> list[pa.Array]:
+    names, *domains = parameters
+    config.require(
+        names.size == len(domains) == len(config.inputs)
+        and all(d.dtype == key.dtype for d, key in zip(domains, config.inputs, strict=True)),
+        "key_names, and then a domain for each key, in the key's dtype",
+    )
+    return [_arrow(values.ravel()) for values in domains]
+
+
+def quantiles(config: Config, seed: int) -> list[Columnar]:
+    epsilon, delta = _numbers(config, config.parameters, "epsilon", "delta")
+    config.require(epsilon > 0 and 0 <= delta < 1, "epsilon above 0, and delta in [0, 1)")
+    config.require(config.inner and not config.inputs, "inner quantiles, and no input of its own")
+    budget = Budget(epsilon, delta).share(1 / len(config.inner))
+    parts = []
+    for index, inner in enumerate(config.inner):
+        inner.require(inner.uri == QUANTILE, f"to be {QUANTILE} here")
+        inner.require(len(inner.inputs) == len(inner.outputs) == 1, "one input and one output")
+        value, output = inner.inputs[0], inner.outputs[0]
+        inner.require(value.dtype.kind in "if", "numeric values")
+        single = output.dtype == np.float64 and output.shape in ((), (1,))
+        inner.require(single, "one double as its output")
+        (quantile,) = _numbers(inner, inner.parameters, "quantile")
+        inner.require(0 < quantile < 1, "a quantile between 0 and 1")
+        statistic = Quantile(value.name, output.name, quantile, budget)
+        parts.append(Columnar(statistic, [output], subseed(seed, index)))
+    return parts
+
+
+def subseed(seed: int, *labels: str | int) -> int:
+    """Statistics must not share noise, or their difference would have none."""
+    return int(randomness.stream(seed, "statistic", *labels).integers(2**63))

@@ -1,0 +1,111 @@
+"""Grouped sums across clients: fedsql_group_by with GoogleSQL:sum."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.aggregation import grouping
+from fedbeam.core.aggregation.bounding import Bounds
+from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.statistic import Draw, Release, Uploads
+
+CONTRIBUTORS = "contributors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    input: str
+    output: str
+    """A key with an empty name is grouped on, and not shown."""
+    type: pa.DataType | None = None
+    """Left out: the type that the values have."""
+    bounds: Bounds = dataclasses.field(default_factory=Bounds)
+    """Read by a private group-by only."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupBy:
+    """Keys compare by their bits, and null is a key. With no keys there is one group.
+
+    A partial has a row for each group: the keys, then `sum0`, `sum1`, ..., then any counts.
+    """
+
+    keys: Sequence[Column]
+    sums: Sequence[Column]
+    min_contributors: int = 0
+    as_server: bool = False
+    """Keep a real server's habits: a client counts once for each of its rows, and groups are in
+    order of appearance, or shuffled where some are left out. Otherwise they are sorted by key."""
+
+    @property
+    def inputs(self) -> list[str]:
+        return [column.input for column in (*self.keys, *self.sums)]
+
+    @property
+    def budget(self) -> Budget | None:
+        return None
+
+    def add(self, uploads: Uploads, seed: int) -> pa.Table:
+        keys = [uploads.columns[key.input] for key in self.keys]
+        groups, first = grouping.factorize(keys, len(uploads.owners))
+        keys = [key.take(first) for key in keys]
+        values = [grouping.widen(uploads.columns[column.input]) for column in self.sums]
+        columns = {f"key{index}": key for index, key in enumerate(keys)}
+        columns |= {f"sum{i}": sums for i, sums in enumerate(grouping.add_by(groups, values))}
+        return pa.table(columns | self._further(uploads, groups, keys, len(first), seed))
+
+    def _further(
+        self, uploads: Uploads, groups: np.ndarray, keys: list[pa.Array], size: int, seed: int
+    ) -> dict[str, np.ndarray]:
+        """More columns of a partial, which add up as its sums do."""
+        if not self.min_contributors:
+            return {}
+        if not self.as_server:
+            groups = np.unique(uploads.owners * size + groups) % max(size, 1)
+        return {CONTRIBUTORS: np.bincount(groups, minlength=size)}
+
+    def compact(self, partials: Sequence[pa.Table]) -> pa.Table:
+        if len(partials) == 1:
+            return partials[0]
+        names, count = partials[0].column_names, len(self.keys)
+        labels = dict(zip(names, self.inputs, strict=False))
+        columns = [
+            grouping.unify([partial[name] for partial in partials], labels.get(name, name))
+            for name in names
+        ]
+        groups, first = grouping.factorize(columns[:count], len(columns[0]))
+        keys = [key.take(first) for key in columns[:count]]
+        return pa.table([*keys, *grouping.add_by(groups, columns[count:])], names)
+
+    def exact(self, total: pa.Table) -> pa.Table:
+        return self._finish(total if self.as_server else self._sorted(total))
+
+    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
+        for draw in draws:
+            if not self.min_contributors:
+                yield Release(self.exact(total))
+                continue
+            kept = total.filter(total[CONTRIBUTORS].to_numpy() >= self.min_contributors)
+            yield Release(self._shuffled(self._finish(self._sorted(kept)), draw))
+
+    def _sorted(self, total: pa.Table) -> pa.Table:
+        return total.take(grouping.key_order(total.columns[: len(self.keys)], total.num_rows))
+
+    def _shuffled(self, table: pa.Table, draw: Draw) -> pa.Table:
+        """Sorting would tell the order of a key that is not shown."""
+        return table.take(draw.rng.permutation(table.num_rows)) if self.as_server else table
+
+    def _finish(self, total: pa.Table) -> pa.Table:
+        return self._output(total, [total[f"sum{index}"] for index in range(len(self.sums))])
+
+    def _output(self, groups: pa.Table, sums: Sequence[pa.Array]) -> pa.Table:
+        columns = {
+            key.output: values.cast(key.type or values.type)
+            for key, values in zip(self.keys, groups.columns, strict=False)
+            if key.output
+        }
+        for column, values in zip(self.sums, sums, strict=True):
+            columns[column.output] = grouping.narrow(values, column.type, column.output)
+        return pa.table(columns)
