@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from fedbeam.core.stages.aggregator import Measurements, Sender
-from fedbeam.core.stages.stage import Payload, Stage
+from fedbeam.core.stages.stage import Payload, Stage, count
 
 
 class TopK(Stage):
@@ -22,8 +22,21 @@ class TopK(Stage):
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        places = tf.math.top_k(tf.abs(update), self.k, sorted=False).indices
-        return tf.scatter_nd(places[:, None], tf.gather(update, places), [self.size]), {}
+        # Magnitudes order as their bits do. Finding the k-th one bit by bit takes linear time,
+        # and compiles under XLA, where top_k sorts.
+        integer = tf.int64 if update.dtype == tf.float64 else tf.int32
+        magnitudes = tf.bitcast(tf.abs(update), integer)
+
+        def refine(bit: tf.Tensor, least: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return bit // 2, tf.where(
+                count(magnitudes >= least + bit) >= self.k, least + bit, least
+            )
+
+        start = tf.constant(integer.max // 2 + 1, integer), tf.zeros((), integer)
+        _, least = tf.while_loop(lambda bit, _: bit > 0, refine, start, parallel_iterations=1)
+        above, tied = magnitudes > least, magnitudes == least
+        kept = above | tied & (tf.cumsum(tf.cast(tied, tf.int32)) <= self.k - count(above))
+        return tf.where(kept, update, tf.zeros((), update.dtype)), {}
 
     def payload(self, payload: Payload) -> Payload:
         places = min(self.k * (self.size - 1).bit_length(), self.size)

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.stages.aggregator import Measurements, Sender
 from fedbeam.core.stages.combining import Mean, weight
-from fedbeam.core.stages.stage import Payload, Stage, Tally
+from fedbeam.core.stages.stage import Payload, Stage, Tally, count
 from fedbeam.protos.task_aggregation_pb2 import SecureSum
 
 _MAX_MODULUS_BITS = 62
@@ -50,7 +50,7 @@ class SecureMean(Stage):
         whole = tf.cast(values if self._towards_zero else tf.math.rint(values), tf.int64)
         own = weight(sender, self._mean.by_examples)
         upload = tf.bitwise.bitwise_and(whole * tf.cast(own, tf.int64), 2**self._modulus_bits - 1)
-        return upload, {"weight": own, "saturated": tf.reduce_sum(tf.cast(~within, tf.int32))}
+        return upload, {"weight": own, "saturated": count(~within)}
 
     def server(self, tally: Tally) -> None:
         if tally.update is None:

@@ -8,6 +8,8 @@ import tensorflow as tf
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.stages.aggregator import Measurements, Sender
 
+_RUN = 256
+
 
 @dataclasses.dataclass
 class Tally:
@@ -87,9 +89,24 @@ class Scaling(Stage):
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        norm = tf.sqrt(tf.reduce_sum(tf.square(update))) if self.needs_norm else None
+        norm = l2_norm(update) if self.needs_norm else None
         factor, measurements = self.factor(norm, sender, state)
         return scale(update, factor), measurements
+
+
+def l2_norm(update: tf.Tensor) -> tf.Tensor:
+    """Of a flat vector, to 1e-6 at any length: short runs are added in float32, then in float64.
+
+    A plain float32 sum errs by more than the clip's margin where many values are alike.
+    """
+    runs = update.shape[0] // _RUN
+    sums = tf.reduce_sum(tf.square(tf.reshape(update[: runs * _RUN], [runs, _RUN])), 1)
+    terms = tf.concat([sums, tf.square(update[runs * _RUN :])], 0)
+    return tf.cast(tf.sqrt(tf.reduce_sum(tf.cast(terms, tf.float64))), update.dtype)
+
+
+def count(marks: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(marks, tf.int32))
 
 
 def scale(values: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:

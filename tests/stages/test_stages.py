@@ -91,9 +91,9 @@ def test_zero_updates_survive_a_clip_that_keeps_shrinking():
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["plain", "xla"])
 def test_a_clipped_norm_is_never_above_the_bound(wrap):
     random = np.random.default_rng(0)
-    size = 200_003
+    size = 131_075
     updates = [random.standard_normal(size) * 10.0**power for power in range(-2, 18, 3)]
-    updates += [np.full(size, value) for value in random.uniform(0.01, 3, 12)]
+    updates += [np.full(size, value) for value in random.uniform(0.01, 3, 100)]
     updates += [random.standard_cauchy(size), np.full(size, 0.7000001 / math.sqrt(size))]
     server = Server(size, aggregation={"clip_norm": 0.7})
     norms = [np.linalg.norm(np.float64(u)) for u, _ in server.uploads(updates, wrap=wrap)]
