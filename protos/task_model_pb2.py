@@ -26,7 +26,7 @@ from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64\x62\x65\x61m/protos/task_model.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xe2\x01\n\x05Model\x12\x19\n\x05keras\x18\x01 \x01(\tB\n\x8a\xaa\x19\x06\x30\x01\x38\x01H\x01\x12(\n\x08\x66\x65\x61tures\x18\x02 \x01(\x0b\x32\x16.google.protobuf.Value\x12%\n\x05label\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.google.protobuf.Value\x12\'\n\x07metrics\x18\x05 \x03(\x0b\x32\x16.google.protobuf.Value\x12\x1e\n\x0e\x63ustom_objects\x18\x06 \x01(\tB\x06\x8a\xaa\x19\x02H\x01\x62\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x66\x65\x64\x62\x65\x61m/protos/task_model.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xc6\x02\n\x05Model\x12\x19\n\x05keras\x18\x01 \x01(\tB\n\x8a\xaa\x19\x06\x30\x01\x38\x01H\x01\x12(\n\x08\x66\x65\x61tures\x18\x02 \x01(\x0b\x32\x16.google.protobuf.Value\x12%\n\x05label\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12$\n\x04loss\x18\x04 \x01(\x0b\x32\x16.google.protobuf.Value\x12\'\n\x07metrics\x18\x05 \x03(\x0b\x32\x16.google.protobuf.Value\x12\x1e\n\x0e\x63ustom_objects\x18\x06 \x01(\tB\x06\x8a\xaa\x19\x02H\x01\x12\x0f\n\x07\x65xclude\x18\x07 \x03(\t\x12\x12\n\nnext_token\x18\x08 \x01(\t\x12!\n\x06\x65ncode\x18\t \x03(\x0b\x32\x11.fedbeam.Encoding\x12\x1a\n\npreprocess\x18\n \x01(\tB\x06\x8a\xaa\x19\x02H\x01\"\xa7\x03\n\x08\x45ncoding\x12\x17\n\x07\x63olumns\x18\x01 \x03(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12W\n\x06method\x18\x02 \x01(\t:\x06numberB?\x8a\xaa\x19;*9number standardize min_max index one_hot words characters\x12 \n\tdivide_by\x18\x03 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12$\n\x04\x66ill\x18\x04 \x01(\x0b\x32\x16.google.protobuf.Value\x12\x0c\n\x04mean\x18\x05 \x03(\x01\x12\x0e\n\x06stddev\x18\x06 \x03(\x01\x12\x0b\n\x03min\x18\x07 \x03(\x01\x12\x0b\n\x03max\x18\x08 \x03(\x01\x12*\n\nvocabulary\x18\t \x03(\x0b\x32\x16.google.protobuf.Value\x12\x1f\n\x0fvocabulary_file\x18\n \x01(\tB\x06\x8a\xaa\x19\x02\x38\x01\x12\x0e\n\x06hashed\x18\x0b \x01(\x08\x12$\n\x04size\x18\x0c \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x12&\n\x06length\x18\r \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\x00\x00\x00j\xf8@b\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODEL'].fields_by_name['keras']._serialized_options = b'\212\252\031\0060\0018\001H\001'
   _globals['_MODEL'].fields_by_name['custom_objects']._loaded_options = None
   _globals['_MODEL'].fields_by_name['custom_objects']._serialized_options = b'\212\252\031\002H\001'
+  _globals['_MODEL'].fields_by_name['preprocess']._loaded_options = None
+  _globals['_MODEL'].fields_by_name['preprocess']._serialized_options = b'\212\252\031\002H\001'
+  _globals['_ENCODING'].fields_by_name['columns']._loaded_options = None
+  _globals['_ENCODING'].fields_by_name['columns']._serialized_options = b'\212\252\031\0020\001'
+  _globals['_ENCODING'].fields_by_name['method']._loaded_options = None
+  _globals['_ENCODING'].fields_by_name['method']._serialized_options = b'\212\252\031;*9number standardize min_max index one_hot words characters'
+  _globals['_ENCODING'].fields_by_name['divide_by']._loaded_options = None
+  _globals['_ENCODING'].fields_by_name['divide_by']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
+  _globals['_ENCODING'].fields_by_name['vocabulary_file']._loaded_options = None
+  _globals['_ENCODING'].fields_by_name['vocabulary_file']._serialized_options = b'\212\252\031\0028\001'
+  _globals['_ENCODING'].fields_by_name['size']._loaded_options = None
+  _globals['_ENCODING'].fields_by_name['size']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\360?\021\000\000\000\000e\315\315A'
+  _globals['_ENCODING'].fields_by_name['length']._loaded_options = None
+  _globals['_ENCODING'].fields_by_name['length']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\360?\021\000\000\000\000\000j\370@'
   _globals['_MODEL']._serialized_start=103
-  _globals['_MODEL']._serialized_end=329
+  _globals['_MODEL']._serialized_end=429
+  _globals['_ENCODING']._serialized_start=432
+  _globals['_ENCODING']._serialized_end=855
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,1 @@
+"""Keras models: loading, saving, and what they take and give."""

@@ -1,0 +1,181 @@
+"""Reading, copying and writing Keras models. No code in a file is ever run."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import random
+import re
+import threading
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+
+from fedbeam.core import files, randomness, user_code
+from fedbeam.core.errors import InputError
+from fedbeam.core.features.encoder import Encoder
+from fedbeam.protos.task_model_pb2 import Model
+
+ENCODER_ENTRY = "fedbeam/encoder.json"
+"""The preprocessing's place in the .keras archive. Keras passes over it."""
+
+_seeding = threading.RLock()
+
+
+def load_model(config: Model, encoder: Encoder | None = None, seed: int = 0) -> keras.Model:
+    """A copy of the task's model. An unbuilt one is built for the encoder, from the seed."""
+    custom = {}
+    if config.custom_objects:
+        custom = user_code.load(config.custom_objects, "model.custom_objects")
+        if not isinstance(custom, Mapping):
+            raise InputError("model.custom_objects must be a mapping from name to class")
+    with _seeded(seed):
+        if user_code.is_object(config.keras):
+            model = _copy(user_code.load(config.keras, "model.keras"), dict(custom))
+        else:
+            model = read_model(config.keras, dict(custom))
+        if encoder and not model.built:
+            symbolic_outputs(model, encoder)
+    return model
+
+
+def read_model(path: str, custom_objects: dict[str, Any] | None = None) -> keras.Model:
+    """The model in a .keras file, read in Keras's safe mode."""
+    with _archive(path) as archive:
+        if "config.json" not in archive.namelist():
+            raise InputError(f"{path} is a zip archive, but holds no Keras 3 model")
+    try:
+        with files.open_read(path) as file:
+            model = _deserialize(file, custom_objects or {}, safe_mode=True)
+    except Exception as error:
+        raise InputError(f"cannot load the model in {path}: {_advice(error)}") from error
+    if not isinstance(model, keras.Model):
+        raise InputError(f"{path} holds a {type(model).__name__}, not a Keras model")
+    return model
+
+
+def save_model(model: keras.Model, encoder: Encoder, path: str) -> None:
+    """Writes a .keras file that stock Keras loads, with the preprocessing inside it."""
+    with files.writing(path) as draft:
+        keras.saving.save_model(model, draft)
+        with zipfile.ZipFile(draft, "a") as archive:
+            archive.writestr(ENCODER_ENTRY, encoder.to_json())
+
+
+def saved_encoder(path: str, preprocess: str | Callable[..., Any] | None = None) -> Encoder:
+    """The preprocessing that a run saved in its model.keras.
+
+    A task's own `preprocess` function must be given again, as a file may not choose code to run.
+    """
+    with _archive(path) as archive:
+        if ENCODER_ENTRY not in archive.namelist():
+            raise InputError(f"{path} holds no preprocessing: it was not written by a run")
+        encoder = Encoder.from_json(archive.read(ENCODER_ENTRY))
+    if not encoder.preprocess:
+        return encoder
+    if not preprocess:
+        raise InputError(
+            f"{path} was trained on rows from {encoder.preprocess}: pass that as `preprocess`"
+        )
+    reference = preprocess if isinstance(preprocess, str) else user_code.register(preprocess)
+    return dataclasses.replace(encoder, preprocess=reference)
+
+
+def symbolic_outputs(model: keras.Model, encoder: Encoder) -> Any:
+    """What the model gives for the encoder's inputs, as KerasTensors. Builds it if need be."""
+    inputs = {
+        feed.name: keras.KerasTensor((None, *feed.shape), feed.dtype.replace("object", "string"))
+        for feed in encoder.inputs
+    }
+    try:
+        return model(encoder.model_inputs(inputs))
+    except Exception as error:
+        given = ", ".join(f"{x.dtype} of shape {x.shape[1:]}" for x in inputs.values())
+        raise InputError(
+            f"model.features: the model cannot take {given}: {summarize(error)}"
+        ) from error
+
+
+def summarize(error: Exception) -> str:
+    """The gist of one of Keras's errors, which quote whole configurations and call stacks."""
+    while error.__cause__ or error.__context__:
+        error = error.__cause__ or error.__context__  # type: ignore[assignment]
+    text = re.split(r"Full object config|Arguments received|Received: ?config", str(error))[0]
+    return " ".join(re.sub(r"\x1b\[\d+m", "", text).split())[:400]
+
+
+def _advice(error: Exception) -> str:
+    text = summarize(error)
+    if missing := re.search(r"Could not locate \w+ '([^']*)'", text):
+        return f"it needs {missing[1]!r}; name a mapping that has it in model.custom_objects"
+    if "safe_mode" in str(error) or "enable_unsafe_deserialization" in str(error):
+        return (
+            "it holds Python code, such as a lambda, and code in a file is never run; "
+            "use a layer class or a named function, and give it in model.custom_objects"
+        )
+    return text
+
+
+@contextlib.contextmanager
+def _archive(path: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with files.open_read(path) as file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except (OSError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is not a readable .keras file ({error}); "
+            "write one with Keras 3's model.save('model.keras')"
+        ) from error
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras seeds its initialisers from Python's global generator, which is put back after."""
+    with _seeding:
+        state = random.getstate()
+        random.seed(int(randomness.stream(seed, "initial weights").integers(1 << 62)))
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+
+def _deserialize(file: Any, custom_objects: dict[str, Any], safe_mode: bool) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        return keras.src.saving.saving_lib.load_model(file, custom_objects, safe_mode=safe_mode)
+
+
+def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
+    """Goes through the file format, which also shows at once that the result can be saved."""
+    if not isinstance(model, keras.Model):
+        raise InputError(f"model.keras must be a Keras 3 model, not a {type(model).__name__}")
+    buffer = io.BytesIO()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of unbuilt models and lambdas.
+            keras.src.saving.saving_lib.save_model(model, buffer)
+        return _deserialize(buffer, _own_code(model) | custom_objects, safe_mode=False)
+    except Exception as error:
+        raise InputError(
+            "model.keras: Keras cannot save this model and load it again, so the result could not "
+            f"be kept; a custom layer may need `get_config`: {summarize(error)}"
+        ) from error
+
+
+def _own_code(model: keras.Model) -> dict[str, Any]:
+    """The classes and functions in a model that are not Keras's, by name."""
+    layers = model._flatten_layers()
+    compiled = [getattr(model, "loss", None), getattr(model, "_compile_config", None)]
+    compiled[1] = getattr(compiled[1], "config", None)
+    parts = [*layers, *keras.tree.flatten(compiled)]
+    parts += [value for layer in layers for value in vars(layer).values()]
+    code = [
+        part if inspect.isfunction(part) else type(part)
+        for part in parts
+        if inspect.isfunction(part) or hasattr(type(part), "get_config")
+    ]
+    return {item.__name__: item for item in code if not item.__module__.startswith("keras.")}

@@ -1,0 +1,69 @@
+"""The loss of each of a model's outputs, and the form of label that it takes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.features.selection import plain
+from fedbeam.protos.task_model_pb2 import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelForm:
+    kind: str
+    """sparse (a class's number), categorical (one-hot), binary, regression, or custom."""
+    ignored: int | None = None
+    """The loss's `ignore_class`."""
+
+
+def label_forms(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[LabelForm]:
+    return [_form(loss) for loss in output_losses(config, model, outputs)]
+
+
+def output_losses(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Any]:
+    """A loss object or function for each output, from the task or else from `compile`."""
+    given = plain(config.loss) or getattr(model, "loss", None)
+    if not given:
+        raise InputError("model.loss is needed, as the model was not compiled with a loss")
+    if isinstance(given, dict) and (set(given) <= set(outputs) or "name" not in given):
+        if set(given) != set(outputs):
+            raise InputError(f"model.loss must name a loss for each of {', '.join(outputs)}")
+        given = [given[name] for name in outputs]
+    losses = list(given) if isinstance(given, list | tuple) else [given] * len(outputs)
+    if len(losses) != len(outputs):
+        raise InputError(f"model.loss has {len(losses)} losses for {len(outputs)} outputs")
+    return [_loss(loss) for loss in losses]
+
+
+def _loss(given: Any) -> Any:
+    if callable(given):
+        return given
+    arguments = dict(given) if isinstance(given, dict) else {"name": given}
+    name = str(arguments.pop("name", ""))
+    known = {n.lower().replace("_", ""): n for n in reversed(dir(keras.losses)) if n[0] != "_"}
+    aliases = {"mse": "meansquarederror", "mae": "meanabsoluteerror"}
+    word = name.lower().replace("_", "")
+    try:
+        if (word := aliases.get(word, word)) not in known:
+            return keras.losses.get(name)
+        # The task's numbers are all floats, and `ignore_class` and `axis` must be integers.
+        whole = {k: int(v) for k, v in arguments.items() if k in ("ignore_class", "axis")}
+        return getattr(keras.losses, known[word])(**arguments | whole)
+    except (ValueError, TypeError) as error:
+        hint = suggest(name, dir(keras.losses)) if word not in known else error
+        raise InputError(f"model.loss: cannot use {name!r}; {hint}") from error
+
+
+def _form(loss: Any) -> LabelForm:
+    code = getattr(loss, "fn", loss)
+    name = getattr(code, "__name__", type(code).__name__).lower()
+    ignored = getattr(loss, "_fn_kwargs", {}).get("ignore_class")
+    for kind in ("sparse", "categorical", "binary"):
+        if name.startswith(kind):
+            return LabelForm(kind, ignored)
+    if "generalized_cross_entropy" in name:
+        return LabelForm("sparse")
+    return LabelForm("regression" if code.__module__.startswith("keras.") else "custom")

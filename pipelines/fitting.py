@@ -1,0 +1,68 @@
+"""Checks a Keras task against its data, and fits its preprocessing."""
+
+import dataclasses
+import tempfile
+import uuid
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.features import selection, statistics
+from fedbeam.core.features.matching import Matching
+from fedbeam.core.features.sample import Sample
+from fedbeam.core.features.statistics import Summaries, Want
+from fedbeam.core.stores.store import Store
+from fedbeam.pipelines.runner import Runner
+from fedbeam.protos.task_pb2 import Task
+from fedbeam.transforms import fit
+
+
+def check_columns(task: Task, schema: pa.Schema | None) -> None:
+    """Raises InputError for whatever the columns' names and types alone show to be wrong."""
+    if schema is None or task.model.preprocess:
+        return
+    matching = Matching(task, schema.empty_table(), schema)
+    if not matching.wants and not matching.needs_sample:
+        matching.encoder({})
+
+
+def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: Runner) -> str:
+    """The Encoder as JSON, fitted on those clients only and tried on a sample of their rows."""
+    preprocess, columns = task.model.preprocess, store.schema.names
+    if not preprocess:
+        columns = selection.select(task, store.schema).columns
+    sample = Sample.draw(store, np.sort(clients), columns, preprocess)
+    schema = sample.table.schema if preprocess else store.schema
+    matching = Matching(task, sample.table, schema)
+    if matching.wants and not store.counts[clients].any():
+        raise InputError("model.encode has nothing to be fitted on: the clients have no examples")
+    fitted = (
+        _summarize(store, clients, matching.wants, preprocess, runner) if matching.wants else {}
+    )
+    encoder = matching.encoder(fitted)
+    sample.check(encoder)
+    if preprocess:
+        encoder = dataclasses.replace(encoder, preprocess=preprocess, preprocess_columns=columns)
+    return encoder.to_json()
+
+
+def _summarize(
+    store: Store, clients: np.ndarray, wants: dict[str, Want], preprocess: str, runner: Runner
+) -> Summaries:
+    if len(pieces := fit.pieces(store, clients)) == 1:  # Less work than starting a job.
+        return fit.Reader(store, wants, preprocess).summarize(pieces[0])
+    shared = tempfile.gettempdir() if runner.is_local else runner.settings["temp_location"]
+    path = files.join(shared or store.path, f"fit-{uuid.uuid4().hex}.json")
+
+    def build(pipeline: beam.Pipeline) -> None:
+        total = pipeline | fit.SummarizeColumns(store, clients, wants, preprocess)
+        total | "Write" >> beam.Map(lambda t: files.write(path, statistics.to_json(t).encode()))
+
+    try:
+        runner.run("fit", build)
+        return statistics.from_json(files.read(path))
+    finally:
+        files.delete(path)

@@ -1,0 +1,79 @@
+"""Summarises a store's columns, for scales and vocabularies."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import apache_beam as beam
+import numpy as np
+
+from fedbeam.core import user_code
+from fedbeam.core.features import statistics
+from fedbeam.core.features.statistics import Summaries, Want
+from fedbeam.core.stores.arrays import cut
+from fedbeam.core.stores.population import Population
+
+PIECE_BYTES = 32 << 20
+FAN_IN = 8
+
+
+def pieces(population: Population, clients: np.ndarray) -> list[np.ndarray]:
+    """The clients in runs that are read at once. They depend on the data alone."""
+    clients = np.sort(clients)
+    return np.split(clients, cut(population.sizes[clients], PIECE_BYTES)[1:-1])
+
+
+class SummarizeColumns(beam.PTransform):
+    """Gives one element: a Summary for each wanted column, over the clients' examples.
+
+    Pieces are merged up a fixed tree, so the bits do not depend on the runner or its workers,
+    and a worker holds one piece, or a few summaries, at a time.
+    """
+
+    def __init__(
+        self,
+        population: Population,
+        clients: np.ndarray,
+        wants: Mapping[str, Want],
+        preprocess: str = "",
+    ) -> None:
+        super().__init__()
+        self._pieces = pieces(population, clients)
+        self._reader = Reader(population, wants, preprocess)
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        count, reader = len(self._pieces), self._reader
+        parts = (
+            begin
+            | "Pieces" >> beam.Create(list(enumerate(self._pieces)))
+            | "Summarize" >> beam.MapTuple(lambda index, piece: (index, reader.summarize(piece)))
+        )
+        while count > 1:
+            parts = (
+                parts
+                | f"Key{count}" >> beam.Map(lambda part: (part[0] // FAN_IN, part))
+                | f"Group{count}" >> beam.GroupByKey()
+                | f"Merge{count}" >> beam.MapTuple(_merge)
+            )
+            count = -(-count // FAN_IN)
+        return parts | "Total" >> beam.Values()
+
+
+class Reader:
+    """Summarises some clients, on the launcher or on a worker."""
+
+    def __init__(self, population: Population, wants: Mapping[str, Want], preprocess: str) -> None:
+        self._population, self._wants, self._preprocess = population, dict(wants), preprocess
+        self._objects = {}
+        if user_code.is_object(preprocess):
+            self._objects[preprocess] = user_code.load(preprocess, "model.preprocess")
+
+    def summarize(self, clients: np.ndarray) -> Summaries:
+        user_code.adopt(self._objects)
+        columns: Sequence[str] = list(self._wants)
+        if self._preprocess:
+            columns = self._population.schema.names
+        table = self._population.read(clients, columns).table
+        return statistics.summarize(table, self._wants, self._preprocess)
+
+
+def _merge(key: int, parts: Iterable[tuple[int, Summaries]]) -> tuple[int, Summaries]:
+    return key, statistics.merge(part for _, part in sorted(parts, key=lambda part: part[0]))
