@@ -1,10 +1,11 @@
 """The daily windows in which devices can be selected."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
-HOUR = 3600.0
+HOUR = 3600
 DAY = 24 * HOUR
 
 
@@ -18,11 +19,18 @@ class Windows:
 
     @classmethod
     def from_hours(cls, opens: np.ndarray, lasts: np.ndarray) -> "Windows":
-        return cls(np.round(opens * HOUR) % DAY, np.round(lasts * HOUR))
+        opens, lasts = (np.round(hours * HOUR).astype(np.int32) for hours in (opens, lasts))
+        return cls(opens % DAY, lasts)
+
+    @functools.cached_property
+    def open_share(self) -> float:
+        """The share of the devices that is there, on average over a day."""
+        return float(self.lasts.mean()) / DAY
 
     def are_open(self, clients: np.ndarray, time: float) -> np.ndarray:
-        since = time % DAY - self.opens[clients]
-        return since + DAY * (since < 0) < self.lasts[clients]
+        since = int(time % DAY) - self.opens.take(clients)
+        lasts = self.lasts.take(clients)
+        return ((since >= 0) & (since < lasts)) | (since + DAY < lasts)
 
     def first_gathering(
         self, clients: np.ndarray, ready: np.ndarray, needed: int, earliest: float

@@ -28,8 +28,9 @@ class Devices:
 
 def client_normal(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
     """A standard normal value for each client key (Box and Muller, 1958)."""
-    radius = np.sqrt(-2 * np.log(randomness.client_uniform(keys, seed, *labels, "radius")))
-    return radius * np.cos(2 * np.pi * randomness.client_uniform(keys, seed, *labels, "angle"))
+    halves = randomness.client_bits(keys, seed, *labels).view(np.uint32).reshape(-1, 2)
+    radius, angle = (halves.T.astype(np.float32, order="C") + 0.5) / 2**32
+    return (np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)).astype(np.float64)
 
 
 def _draw(distribution: Distribution, name: str, keys: np.ndarray, seed: int) -> np.ndarray:

@@ -66,8 +66,8 @@ def race(
         last = fleet.report_goal - 1
         duration = float(np.partition(seconds[in_time], last)[last])
         fates[seconds > duration] = Fate.SURPLUS
-        tied = in_time[seconds[in_time] == duration]
         if extra := np.count_nonzero(fates == Fate.REPORTED.value) - fleet.report_goal:
+            tied = in_time[seconds[in_time] == duration]
             lots = randomness.client_bits(keys[tied], seed, "tie", round)
             fates[tied[np.argsort(lots)[:extra]]] = Fate.SURPLUS
     return Race(fates, np.minimum(seconds, duration), duration)

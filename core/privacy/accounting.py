@@ -14,7 +14,7 @@ from scipy import optimize
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.exposure import Exposure
 
-ORDERS = RdpAccountant().orders.tolist()
+ORDERS = RdpAccountant().orders
 NOISE_RANGE = (0.01, 1e6)
 """The multipliers that are solved for, and that the sampled bounds are computed at."""
 
@@ -60,10 +60,19 @@ def release_cost(exposure: Exposure, noise_multiplier: float) -> np.ndarray:
     return np.minimum(curve, sampled)
 
 
+@functools.cache
+def _overheads(delta: float) -> np.ndarray:
+    """What the library's conversion to epsilon adds to the divergence, at each order."""
+    return np.array([compute_epsilon([order], [100.0], delta)[0] - 100.0 for order in ORDERS])
+
+
 def epsilon(cost: np.ndarray, releases: int, delta: float) -> float:
+    """The library's epsilon. Its loop over the orders is slow, so it is handed only the best."""
     if not releases:
         return 0.0
-    return float(compute_epsilon(ORDERS, (cost * releases).tolist(), delta)[0])
+    spent = cost * releases
+    best = [spent.argmin(), (spent + _overheads(delta)).argmin()]
+    return float(compute_epsilon(ORDERS[best].tolist(), spent[best].tolist(), delta)[0])
 
 
 def solve_noise(exposure: Exposure, rounds: int, target: float, delta: float) -> float:

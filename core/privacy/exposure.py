@@ -6,17 +6,16 @@ import numpy as np
 
 from fedbeam.core.privacy.tree import squared_sensitivity
 from fedbeam.core.sampling.building import sampler_name, selection_sizes
+from fedbeam.core.sampling.pool import NO_LIMIT
 from fedbeam.core.sampling.replay import Cohorts, read_cohorts
 from fedbeam.protos.task_pb2 import Task
-
-UNLIMITED = 1 << 31
 
 
 @dataclasses.dataclass(frozen=True)
 class Participation:
     """The rounds that one client can contribute to. By default, all of them."""
 
-    most: int = UNLIMITED
+    most: int = NO_LIMIT
     separation: int = 0
     tree: bool = False
     replayed: np.ndarray | None = None
@@ -94,7 +93,7 @@ def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
 def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
     """No amplification: the worst schedule that the limits allow, taken as public."""
     fleet, tree = task.fleet, task.privacy.mechanism == "tree"
-    most, separation = fleet.max_participations or UNLIMITED, fleet.min_separation
+    most, separation = fleet.max_participations or NO_LIMIT, fleet.min_separation
     replayed = _replayed(read_cohorts(task.training), tree) if task.training.cohorts else None
     limits = {
         "only to the rounds that the cohorts file gives it": task.training.cohorts,

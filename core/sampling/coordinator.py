@@ -4,14 +4,13 @@ import dataclasses
 import functools
 
 import numpy as np
-import pyarrow as pa
 
 from fedbeam.core import randomness
 from fedbeam.core.fleet.devices import Devices
 from fedbeam.core.fleet.race import Fate, race
 from fedbeam.core.rounds.computation import Tensors, Workload
 from fedbeam.core.rounds.outcomes import NO_STATUS, Outcomes
-from fedbeam.core.sampling.history import History, token
+from fedbeam.core.sampling.history import History, tokens
 from fedbeam.core.sampling.pool import Pool
 from fedbeam.core.sampling.samplers import Sampler
 from fedbeam.core.sampling.scheduler import Closing, Cohort
@@ -101,9 +100,8 @@ class Coordinator:
             "download_bytes": int(downloads) * self.workload.download_bytes,
             "upload_bytes": int(np.count_nonzero(outcomes.succeeded)) * self.workload.upload_bytes,
         }
-        tokens = pa.array([token(cohort.round, fate) for fate in Fate], pa.string())
         client_columns = {
-            "retry_token": tokens.take(fates[places]),
+            "retry_token": tokens(cohort.round, fates[places]),
             "retry_delay_seconds": self._delays[fates[places]],
         }
         if self.devices:

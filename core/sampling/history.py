@@ -3,14 +3,25 @@
 import dataclasses
 
 import numpy as np
+import pyarrow as pa
 
 from fedbeam.core.fleet.race import Fate
 from fedbeam.core.rounds.computation import Tensors
 
+_FATES = [fate.name.lower() for fate in Fate]
+
 
 def token(round: int, fate: int) -> str:
     """RetryInfo's token, such as `7:late`: the round, and how the turn ended."""
-    return f"{round}:{Fate(fate).name.lower()}"
+    return f"{round}:{_FATES[fate]}"
+
+
+def tokens(round: int, fates: np.ndarray) -> pa.Array:
+    """The tokens of one round. Built from buffers, as `pa.array` costs more than the draw."""
+    texts = [token(round, fate).encode() for fate in range(len(_FATES))]
+    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
+    words = pa.StringArray.from_buffers(len(texts), *map(pa.py_buffer, (offsets, b"".join(texts))))
+    return words.take(pa.Array.from_buffers(pa.int8(), len(fates), [None, pa.py_buffer(fates)]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +42,7 @@ class History:
 
     @classmethod
     def from_state(cls, state: Tensors) -> "History":
-        return cls(*(state[field.name] for field in dataclasses.fields(cls)))
+        return cls(*(state[name] for name in cls.__dataclass_fields__))
 
     def to_state(self) -> Tensors:
         return dict(vars(self))

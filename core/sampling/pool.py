@@ -9,6 +9,8 @@ from fedbeam.core.fleet.race import Fate
 from fedbeam.core.sampling.history import History
 from fedbeam.protos.task_fleet_pb2 import Fleet
 
+NO_LIMIT = np.iinfo(np.int32).max
+
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
@@ -39,7 +41,20 @@ class Pool:
 
     def admitted(self) -> np.ndarray:
         """Everyone who may be selected. This looks at the whole population."""
-        return self.clients if self.is_open else self.clients[self.admits(self.clients)]
+        if self.is_open:
+            return self.clients
+        everything = slice(None)
+        free = np.ones(self.clients[-1] + 1, bool)
+        free[self.history.clients] = ~(self.resting(everything) | self._spent(everything))
+        admitted = free.take(self.clients)
+        if self.windows:
+            admitted &= self.windows.are_open(self.clients, self.time)
+        return self.clients.compress(admitted)
+
+    def guess_share(self) -> float:
+        """Roughly what share of the clients may be selected."""
+        remembered = len(self.history.clients) / len(self.clients)
+        return max(1 - remembered, 0.25) * (self.windows.open_share if self.windows else 1.0)
 
     def resting(self, rows: np.ndarray | slice) -> np.ndarray:
         """Which rows of the history hold their client back for now, but not for good."""
@@ -66,5 +81,5 @@ class Pool:
         recent = self.history.last_round[rows] >= self.round - self.fleet.min_separation
         return recent & (self.history.last_fate[rows] == Fate.REPORTED.value)
 
-    def _spent(self, rows: np.ndarray) -> np.ndarray:
-        return self.history.participations[rows] >= (self.fleet.max_participations or np.inf)
+    def _spent(self, rows: np.ndarray | slice) -> np.ndarray:
+        return self.history.participations[rows] >= (self.fleet.max_participations or NO_LIMIT)

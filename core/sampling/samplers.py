@@ -9,30 +9,34 @@ from fedbeam.core.sampling.pool import Pool
 Sampler = Callable[[Pool, np.random.Generator], np.ndarray]
 """Returns distinct clients, in ascending order."""
 
+FULL_SCAN_RATIO = 8
+"""Asking a client that was drawn at random costs about this many steps of a scan of them all."""
+
 
 def everyone(pool: Pool, rng: np.random.Generator) -> np.ndarray:
     return pool.admitted()
 
 
+def _subset(clients: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    if len(clients) <= size:
+        return clients
+    return clients.take(np.sort(rng.choice(len(clients), size, replace=False, shuffle=False)))
+
+
 def fixed(size: int, pool: Pool, rng: np.random.Generator) -> np.ndarray:
     """A uniform draw from those who may be selected, or all of them if there are too few."""
-    population = len(pool.clients)
     if pool.is_open:
-        return pool.clients[np.sort(rng.choice(population, size, replace=False, shuffle=False))]
+        return _subset(pool.clients, size, rng)
     # Ask more and more clients until enough are free. No try favours one free client over
     # another, so neither does the one that succeeds.
-    asked = 4 * size + 16
-    while 2 * asked < population:
-        found = pool.clients[np.sort(rng.choice(population, asked, replace=False, shuffle=False))]
-        found = found[pool.admits(found)]
+    asked = int(1.1 * (size + 16) / pool.guess_share())
+    while FULL_SCAN_RATIO * asked < len(pool.clients):
+        found = _subset(pool.clients, asked, rng)
+        found = found.compress(pool.admits(found))
         if len(found) >= size:
-            break
+            return _subset(found, size, rng)
         asked = int(1.25 * asked * (size + 4) / (len(found) + 1))
-    else:
-        found = pool.admitted()
-    if len(found) <= size:
-        return found
-    return found[np.sort(rng.choice(len(found), size, replace=False, shuffle=False))]
+    return _subset(pool.admitted(), size, rng)
 
 
 def poisson(mean: int, pool: Pool, rng: np.random.Generator) -> np.ndarray:
