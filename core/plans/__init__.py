@@ -1,0 +1,1 @@
+"""Runs Federated Compute plans, client and server, on stock TensorFlow."""

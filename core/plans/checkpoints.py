@@ -1,0 +1,151 @@
+"""The two one-file checkpoint formats: TensorFlow V1 and FCv1."""
+
+import io
+import math
+import os
+import pathlib
+import tempfile
+
+import numpy as np
+from google.protobuf import proto
+from google.protobuf.internal import decoder, encoder
+from google.protobuf.message import DecodeError
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.plans import tensors
+from fedbeam.core.plans.loading import read_unzipped
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.protos import aggregation_pb2
+
+FCV1_MAGIC = b"FCv1"
+V1_MAGIC = bytes.fromhex("57fb808b247547db")
+"""The last bytes of a V1 checkpoint."""
+
+_FCV1_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "int32": "int_val",
+    "int64": "int64_val",
+    "uint64": None,
+    "object": "string_val",
+}
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> Tensors:
+    """Reads either format, plain or gzipped."""
+    content = read_unzipped(os.fspath(path))
+    try:
+        if content.startswith(FCV1_MAGIC):
+            return decode_fcv1(content)
+        if content.endswith(V1_MAGIC):
+            return _decode_v1(content)
+    except ValueError as error:
+        raise InputError(f"the checkpoint {path} is truncated or corrupt: {error}") from error
+    raise InputError(f"{path} is truncated, or is not a TensorFlow V1 or FCv1 checkpoint")
+
+
+def write_v1(path: str, entries: Tensors) -> None:
+    """Writes the one file that a server or a device restores."""
+    import tensorflow as tf
+
+    if lost := [name for name, v in entries.items() if v.dtype in (np.uint32, np.uint64)]:
+        raise InputError(f"a V1 checkpoint cannot hold {lost[0]!r}, a {entries[lost[0]].dtype}")
+    names = sorted(entries)
+    with files.writing(path) as draft:
+        if not names:  # SaveSlices needs a tensor.
+            entries, names = {"empty": np.zeros(0, np.float32)}, ["empty"]
+        values = [tf.constant(entries[n], tensors.DATA_TYPES[entries[n].dtype]) for n in names]
+        tf.raw_ops.SaveSlices(
+            filename=draft, tensor_names=names, shapes_and_slices=[""] * len(names), data=values
+        )
+
+
+def _decode_v1(content: bytes) -> Tensors:
+    import tensorflow as tf
+
+    # TensorFlow takes only a path, and reads it as a glob.
+    with tempfile.TemporaryDirectory() as scratch:
+        pathlib.Path(path := files.join(scratch, "checkpoint")).write_bytes(content)
+        try:
+            dtypes = dict(
+                sorted(tf.train.load_checkpoint(path).get_variable_to_dtype_map().items())
+            )
+            if not dtypes:
+                raise ValueError("it lists no tensors, as the .index of a V2 checkpoint does not")
+            values = tf.raw_ops.RestoreV2(
+                prefix=path,
+                tensor_names=list(dtypes),
+                shape_and_slices=[""] * len(dtypes),
+                dtypes=list(dtypes.values()),
+            )
+        except (tf.errors.OpError, RuntimeError) as error:
+            raise ValueError("TensorFlow cannot read its table") from error
+    return {name: tensors.as_array(v.numpy()) for name, v in zip(dtypes, values, strict=True)}
+
+
+def encode_fcv1(entries: Tensors) -> bytes:
+    stream = io.BytesIO()
+    stream.write(FCV1_MAGIC)
+    for name, array in entries.items():
+        if array.dtype.name not in _FCV1_FIELDS or not name:
+            raise InputError(f"an FCv1 checkpoint cannot hold {name!r}, a {array.dtype}")
+        if array.dtype.hasobject:
+            content = b"".join([*(_varint(len(value)) for value in array.flat), *array.flat])
+        else:
+            content = array.tobytes()
+        dtype = aggregation_pb2.DataType.Name(tensors.DATA_TYPES[array.dtype])
+        stream.write(_varint(len(name.encode())) + name.encode())
+        proto.serialize_length_prefixed(
+            aggregation_pb2.TensorProto(
+                dtype=dtype, shape={"dim_sizes": array.shape}, content=content
+            ),
+            stream,
+        )
+    return stream.getvalue() + bytes(4)
+
+
+def decode_fcv1(content: bytes) -> Tensors:
+    """Keeps the first of two equal names. Raises ValueError for a damaged file."""
+    entries: Tensors = {}
+    stream = io.BytesIO(content[len(FCV1_MAGIC) :])
+    try:
+        while length := _read_varint(stream):
+            name = stream.read(length).decode()
+            tensor = proto.parse_length_prefixed(aggregation_pb2.TensorProto, stream)
+            if tensor is None:
+                raise ValueError("it ends after a name")
+            entries.setdefault(name, _array(name, tensor))
+    except (DecodeError, OverflowError) as error:
+        raise ValueError("a tensor does not parse") from error
+    return entries
+
+
+def _array(name: str, tensor: aggregation_pb2.TensorProto) -> np.ndarray:
+    dtype, shape = tensors.numpy_type(tensor.dtype), tuple(tensor.shape.dim_sizes)
+    field, count = _FCV1_FIELDS.get(dtype.name), math.prod(shape)
+    listed = getattr(tensor, field) if field else []
+    if listed and tensor.content:
+        raise ValueError(f"{name!r} has both content and {field}")
+    if not tensor.content:
+        values = np.array(list(listed), dtype)
+    elif dtype.hasobject:
+        stream = io.BytesIO(tensor.content)
+        lengths = [_read_varint(stream) for _ in range(min(count, len(tensor.content)))]
+        if stream.tell() + sum(lengths) != len(tensor.content):
+            raise ValueError(f"the strings of {name!r} do not fill its content")
+        values = np.array(list(map(stream.read, lengths)), object)
+    else:
+        values = np.frombuffer(tensor.content, dtype)
+    if values.size != count:
+        raise ValueError(f"{name!r} has {values.size} values for the shape {list(shape)}")
+    return values.reshape(shape)
+
+
+def _varint(number: int) -> bytes:
+    return encoder._VarintBytes(number)  # type: ignore[attr-defined]
+
+
+def _read_varint(stream: io.BytesIO) -> int:
+    """0 at the end of the data."""
+    return decoder._DecodeVarint(stream) or 0  # type: ignore[attr-defined]

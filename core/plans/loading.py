@@ -1,0 +1,62 @@
+"""Reads a Plan or a ClientOnlyPlan, without TensorFlow."""
+
+import contextlib
+import gzip
+import io
+import os
+import zlib
+
+from google.protobuf.message import DecodeError
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.protos.plan_pb2 import ClientOnlyPlan, Plan
+
+MAX_BYTES = (1 << 31) - 1
+"""The most that one protobuf message can hold."""
+
+
+def read_unzipped(path: str) -> bytes:
+    """A file's content. Servers keep plans and checkpoints gzipped, so that is undone."""
+    try:
+        with files.open_read(path) as file:
+            content = file.read(MAX_BYTES + 1)
+        if content.startswith(b"\x1f\x8b\x08"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a truncated or corrupt gzip file") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} holds more than the limit of 2 GiB")
+    return content
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """A ClientOnlyPlan comes back as a Plan with no server phase."""
+    content = read_unzipped(os.fspath(path))
+    with contextlib.suppress(DecodeError):
+        plan = Plan.FromString(content)
+        if plan.phase and plan.phase[0].client_phase.ListFields():
+            return plan
+    with contextlib.suppress(DecodeError):
+        client = ClientOnlyPlan.FromString(content)
+        if client.phase.ListFields():
+            return Plan(
+                phase=[Plan.Phase(client_phase=client.phase)],
+                client_graph_bytes={"value": client.graph},
+                client_tflite_graph_bytes=client.tflite_graph,
+            )
+    raise InputError(
+        f"{path} is truncated or is not a plan: its {len(content):,} bytes hold neither a Plan "
+        "nor a ClientOnlyPlan with a client phase"
+    )
+
+
+def is_example_query(plan: Plan) -> bool:
+    return plan.phase[0].client_phase.HasField("example_query_spec")
+
+
+def uses_tflite(plan: Plan, graph: str = "auto") -> bool:
+    """Whether the TFLite client graph runs, given the task's `plan.graph`."""
+    return graph == "tflite" or (graph == "auto" and bool(plan.client_tflite_graph_bytes))

@@ -1,0 +1,179 @@
+"""What a graph restores, saves and parses, as far as its constants tell. No TensorFlow."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from flatbuffers import flexbuffers
+from google.protobuf.message import DecodeError
+
+from fedbeam.core.plans import graphs, loading, tensors
+from fedbeam.core.plans.graphs import MAIN, Graph, Output, data_inputs, node_name
+from fedbeam.core.plans.tensors import Shape, Spec
+from fedbeam.core.tflite import flatbuffer
+from fedbeam.protos.graph_pb2 import GraphDef, NodeDef
+from fedbeam.protos.plan_pb2 import Plan
+
+SAVES = ("SaveSlices", "SaveV2")
+"""Both take a path, names, slices and then the tensors."""
+VARIABLES = ("VarHandleOp", "VariableV2")
+MAPS = ("MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2")
+BATCHES = ("BatchDataset", "BatchDatasetV2")
+_SINGLE_INPUT = "Take Skip Repeat Prefetch Options Filter Shuffle Batch Cache".split()  # noqa: SIM905
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    name: str
+    spec: Spec
+    required: bool
+    selector: bytes | None
+    """Of the dataset whose records are parsed, where that is plain from the graph."""
+
+
+def client_graph(plan: Plan, graph: str = "auto") -> Graph:
+    """The client graph to examine. Of a TFLite one, only the constants and Flex ops are whole."""
+    if not loading.uses_tflite(plan, graph):
+        return graphs.parse(plan.client_graph_bytes.value, "client graph")
+    subgraphs, proto = flatbuffer.read_subgraphs(plan.client_tflite_graph_bytes), GraphDef()
+    try:
+        proto.node.extend(_sketch(subgraphs[0]))
+        proto.node.extend(NodeDef(name=f"t{i}", op="Placeholder") for i in subgraphs[0].inputs)
+        for number, each in enumerate(subgraphs[1:], 1):
+            arguments = [{"name": f"t{index}"} for index in each.inputs]
+            signature = {"name": each.name or str(number), "input_arg": arguments}
+            proto.library.function.add(signature=signature, node_def=_sketch(each))
+    except (*flatbuffer.DAMAGE, DecodeError) as error:
+        raise flatbuffer.damaged("an operator does not parse") from error
+    return Graph(proto)
+
+
+def _sketch(subgraph: flatbuffer.Subgraph) -> Iterator[NodeDef]:
+    names: dict[int, str] = {}
+    for number, operator in enumerate(subgraph.operators):
+        node = NodeDef()
+        if operator.name.startswith("Flex"):
+            node.ParseFromString(
+                bytes(flexbuffers.GetRoot(operator.options).AsVector[1].AsStringBytes)
+            )
+            for index in set(operator.inputs) - names.keys() - {-1}:
+                value = subgraph.tensors[index].constant()
+                if value is not None and value.dtype in tensors.DATA_TYPES:
+                    graphs.make_constant(constant := NodeDef(name=f"t{index}"), value)
+                    yield constant
+        node.name, node.op = f"op{number}", operator.name.removeprefix("Flex")
+        node.input[:] = [names.get(index, f"t{index}") for index in operator.inputs]
+        names |= {index: f"op{number}:{place}" for place, index in enumerate(operator.outputs)}
+        yield node
+
+
+def selectors(graph: Graph) -> list[bytes]:
+    """Each ExternalDataset's serialized ExampleSelector, where it is a constant."""
+    found = (_selector(graph, Output(s, node, 0)) for s, node in graph.find(["ExternalDataset"]))
+    return list(dict.fromkeys(selector for selector in found if selector is not None))
+
+
+def _selector(graph: Graph, dataset: Output) -> bytes | None:
+    """Looks through the transformations that leave records as they are."""
+    for _ in graph:  # Bounds the walk, should the graph have a cycle.
+        if not dataset.node or dataset.op.partition("Dataset")[0] not in _SINGLE_INPUT:
+            break
+        dataset = graph.source(dataset.scope, dataset.node.input[0])
+    if not dataset.node or dataset.op != "ExternalDataset":
+        return None
+    value = graph.constant(dataset.scope, dataset.node.input[1])
+    return None if value is None else value.item()
+
+
+def batch_sizes(graph: Graph) -> list[int]:
+    sizes = (graph.constant(scope, node.input[1]) for scope, node in graph.find(BATCHES))
+    return [size.item() for size in sizes if size is not None]
+
+
+def features(graph: Graph) -> list[Feature]:
+    """What the graph's ParseExampleV2 nodes ask of a tf.train.Example."""
+    mapped = {node.attr["f"].func.name: (scope, node) for scope, node in graph.find(MAPS)}
+    found = []
+    for scope, node in graph.find(["ParseExampleV2"]):
+        records, selector = graph.source(scope, node.input[0]), None
+        if not records.node and records.port == 0 and records.scope in mapped:
+            outer, mapping = mapped[records.scope]
+            selector = _selector(graph, graph.source(outer, mapping.input[0]))
+        _, _, sparse, dense, ragged, *defaults = (
+            graph.constant(scope, reference) for reference in data_inputs(node)
+        )
+        shapes = map(tensors.shape_of, node.attr["dense_shapes"].list.shape)
+        for (name, dtype), shape, default in zip(
+            _keys(dense, node, "Tdense"), shapes, defaults, strict=False
+        ):
+            spec = Spec(dtype, shape)
+            required = bool(spec.size) and default is not None and not default.size
+            found.append(Feature(name, spec, required, selector))
+        lists = _keys(sparse, node, "sparse_types") + _keys(ragged, node, "ragged_value_types")
+        found += [Feature(name, Spec(dtype, (-1,)), False, selector) for name, dtype in lists]
+    return list(dict.fromkeys(found))
+
+
+def _keys(keys: np.ndarray | None, node: NodeDef, types: str) -> list[tuple[str, np.dtype]]:
+    if keys is None or not keys.size:
+        return []
+    pairs = zip(keys.flat, node.attr[types].list.type, strict=False)
+    return [(key.decode(errors="replace"), tensors.numpy_type(dtype)) for key, dtype in pairs]
+
+
+def entry_names(graph: Graph, scope: str, node: NodeDef) -> list[str] | None:
+    """The checkpoint entries of a save or a restore; None unless they are constant and whole."""
+    names, slices = (graph.constant(scope, reference) for reference in node.input[1:3])
+    if names is None or slices is None or any(slices.flat):
+        return None
+    return [name.decode(errors="replace") for name in names.flat]
+
+
+def restored(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
+    """What running `roots` reads from the file that is fed to `path`."""
+    needed, found = graph.needed(roots), {}
+    receivers = {}
+    for node in needed.values():
+        if node.op in ("AssignVariableOp", "Assign"):
+            value = graph.source(MAIN, node.input[1])
+            receivers[value.node and value.node.name, value.port] = node.input[0]
+    for scope, node, names in _accesses(graph, ["RestoreV2"], path, needed):
+        for port, (name, dtype) in enumerate(
+            zip(names, node.attr["dtypes"].list.type, strict=False)
+        ):
+            variable = receivers.get((node.name, port), name) if scope == MAIN else name
+            found[name] = Spec(tensors.numpy_type(dtype), _variable_shape(graph, variable))
+    return found
+
+
+def saved(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
+    """What running `roots` writes to the file that is fed to `path`."""
+    found = {}
+    for scope, node, names in _accesses(graph, SAVES, path, graph.needed(roots)):
+        types = node.attr["T" if node.op == "SaveSlices" else "dtypes"].list.type
+        for name, dtype, reference in zip(names, types, node.input[3:], strict=False):
+            value, variable = graph.source(scope, reference), name
+            if value.node and value.op == "ReadVariableOp":
+                variable = value.node.input[0]
+            elif value.node and value.op == "RestoreV2":
+                entries = entry_names(graph, value.scope, value.node)
+                variable = entries[value.port] if entries else name
+            found[name] = Spec(tensors.numpy_type(dtype), _variable_shape(graph, variable))
+    return found
+
+
+def _accesses(
+    graph: Graph, ops: Iterable[str], path: str, needed: dict[str, NodeDef]
+) -> Iterator[tuple[str, NodeDef, list[str]]]:
+    for scope, node in graph.find(list(ops)):
+        file = graph.source(scope, node.input[0])
+        if file.node and (file.scope, file.node.name) == (MAIN, node_name(path)):
+            names = entry_names(graph, scope, node)
+            if names and (scope != MAIN or node.name in needed):
+                yield scope, node, names
+
+
+def _variable_shape(graph: Graph, reference: str) -> Shape:
+    """Plan builders name each variable after its checkpoint entry, so either name will do."""
+    node = graph.source(MAIN, reference).node
+    return tensors.shape_of(node.attr["shape"].shape) if node and node.op in VARIABLES else None
