@@ -57,7 +57,6 @@ def block(aggregator: Aggregator, update: np.ndarray, clients: int) -> Callable[
     state = {name: tf.constant(value) for name, value in aggregator.initial_state().items()}
     tensor = tf.constant(update)
 
-    @tf.function
     def run(update: tf.Tensor) -> Any:
         def upload(client: tf.Tensor) -> Any:
             sender = Sender(tf.constant(1.0), tf.stack([client, 0]), tf.constant(False))
@@ -69,7 +68,8 @@ def block(aggregator: Aggregator, update: np.ndarray, clients: int) -> Callable[
         start = tf.constant(1), upload(tf.constant(0))
         return tf.while_loop(lambda client, _: client < clients, add, start, parallel_iterations=1)
 
-    return lambda: run(tensor)[1]
+    traced = tf.function(run, autograph=False).get_concrete_function(tensor)
+    return lambda: traced(tensor)[1]
 
 
 def time_stage(sections: dict[str, Any], updates: np.ndarray, rounds: int) -> str:

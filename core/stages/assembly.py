@@ -77,6 +77,7 @@ def _combiner(setting: Setting, dtype: DTypeLike) -> Stage:
 
 def _most_contributors(setting: Setting) -> int:
     training, everyone = setting.task.training, len(setting.population.counts)
+    everyone = min(everyone, setting.task.fleet.report_goal or everyone)
     if training.cohorts or training.sampler:
         return everyone
     most = float(training.clients_per_round or everyone)

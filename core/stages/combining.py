@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.stages.aggregator import Measurements, Sender
+from fedbeam.core.stages.sorting import sorted_columns
 from fedbeam.core.stages.stage import Scaling, Stage, Tally
 
 
@@ -44,7 +45,6 @@ class TrimmedMean(Stage):
     """
 
     stacks = True
-    _CHUNK = 1 << 17  # Values sorted at a time, which keeps the copy small and in cache.
 
     def __init__(self, share: float):
         self.share = share
@@ -56,11 +56,8 @@ class TrimmedMean(Stage):
         # The small term keeps 0.29 of 100 from rounding down to 28.
         trim = min(int(self.share * clients + 1e-9), (clients - 1) // 2)
         tally.update = np.empty(size, rows.dtype)
-        step = max(16, self._CHUNK // clients)
-        for start in range(0, size, step):
-            values = rows[:, start : start + step].T.copy()
-            values.sort()
-            values[:, trim : clients - trim].mean(1, out=tally.update[start : start + step])
+        for part, ranked in sorted_columns(rows):
+            ranked[trim : clients - trim].mean(0, out=tally.update[part])
         tally.columns["trimmed"] = 2 * trim
 
 

@@ -1,11 +1,12 @@
 """Smaller uploads. Each client half returns the values that the server would decode."""
 
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from fedbeam.core.stages.aggregator import Measurements, Sender
-from fedbeam.core.stages.stage import Payload, Stage, count
+from fedbeam.core.stages.stage import Payload, Stage, count, fused
 
 
 class TopK(Stage):
@@ -18,25 +19,26 @@ class TopK(Stage):
         self.size = size
         # The small term keeps 0.07 of 100 from rounding up to 8.
         self.k = max(1, math.ceil(share * size - 1e-9))
+        self._fused = fused(self._keep)
 
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        # Magnitudes order as their bits do. Finding the k-th one bit by bit takes linear time,
-        # and compiles under XLA, where top_k sorts.
+        return self._fused(update), {}
+
+    def _keep(self, update: tf.Tensor) -> tf.Tensor:
+        # Magnitudes order as their bits do, so the k-th is found bit by bit, in linear time.
         integer = tf.int64 if update.dtype == tf.float64 else tf.int32
         magnitudes = tf.bitcast(tf.abs(update), integer)
-
-        def refine(bit: tf.Tensor, least: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return bit // 2, tf.where(
-                count(magnitudes >= least + bit) >= self.k, least + bit, least
-            )
-
-        start = tf.constant(integer.max // 2 + 1, integer), tf.zeros((), integer)
-        _, least = tf.while_loop(lambda bit, _: bit > 0, refine, start, parallel_iterations=1)
+        least = _greatest(lambda bound: count(magnitudes >= bound) >= self.k, integer.max, integer)
         above, tied = magnitudes > least, magnitudes == least
-        kept = above | tied & (tf.cumsum(tf.cast(tied, tf.int32)) <= self.k - count(above))
-        return tf.where(kept, update, tf.zeros((), update.dtype)), {}
+        room, places = self.k - count(above), tf.range(self.size)
+        end = tf.cond(
+            (least == 0) | (count(tied) == room),
+            lambda: self.size,
+            lambda: _greatest(lambda end: count(tied & (places < end)) <= room, self.size),
+        )
+        return tf.where(above | tied & (places < end), update, tf.zeros((), update.dtype))
 
     def payload(self, payload: Payload) -> Payload:
         places = min(self.k * (self.size - 1).bit_length(), self.size)
@@ -72,3 +74,15 @@ class Quantize(Stage):
 
     def payload(self, payload: Payload) -> Payload:
         return Payload(payload.values, self.bits, payload.other_bits + 32 * self.buckets)
+
+
+def _greatest(
+    holds: Callable[[tf.Tensor], tf.Tensor], most: int, dtype: tf.DType = tf.int32
+) -> tf.Tensor:
+    """The greatest number with no more bits than `most` that a falling condition holds for."""
+
+    def refine(bit: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return bit // 2, tf.where(holds(found + bit), found + bit, found)
+
+    start = tf.constant(1 << most.bit_length() - 1, dtype), tf.zeros((), dtype)
+    return tf.while_loop(lambda bit, _: bit > 0, refine, start)[1]

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.stages.aggregator import Measurements, Sender
 from fedbeam.core.stages.combining import Mean, weight
-from fedbeam.core.stages.stage import Payload, Stage, Tally, count
+from fedbeam.core.stages.stage import Payload, Stage, Tally, count, fused
 from fedbeam.protos.task_aggregation_pb2 import SecureSum
 
 _MAX_MODULUS_BITS = 62
@@ -28,6 +28,7 @@ class SecureMean(Stage):
         self._range, self._mean, self._towards_zero = config.range, mean, towards_zero
         self._dtype = np.dtype(dtype)
         self._levels = 2 ** (config.bits - 1) - 1  # On each side of zero.
+        self._fused = fused(self._encode)
         needed = self._bits_for(most_weight)
         self._modulus_bits = config.modulus_bits or min(needed, _MAX_MODULUS_BITS)
         if needed > self._modulus_bits:
@@ -43,14 +44,17 @@ class SecureMean(Stage):
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
+        own = weight(sender, self._mean.by_examples)
+        upload, saturated = self._fused(update, tf.cast(own, tf.int64))
+        return upload, {"weight": own, "saturated": saturated}
+
+    def _encode(self, update: tf.Tensor, own: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         within = tf.abs(update) <= self._range  # A NaN is not: it is counted, and becomes 0.
         values = tf.cast(update, tf.float64) * (self._levels / self._range)
         values = tf.where(tf.math.is_nan(values), tf.zeros((), tf.float64), values)
         values = tf.clip_by_value(values, -self._levels, self._levels)
         whole = tf.cast(values if self._towards_zero else tf.math.rint(values), tf.int64)
-        own = weight(sender, self._mean.by_examples)
-        upload = tf.bitwise.bitwise_and(whole * tf.cast(own, tf.int64), 2**self._modulus_bits - 1)
-        return upload, {"weight": own, "saturated": count(~within)}
+        return tf.bitwise.bitwise_and(whole * own, 2**self._modulus_bits - 1), count(~within)
 
     def server(self, tally: Tally) -> None:
         if tally.update is None:

@@ -1,6 +1,7 @@
 """A stage of aggregation: a client half in TensorFlow and a server half in NumPy, in one class."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -103,6 +104,11 @@ def l2_norm(update: tf.Tensor) -> tf.Tensor:
     sums = tf.reduce_sum(tf.square(tf.reshape(update[: runs * _RUN], [runs, _RUN])), 1)
     terms = tf.concat([sums, tf.square(update[runs * _RUN :])], 0)
     return tf.cast(tf.sqrt(tf.reduce_sum(tf.cast(terms, tf.float64))), update.dtype)
+
+
+def fused(function: Callable) -> Callable:
+    """Compiled by XLA, which runs a chain of element-wise operations as one pass."""
+    return tf.function(function, jit_compile=True, autograph=False)
 
 
 def count(marks: tf.Tensor) -> tf.Tensor:

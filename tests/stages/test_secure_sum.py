@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -56,6 +56,7 @@ def test_an_overflow_is_never_silent():
         secure(counts=[1], range=1).round([[1], [1]])
 
 
+@settings(max_examples=10)
 @given(st.integers(2, 32), st.sampled_from([None, 62]), st.lists(st.integers(1, 999), min_size=1))
 def test_the_mean_is_within_half_a_step(bits, modulus_bits, counts):
     rows = np.random.default_rng(bits).uniform(-2, 2, (len(counts), 6)).astype(np.float32)

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fedbeam.core import randomness
 from fedbeam.core.stages.aggregator import Sender
 from fedbeam.core.stages.pipeline import attackers, flip_labels
+from fedbeam.core.stages.sorting import sorted_columns
 from fedbeam.protos.task_pb2 import Task
 from tests.stages.harness import Server
 
@@ -125,12 +126,19 @@ def test_trimmed_mean():
     close(server.round([[9], [1], [2], [6], [0]]), [3])
 
 
-@given(st.integers(1, 12), st.sampled_from([1, 7, 40_000]), st.sampled_from([0.125, 0.25, 0.375]))
+@given(st.integers(1, 40), st.sampled_from([1, 7, 40_000]), st.sampled_from([0.125, 0.25, 0.375]))
 def test_order_statistics_match_scipy(clients, size, share):
     rows = np.random.default_rng(clients).standard_normal((clients, size), np.float32)
     close(Server(size, aggregation={"method": "median"}).round(rows), np.median(rows, 0))
     trimmed = Server(size, aggregation={"method": "trimmed_mean", "trim_share": share})
     close(trimmed.round(rows), scipy.stats.trim_mean(rows, share))
+
+
+@pytest.mark.parametrize("clients", range(1, 35))
+def test_columns_are_sorted_with_nan_last(clients):
+    rows = np.random.default_rng(0).choice([NAN, -INF, *range(20)], (clients, 2000))
+    [(_, ranked)] = sorted_columns(rows)
+    assert_array_equal(ranked, np.sort(rows, 0))
 
 
 def test_top_k():
