@@ -150,7 +150,9 @@ def delete(path: str) -> None:
 
 
 def move(source: str, target: str) -> None:
-    """Moves a file within one file system or bucket, replacing the target."""
+    """Moves a file within one file system or bucket. Raises FileNotFoundError."""
+    if not stat(source):
+        raise FileNotFoundError(2, "No such file", source)
     if not is_remote(source):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(source, target)

@@ -14,6 +14,8 @@ OBJECT = "<object>:"
 
 _objects: dict[str, Any] = {}
 _numbers = itertools.count(1)
+folders: list[str] = []
+"""Where the task files that were read stand."""
 
 
 def register(value: Any) -> str:
@@ -39,6 +41,8 @@ def adopt(objects: dict[str, Any]) -> None:
 
 def search_in(folder: str) -> None:
     """Lets `module:name` find the modules that stand beside a task file."""
+    if folder not in folders:
+        folders.append(folder)
     if folder not in sys.path:
         sys.path.append(folder)
 

@@ -11,20 +11,17 @@ from grpc_tools import protoc
 PROTOS = pathlib.Path(__file__).resolve().parent.parent / "protos"
 
 
+def run_protoc(names: list[str], flags: list[str]) -> None:
+    includes = [f"-Ifedbeam/protos={PROTOS}", f"-I{resources.files('grpc_tools') / '_proto'}"]
+    if status := protoc.main(
+        ["protoc", *includes, *flags, *(f"fedbeam/protos/{n}" for n in names)]
+    ):
+        sys.exit(status)
+
+
 def generate(names: list[str]) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
-        status = protoc.main(
-            [
-                "protoc",
-                f"-Ifedbeam/protos={PROTOS}",
-                f"-I{resources.files('grpc_tools') / '_proto'}",
-                f"--python_out={scratch}",
-                f"--pyi_out={scratch}",
-                *(f"fedbeam/protos/{name}" for name in names),
-            ]
-        )
-        if status:
-            sys.exit(status)
+        run_protoc(names, [f"--python_out={scratch}", f"--pyi_out={scratch}"])
         return {path.name: path.read_bytes() for path in pathlib.Path(scratch).rglob("*_pb2.py*")}
 
 

@@ -9,6 +9,12 @@ from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 NO_STATUS = FLRunnerResult.ERROR_STATUS_UNSPECIFIED
 
+FAILURE_COLUMNS = {
+    status: name.lower() if status else "interrupted"
+    for name, status in FLRunnerResult.ErrorStatus.items()
+}
+"""The column of `rounds/` that counts the failures with each status."""
+
 
 @dataclasses.dataclass
 class Outcomes:
@@ -59,6 +65,8 @@ class Outcomes:
     @classmethod
     def concatenate(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
         """One after another. A metric that a part lacks is NaN there."""
+        if len(filled := [part for part in parts if len(part)]) == 1:
+            return filled[0]
         parts = parts or [cls.success(np.zeros(0, np.int64))]
         columns = {
             field.name: np.concatenate([getattr(part, field.name) for part in parts])
@@ -72,6 +80,19 @@ class Outcomes:
             for name in dict.fromkeys(name for part in parts for name in part.metrics)
         }
         return cls(**columns, metrics=metrics)
+
+    def totals(self) -> dict[str, int]:
+        """The counts in a row of `rounds/`."""
+        failures = np.bincount(self.status[~self.succeeded], minlength=len(FAILURE_COLUMNS))
+        failed = int(failures.sum())
+        return {
+            "selected": len(self),
+            "succeeded": len(self) - failed,
+            "failed": failed,
+            **{name: int(failures[status]) for status, name in FAILURE_COLUMNS.items()},
+            "example_count": int(self.example_count.sum()),
+            "example_size_bytes": int(self.example_size_bytes.sum()),
+        }
 
     def result(self, row: int) -> FLRunnerResult:
         """One client's outcome, as the message that a device would give."""

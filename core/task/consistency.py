@@ -11,15 +11,13 @@ _ROUND_KEYS = (
     "training.sampling",
     "training.cohorts",
     "training.sampler",
-    "training.max_participations",
-    "training.min_separation",
     "training.early_stopping",
 )
 
 
 def check_consistency(task: Task) -> None:
     """Refuses what is missing, what conflicts, and any key that would have no effect."""
-    if not (task.data.files or task.data.store or task.data.ListFields()):
+    if not task.data.ListFields():
         raise InputError("the task has no data: give data.files, data.store or data.provider")
     kinds = [kind for kind in ("model", "plan", "analytics") if task.HasField(kind)]
     if not kinds:
@@ -36,7 +34,7 @@ def check_consistency(task: Task) -> None:
 
 
 def _refuse_keras_keys(task: Task, kind: str) -> None:
-    unused = ("training.", "aggregation.", "evaluation.fine_tune")
+    unused: tuple[str, ...] = ("training.", "aggregation.", "evaluation.fine_tune")
     if kind == "analytics":
         unused += ("evaluation.",)
     for key, _, _ in yaml_proto.walk(task):
@@ -47,7 +45,8 @@ def _refuse_keras_keys(task: Task, kind: str) -> None:
 
 def _check_evaluation(task: Task) -> None:
     evaluation = task.evaluation
-    if bool(evaluation.files) == evaluation.HasField("held_out_clients"):
+    sources = bool(evaluation.files) + evaluation.HasField("held_out_clients")
+    if sources > 1 or not (sources or evaluation.HasField("plan")):
         raise InputError("evaluation needs either files or held_out_clients")
     if evaluation.fine_tune_epochs and evaluation.files:
         raise InputError("evaluation.fine_tune_epochs needs held_out_clients, in place of files")

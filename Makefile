@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCE := protos core transforms pipelines
+
+.PHONY: setup demo test lint protos bench clean
+
+$(VENV)/.dependencies: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -U "pip>=24"
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	touch $@
+
+# mypy and editors need the strict editable mode, which links each file. So link again whenever
+# the list of files changes.
+setup: $(VENV)/.dependencies
+	@find $(SOURCE) -type f ! -path '*/__pycache__/*' | sort > $(VENV)/.files.new
+	@if ! cmp -s $(VENV)/.files.new $(VENV)/.files || [ $< -nt $(VENV)/.files ] || [ ! -d build ]; then \
+		$(BIN)/python -m pip install --quiet --no-deps -e . -C editable_mode=strict \
+		&& cp $(VENV)/.files.new $(VENV)/.files; fi
+
+demo: setup
+	$(BIN)/fedbeam demo
+
+test: setup
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCE)
+	$(BIN)/lint-imports
+	$(BIN)/python tools/generate_protos.py --check
+	$(BIN)/python tools/task_reference.py --check
+
+protos: setup
+	$(BIN)/python tools/generate_protos.py
+	$(BIN)/python tools/task_reference.py
+
+bench: setup
+	$(BIN)/python benchmarks/peers.py
+
+clean:
+	rm -rf $(VENV) build dist runs *.egg-info

@@ -1,0 +1,55 @@
+"""Who may write to a run's folder.
+
+A local folder is locked while its launch lives. Everywhere, run.json names one launch, and only
+that launch can commit: on gs:// a new launch takes over, and the old one stops at its next commit.
+"""
+
+import contextlib
+import os
+import pathlib
+from collections.abc import Iterator
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError, RunError
+from fedbeam.core.results.record import NAME, Record
+
+_PRODUCTS = ("rounds", "clients", "evaluation", "tensors", "result", "model.keras", "server.ckp")
+
+
+@contextlib.contextmanager
+def exclusive(folder: str) -> Iterator[None]:
+    """Creates a local folder and locks it. One that is then left empty is removed again."""
+    if files.is_remote(folder):
+        yield
+        return
+    lock = pathlib.Path(folder, ".lock")
+    with contextlib.ExitStack() as stack:
+        try:
+            existed = os.path.isdir(folder)
+            os.makedirs(folder, exist_ok=True)
+            lock.touch()
+            stack.enter_context(files.locked(str(lock), wait=False))
+        except BlockingIOError:
+            raise RunError(f"another launch is writing to {folder}") from None
+        except OSError as error:
+            raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            if os.listdir(folder) == [lock.name]:
+                lock.unlink()
+                if not existed:
+                    os.rmdir(folder)
+
+
+def open_record(folder: str) -> Record:
+    """The folder's record, empty for a new run. Refuses a folder where a run would overwrite."""
+    record = Record(folder)
+    for name in () if record.fields else _PRODUCTS:
+        path = files.join(folder, name)
+        if files.stat(path) or files.walk(path):
+            raise InputError(
+                f"{folder} has {name} but no {NAME}, so it is not a run that can be continued: "
+                "choose another output folder"
+            )
+    return record

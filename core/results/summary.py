@@ -1,0 +1,69 @@
+"""A run in a few values, for a scheduler, and in a few lines, for a person."""
+
+from typing import Any
+
+import pyarrow.compute as pc
+
+from fedbeam.core import files
+from fedbeam.core.results.run import Run
+from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS, Outcomes
+
+_COUNTS = tuple(Outcomes.concatenate([]).totals())
+_BOOKKEEPING = {
+    *_COUNTS,
+    *("round", "seconds", "failure_rate", "privacy_assumptions", "abandoned"),
+    *("download_bytes", "upload_bytes", "eval_example_count", "eval_failed"),
+}
+_SHOWN_METRICS = 12
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    record, rounds = run.record, run.rounds
+
+    def total(name: str) -> Any:
+        return rounds[name].to_numpy().sum().item() if rounds.num_rows else 0
+
+    return {
+        "folder": run.folder,
+        **{name: record[name] for name in ("status", "message", "round", "seed", "privacy")},
+        "seconds": total("seconds"),
+        "totals": {name: total(name) for name in _COUNTS},
+        "metrics": {name: v for name, v in run.metrics.items() if name not in _BOOKKEEPING},
+        "thresholds": record["thresholds"],
+    }
+
+
+def commonest_failure(run: Run) -> str:
+    """The message that most failed clients have, or "" where none failed."""
+    messages = run.table("clients", ["error_message"])
+    if not messages.num_rows:
+        return ""
+    counts = pc.value_counts(messages["error_message"].drop_null()).to_pylist()
+    return max(counts, key=lambda each: each["counts"])["values"] if counts else ""
+
+
+def summary_text(run: Run) -> str:
+    summary = summarize(run)
+    totals, rounds = summary["totals"], summary["round"]
+    reason = f" ({summary['message']})" if summary["message"] else ""
+    causes = ", ".join(f"{totals[n]:,} {n}" for n in FAILURE_COLUMNS.values() if totals[n])
+    lines = [
+        f"{summary['status'].capitalize()}: {rounds:,} round{'s' * (rounds != 1)} "
+        f"in {summary['seconds']:.1f} s{reason}, seed {summary['seed']}",
+        f"Clients: {totals['succeeded']:,} succeeded, {totals['failed']:,} failed"
+        + (f" ({causes}); most often: {commonest_failure(run)}" if causes else ""),
+    ]
+    metrics = list(summary["metrics"].items())[:_SHOWN_METRICS]
+    width = max((len(name) for name, _ in metrics), default=0)
+    lines += [f"  {name:<{width}}  {_show(value)}" for name, value in metrics]
+    products = [
+        name
+        for name in ("model.keras", "server.ckp", "result")
+        if files.stat(path := files.join(run.folder, name)) or files.walk(path)
+    ]
+    lines.append(f"Results: {run.folder} ({', '.join([*products, 'rounds', 'clients'])})")
+    return "\n".join(lines)
+
+
+def _show(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,131 @@
+"""Takes a run forward from its last commit, one exchange at a time, committing as it goes.
+
+Both placements are `start`, then `advance` with each exchange's merged result. They differ only
+in where the blocks run.
+"""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from fedbeam.core import files
+from fedbeam.core.algorithms import client_state
+from fedbeam.core.options import budgets
+from fedbeam.core.results import checkpoints, journal
+from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.rounds import merging
+from fedbeam.core.rounds.computation import BlockResult
+from fedbeam.core.rounds.job import Job
+from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.rounds.simulation import Diverged, Exchange, Report
+from fedbeam.core.rounds.state import RoundState
+
+_HELD_ROWS = 500_000
+"""A commit is due once this many client rows wait in memory."""
+_REMOTE_POLL_SECONDS = 5
+
+listeners: dict[str, Callable[[Report], None]] = {}
+"""By launch: told of each round that ends in this process."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A run in motion. Times are wall-clock, since steps move between machines."""
+
+    exchange: Exchange | None
+    """None once there is nothing more to do in this job."""
+    until: int = 0
+    reports: tuple[Report, ...] = ()
+    """Those not yet committed."""
+    held_rows: int = 0
+    round_began: float = 0.0
+    committed_at: float = 0.0
+    polled_at: float = 0.0
+
+
+def committed_state(job: Job) -> RoundState:
+    round = Record.of_launch(job.folder, job.launch)["round"]
+    if round == 0:
+        return job.simulation().initial_state()
+    return checkpoints.read_checkpoint(files.join(job.folder, checkpoints.name_of(round)), round)
+
+
+def stop_marker(job: Job) -> str:
+    """A file at this path asks the workers to commit and stop after the current round."""
+    return files.join(job.folder, PENDING, f"stop-{job.launch}")
+
+
+def start(job: Job, until: int) -> Step:
+    """The first step towards round `until`."""
+    simulation, state = job.simulation(), committed_state(job)
+    if simulation.is_over(state) or state.round >= until:
+        return Step(None)
+    now = time.time()
+    return Step(simulation.begin(state), until, round_began=now, committed_at=now)
+
+
+def advance(job: Job, step: Step, result: BlockResult) -> Step:
+    if step.exchange is None:
+        return step
+    simulation, execution = job.simulation(), job.task.execution
+    outcome = simulation.settle(step.exchange, result)
+    if isinstance(outcome, Exchange):
+        return dataclasses.replace(step, exchange=outcome)
+    if isinstance(outcome, Diverged):
+        _commit(job, step.exchange.state, step.reports, keep=True)
+        Record.of_launch(job.folder, job.launch).save(status="failed", message=outcome.reason)
+        return Step(None)
+
+    state, now = outcome.state, time.time()
+    row = {"round": state.round, "seconds": now - step.round_began} | outcome.report.row
+    report = dataclasses.replace(outcome.report, row=row)
+    if listener := listeners.get(job.launch):
+        listener(report)
+    reports, committed_at = (*step.reports, report), step.committed_at
+    held_rows = step.held_rows + 100 + len(report.clients) + len(report.evaluation or ())
+    polls = not files.is_remote(job.folder) or now - step.polled_at >= _REMOTE_POLL_SECONDS
+    over = simulation.is_over(state)
+    ends = over or state.round >= step.until or (polls and bool(files.stat(stop_marker(job))))
+    keep = over or state.round % execution.checkpoint_every == 0
+    overdue = now - committed_at >= execution.checkpoint_seconds or held_rows >= _HELD_ROWS
+    if ends or keep or overdue:
+        _commit(job, state, reports, keep)
+        reports, held_rows, committed_at = (), 0, time.time()
+    if ends:
+        return Step(None)
+    polled_at = now if polls else step.polled_at
+    return Step(
+        simulation.begin(state), step.until, reports, held_rows, now, committed_at, polled_at
+    )
+
+
+def _commit(job: Job, state: RoundState, reports: tuple[Report, ...], keep: bool) -> None:
+    journal.commit(job.folder, job.launch, job.simulation().population.ids, state, reports, keep)
+
+
+def drop_stale_files(job: Job, state: RoundState) -> None:
+    """Call only once `state` is committed and no earlier round can be retried."""
+    for path in client_state.unreferenced(state.server, job.folder):
+        files.delete(path)
+
+
+def run_here(job: Job, until: int, count: Callable[[Outcomes], None]) -> None:
+    """Runs up to round `until` in this process, with blocks on threads."""
+    simulation, threads = job.simulation(), budgets.threads(job.task.options)
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="block")
+    try:
+        step = start(job, until)
+        while exchange := step.exchange:
+            if not step.reports and not exchange.evaluates:
+                drop_stale_files(job, exchange.state)
+            phase = simulation.phase(exchange.evaluates)
+            run = functools.partial(phase.run, exchange.download)
+            results = merging.run_in_order(run, exchange.blocks, pool, ahead=2 * threads)
+            result = merging.merge_blocks(phase, results, len(exchange.blocks))
+            if not exchange.evaluates:
+                count(result.outcomes)
+            step = advance(job, step, result)
+    finally:
+        pool.shutdown(cancel_futures=True)

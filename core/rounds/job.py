@@ -1,0 +1,135 @@
+"""What a worker is sent: enough to rebuild the simulation, and no data."""
+
+import bisect
+import dataclasses
+import importlib
+import threading
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core import randomness, user_code
+from fedbeam.core.errors import InputError
+from fedbeam.core.privacy.ledger import Ledger, build_ledger
+from fedbeam.core.programs import runtime
+from fedbeam.core.rounds.computation import Setting
+from fedbeam.core.rounds.simulation import Simulation
+from fedbeam.core.sampling.building import build_scheduler, cohort_size
+from fedbeam.core.stores.population import Population
+from fedbeam.core.stores.store import Store
+from fedbeam.protos.task_pb2 import Task
+
+_built: dict[str, Simulation] = {}
+_building = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    task: Task
+    folder: str
+    launch: str
+    """A random token. Only the launch that run.json names may commit."""
+    store: str
+    test_store: str = ""
+    encoder: str = ""
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The Python objects that the task refers to, for workers in other processes."""
+    module_folders: tuple[str, ...] = ()
+
+    def simulation(self) -> Simulation:
+        """Built once in each process, and kept until `release`."""
+        with _building:
+            if self.launch not in _built:
+                _built[self.launch] = self._build()
+            return _built[self.launch]
+
+    def release(self) -> None:
+        _built.pop(self.launch, None)
+
+    def _build(self) -> Simulation:
+        task = self.task
+        user_code.adopt(self.objects)
+        for folder in self.module_folders:
+            user_code.search_in(folder)
+        population = Store(self.store)
+        clients, scored = split_clients(task, population)
+        tests = population if task.HasField("evaluation") else None
+        if tests and not len(scored):  # An evaluation plan with no clients of its own.
+            scored = clients
+        if self.test_store:
+            tests = Store(self.test_store)
+            scored = np.arange(len(tests.ids))
+        module = computation_module(task)
+        ledger = build_ledger(task, clients, _plans_own_noise(task))
+        computation = module.build(
+            Setting(
+                task=task,
+                population=population,
+                evaluation_population=tests,
+                folder=self.folder,
+                cohort_size=cohort_size(task, clients),
+                noise_multiplier=ledger.noise_multiplier if ledger else 0.0,
+                encoder=self.encoder,
+                notes=self.notes,
+            )
+        )
+        scheduler = build_scheduler(
+            task, population, clients, computation.workload, private=ledger is not None
+        )
+        return Simulation(
+            task, population, computation, scheduler, ledger, scored, _last_round(task, ledger)
+        )
+
+
+def kind_of(task: Task) -> str:
+    """The folder of core/ that runs the task: training, plans or analytics."""
+    if task.HasField("model"):
+        return "training"
+    if task.HasField("analytics"):
+        return "analytics"
+    from fedbeam.core.plans.loading import is_query_plan
+
+    return "analytics" if is_query_plan(task.plan.file) else "plans"
+
+
+def computation_module(task: Task) -> ModuleType:
+    """Imported on demand, so that analytics never loads TensorFlow."""
+    runtime.configure(task.options)
+    return importlib.import_module(f"fedbeam.core.{kind_of(task)}.computation")
+
+
+def _plans_own_noise(task: Task) -> float | None:
+    if kind_of(task) != "plans":
+        return None
+    from fedbeam.core.plans.checks import noise_multiplier
+
+    return noise_multiplier(task)
+
+
+def split_clients(task: Task, population: Population) -> tuple[np.ndarray, np.ndarray]:
+    """The clients who may train, and those who are held out for evaluation."""
+    count, share = len(population.ids), task.evaluation.held_out_clients
+    if not share:
+        return np.arange(count), np.arange(0)
+    held = max(1, round(share * count))
+    if held >= count:
+        raise InputError(
+            f"evaluation.held_out_clients: {share} of {count} clients leaves none to train"
+        )
+    order = np.argsort(randomness.client_bits(population.keys, task.seed, "held out"))
+    return np.sort(order[held:]), np.sort(order[:held])
+
+
+def _last_round(task: Task, ledger: Ledger | None) -> int:
+    rounds = task.training.rounds
+    if ledger is None or not task.privacy.HasField("max_epsilon"):
+        return rounds
+    budget = task.privacy.max_epsilon
+    if affordable := bisect.bisect_right(range(1, rounds + 1), budget, key=ledger.epsilon):
+        return affordable
+    raise InputError(
+        f"privacy.max_epsilon is {budget:g}, but the first round alone spends "
+        f"{ledger.epsilon(1):.3g}"
+    )

@@ -1,0 +1,186 @@
+"""The round, as two pure steps that both placements call.
+
+    begin(state) -> Exchange -> [run and merge its blocks] -> settle -> Completed
+
+In a round with an evaluation, `settle` first returns a second Exchange.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core.privacy.ledger import Ledger
+from fedbeam.core.rounds import stopping
+from fedbeam.core.rounds.computation import Block, BlockResult, Computation, Phase, Tensors
+from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.rounds.state import RoundState
+from fedbeam.core.sampling.scheduler import Cohort, Scheduler
+from fedbeam.core.stores.population import Population
+from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+from fedbeam.protos.task_pb2 import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a round adds to the tables."""
+
+    row: dict[str, Any]
+    clients: Outcomes
+    client_columns: dict[str, Any]
+    evaluation: Outcomes | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Completed:
+    state: RoundState
+    report: Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Diverged:
+    """The round cannot be completed, and the run ends at the state before it."""
+
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Exchange:
+    """Blocks that wait to be run, and what the server holds meanwhile."""
+
+    download: Tensors
+    blocks: list[Block]
+    state: RoundState
+    pending: Cohort | Report
+    """The cohort that trains or, in an evaluation, the report that it will complete."""
+
+    @property
+    def evaluates(self) -> bool:
+        return isinstance(self.pending, Report)
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    task: Task
+    population: Population
+    computation: Computation
+    scheduler: Scheduler
+    ledger: Ledger | None
+    evaluation_clients: np.ndarray
+    last_round: int
+    """`training.rounds`, or fewer where the privacy budget ends first."""
+
+    def initial_state(self) -> RoundState:
+        return RoundState(0, self.computation.initial_state(), self.scheduler.initial_state())
+
+    def is_over(self, state: RoundState) -> bool:
+        return state.round >= self.last_round or bool(state.progress.stopped)
+
+    def phase(self, evaluates: bool) -> Phase:
+        phase = self.computation.evaluation if evaluates else self.computation.training
+        assert phase is not None
+        return phase
+
+    def begin(self, state: RoundState) -> Exchange:
+        cohort = self.scheduler.select(state.scheduler, state.round + 1)
+        return self._exchange(state, cohort, cohort.participants, cohort.round)
+
+    def settle(self, exchange: Exchange, result: BlockResult) -> Exchange | Completed | Diverged:
+        if isinstance(exchange.pending, Report):
+            return self._settle_evaluation(exchange.state, exchange.pending, result)
+        before, cohort = exchange.state, exchange.pending
+        outcomes = Outcomes.concatenate([result.outcomes, cohort.absent])
+        closing = self.scheduler.close(before.scheduler, cohort, outcomes)
+        total = None if closing.abandoned else result.partial
+        with np.errstate(all="ignore"):
+            conclusion = self.computation.training.conclude(before.server, total, cohort.round)
+        cause = _non_finite(before.server, conclusion.state) or self._spoilt(exchange, result)
+        if cause:
+            return Diverged(f"the run diverged in round {cohort.round}: {cause}")
+        contributed = not closing.abandoned and bool(outcomes.succeeded.any())
+        progress = dataclasses.replace(
+            before.progress, contributed=before.progress.contributed or contributed
+        )
+        state = RoundState(
+            cohort.round, conclusion.state, closing.state, progress, conclusion.aggregate
+        )
+        row = {
+            "round": cohort.round,
+            **outcomes.totals(),
+            **conclusion.metrics,
+            **closing.round_columns,
+            **self._privacy_columns(cohort.round),
+        }
+        report = Report(row, outcomes, closing.client_columns)
+        if evaluates_after(self.task, state.round, self.last_round):
+            return self._exchange(state, report, self.evaluation_clients, state.round)
+        return self._complete(state, report, row)
+
+    def _exchange(
+        self, state: RoundState, pending: Cohort | Report, clients: np.ndarray, round: int
+    ) -> Exchange:
+        phase = self.phase(isinstance(pending, Report))
+        pieces = phase.cut(clients) if len(clients) else []
+        blocks = [Block(round, index, piece) for index, piece in enumerate(pieces)]
+        return Exchange(phase.broadcast(state.server, round), blocks, state, pending)
+
+    def _settle_evaluation(
+        self, state: RoundState, report: Report, result: BlockResult
+    ) -> Completed:
+        with np.errstate(all="ignore"):
+            metrics = self.phase(True).conclude(state.server, result.partial, state.round).metrics
+        totals = result.outcomes.totals()
+        scores = {"example_count": totals["example_count"], "failed": totals["failed"], **metrics}
+        if self.task.evaluation.files:  # The pieces of a central test set are not clients.
+            scores = {name: scores[name] for name in scores if not name.endswith("_client_mean")}
+        else:
+            report = dataclasses.replace(report, evaluation=result.outcomes)
+        row = report.row | {f"eval_{name}": value for name, value in scores.items()}
+        # The extra evaluation after the last round must not steer a run that is then extended.
+        watched = report.row if state.round % self.task.evaluation.every else row
+        return self._complete(state, dataclasses.replace(report, row=row), watched)
+
+    def _complete(self, state: RoundState, report: Report, watched: dict[str, Any]) -> Completed:
+        progress = stopping.watch(self.task, state.progress, watched)
+        return Completed(dataclasses.replace(state, progress=progress), report)
+
+    def _privacy_columns(self, round: int) -> dict[str, Any]:
+        if self.ledger is None:
+            return {}
+        return {
+            "epsilon": self.ledger.epsilon(round),
+            "delta": self.ledger.delta,
+            "privacy_assumptions": self.ledger.assumptions,
+        }
+
+    def _spoilt(self, exchange: Exchange, result: BlockResult) -> str:
+        """Finds weights that are finite, yet so large that every client overflows on them.
+
+        The model is to blame, and not the clients, if they succeed from the initial state.
+        """
+        outcomes = result.outcomes
+        errors = outcomes.status == FLRunnerResult.TENSORFLOW_ERROR
+        if outcomes.succeeded.any() or not errors.any() or not exchange.state.progress.contributed:
+            return ""
+        training, block = self.computation.training, exchange.blocks[0]
+        download = training.broadcast(self.computation.initial_state(), block.round)
+        if not training.run(download, block).outcomes.succeeded.any():
+            return ""
+        return f"every client fails on the model as it now is ({outcomes.messages[errors][0]})"
+
+
+def evaluates_after(task: Task, round: int, last_round: int) -> bool:
+    return task.HasField("evaluation") and (
+        round % task.evaluation.every == 0 or round == last_round
+    )
+
+
+def _non_finite(before: Tensors, after: Tensors) -> str:
+    """A plan's metrics, and a value that was never finite such as its clip norm, do not count."""
+    for name, value in after.items():
+        old = before.get(name)
+        if value is old or value.dtype.kind != "f" or np.isfinite(value).all():
+            continue
+        if not name.startswith("metrics/") and (old is None or np.isfinite(old).all()):
+            return f"{name} is no longer finite"
+    return ""

@@ -1,0 +1,73 @@
+"""What makes two launches the same run: every setting and input that can change the answer."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fedbeam.core import files, user_code
+from fedbeam.core.errors import InputError
+from fedbeam.core.task import yaml_proto
+from fedbeam.protos.task_pb2 import Task
+
+# The store describes the data by content, so its paths may move. The rest only size the work.
+_IGNORED = re.compile(
+    r"data\.(.*\.)?(files|store)|evaluation\.files"
+    r"|options\..*(private_threadpool_size|autotune_cpu_budget|autotune_ram_budget)"
+)
+
+
+def task_identity(task: Task) -> dict[str, Any]:
+    """JSON values by dotted key. Files and code stand in it as digests."""
+    identity = {}
+    for key, message, field in yaml_proto.walk(task, skip_free=True):
+        rule = yaml_proto.rule_of(field)
+        if _IGNORED.fullmatch(key):
+            continue
+        if rule.input or rule.code:
+            values = yaml_proto.values_of(message, field)
+            identity[key] = {"digest": [_digest(value, rule.input, key) for value in values]}
+        elif not (field.has_default_value and getattr(message, field.name) == field.default_value):
+            identity[key] = yaml_proto.to_mapping(message)[field.name]
+    if task.privacy.target_epsilon:
+        identity["training.rounds, from which the noise was solved,"] = task.training.rounds
+    return identity
+
+
+def _digest(value: str, is_file: bool, key: str) -> str:
+    if not is_file:
+        return user_code.fingerprint(value, key)
+    digest = hashlib.sha256()
+    if user_code.is_object(value):
+        model = user_code.load(value, key)
+        if not hasattr(model, "get_weights"):
+            raise InputError(f"{key} must be a path or a Keras model; found {type(model).__name__}")
+        # Keras numbers layers, and marks shared objects, anew each time a model is made.
+        digest.update(re.sub(r'_\d+"|"shared_object_id": \d+', '"', model.to_json()).encode())
+        for weights in model.get_weights():
+            digest.update(weights.tobytes())
+        return digest.hexdigest()
+    if not (matches := files.match(value)):
+        raise InputError(f"{key}: no file at {value}")
+    for info in matches:
+        with files.open_read(info.path) as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def differences(before: Any, now: Any, key: str = "") -> Iterator[str]:
+    """A phrase for each place where two JSON values differ."""
+    if before == now:
+        return
+    if any(isinstance(side, dict) and "digest" in side for side in (before, now)):
+        yield f"{key} {'is new' if before is None else 'is gone' if now is None else 'has changed'}"
+    elif isinstance(before, dict) and isinstance(now, dict):
+        for name in before | now:
+            yield from differences(before.get(name), now.get(name), f"{key}.{name}".lstrip("."))
+    else:
+        yield f"{key} was {_show(before)} and is now {_show(now)}"
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else str(value)[:80]

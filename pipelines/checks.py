@@ -1,0 +1,98 @@
+"""Checks of a task against its data and model, each made as early as it can be."""
+
+from collections.abc import Sequence
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.rounds import stopping
+from fedbeam.core.rounds.job import kind_of
+from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.rounds.simulation import Simulation
+from fedbeam.core.stores.formats import peek_schema
+from fedbeam.core.stores.store import Store
+from fedbeam.pipelines.runner import Runner
+from fedbeam.protos.task_pb2 import Task
+
+# Known only once the rounds have run.
+_LATE_METRICS = ("failure_rate", "epsilon", "seconds", "simulated_seconds", "abandoned")
+
+
+def check_before_sharding(task: Task) -> None:
+    if kind_of(task) == "training":
+        from fedbeam.core.algorithms.optimizer_settings import resolve
+        from fedbeam.core.stages.conflicts import check_aggregation
+
+        check_aggregation(task)
+        resolve(task.training.client_optimizer, "client")
+        resolve(task.training.server_optimizer, "server")
+    if (schema := peek_schema(task.data)) is not None:
+        _check_columns(task, schema)
+
+
+def check_stores(task: Task, store: Store, test_store: Store | None) -> None:
+    if peek_schema(task.data) is None:
+        _check_columns(task, store.schema)
+    if test_store:
+        try:
+            _check_columns(task, test_store.schema)
+        except InputError as error:
+            raise InputError(f"in evaluation.files: {error}") from error
+
+
+def _check_columns(task: Task, schema: pa.Schema) -> None:
+    match kind_of(task):
+        case "training":
+            from fedbeam.pipelines.fitting import check_columns as check
+        case "plans":
+            from fedbeam.core.plans.checks import check_features as check
+        case _:
+            from fedbeam.core.analytics.computation import check
+    check(task, schema)
+
+
+def selectors(task: Task) -> Sequence[bytes]:
+    """The ExampleSelectors for which a user's provider is asked."""
+    if not task.HasField("plan"):
+        return ()
+    from fedbeam.core.plans import checks
+
+    return checks.selectors(task)
+
+
+def check_test_set(encoder: str, store: Store, runner: Runner) -> None:
+    """A bad row would silently take its whole piece of a central test set out of the score."""
+    pieces = range(len(store.ids))
+    runner.run(
+        "test set", lambda p: p | beam.Create(pieces) | beam.Map(_check_piece, encoder, store)
+    )
+
+
+def _check_piece(piece: int, encoder_json: str, store: Store) -> None:
+    from fedbeam.core.features.encoder import Encoder
+
+    encoder = Encoder.from_json(encoder_json)
+    rows = store.read(np.array([piece]), encoder.columns)
+    causes = rows.unreadable or rows.unparsable or encoder.encode(rows.table)[1]
+    if causes:
+        raise InputError(
+            f"evaluation.files has an example that cannot be used: {causes[min(causes)]}"
+        )
+
+
+def check_metric_names(simulation: Simulation) -> None:
+    """A misspelt metric is found now, and not after the last round."""
+    task, columns = simulation.task, simulation.computation.columns
+    if not columns:
+        return
+    counts = Outcomes.concatenate([]).totals()
+    scores = [f"eval_{name}" for name in (*columns, *counts)] if task.HasField("evaluation") else []
+    known = [*columns, *scores, *counts, *_LATE_METRICS, "round", "download_bytes", "upload_bytes"]
+    watched = {f"thresholds[{i}].metric": each.metric for i, each in enumerate(task.thresholds)}
+    if task.training.HasField("early_stopping"):
+        watched["training.early_stopping.metric"] = stopping.watched_metric(task)
+    for key, name in watched.items():
+        if name not in known and not name.startswith("tflite_"):
+            raise InputError(f"{key}: the run has no metric {name!r}; {suggest(name, known)}")

@@ -1,0 +1,99 @@
+"""Each command's arguments, and the call that it makes. Heavy imports wait until they are needed."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from fedbeam import pipelines
+from fedbeam.core.errors import ThresholdError
+
+
+def _task(args: Namespace) -> Any:
+    """Read before Beam is imported, so that a mistake is reported at once."""
+    from fedbeam.core.task.loading import load_task
+
+    return load_task(args.task, args.set)
+
+
+def _print(args: Namespace, value: Any, text: str | None = None) -> None:
+    """As JSON under --json; otherwise the text or, with none, YAML."""
+    from ruamel.yaml import YAML
+
+    from fedbeam.core.results.record import to_json
+
+    args.printed = True
+    if getattr(args, "json", False):
+        print(to_json(value))
+    elif text is not None:
+        print(text)
+    else:
+        writer = YAML(typ="safe", pure=True)
+        writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+        writer.width = 100
+        writer.dump(value, sys.stdout)
+
+
+def _conclude(args: Namespace, run: Any) -> None:
+    from fedbeam.core.results.summary import summarize, summary_text
+    from fedbeam.pipelines.thresholds import describe
+
+    _print(args, summarize(run), summary_text(run))
+    if missed := [each for each in run.record["thresholds"] if not each["met"]]:
+        raise ThresholdError("threshold missed: " + "; ".join(map(describe, missed)))
+
+
+def _demo(args: Namespace) -> None:
+    """Train a small model on a generated population."""
+    run = pipelines.demo(args.output, args.beam_flags)
+    _conclude(args, run)
+    print(f"Report: {pipelines.report([run.folder])}")
+
+
+def _run(args: Namespace) -> None:
+    """Run a task, or continue it from its last checkpoint."""
+    task = _task(args)
+    _conclude(args, pipelines.simulate(task, args.output, beam_flags=args.beam_flags))
+
+
+def _shard(args: Namespace) -> None:
+    """Split a task's data into a store that many runs can use."""
+    task = _task(args)
+    _print(args, pipelines.shard(task, args.output, beam_flags=args.beam_flags).describe())
+
+
+def _inspect(args: Namespace) -> None:
+    """Explain a plan, a store or a run."""
+    _print(args, pipelines.inspect(args.path))
+
+
+Arguments = dict[str, dict[str, Any]]
+
+_JSON: Arguments = {"--json": {"action": "store_true", "help": "print the result as JSON"}}
+_OUTPUT: Arguments = {
+    "--output": {"required": True, "metavar": "DIR", "help": "a local or gs:// folder"}
+}
+_TASK: Arguments = {
+    "task": {"metavar": "TASK.yaml"},
+    **_OUTPUT,
+    "--set": {
+        "action": "extend",
+        "nargs": "+",
+        "default": [],
+        "metavar": "KEY=VALUE",
+        "help": "change a key of the task, such as training.rounds=50",
+    },
+    **_JSON,
+}
+
+COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
+    "demo": (
+        _demo,
+        {"--output": {"default": "runs/demo", "metavar": "DIR", "help": "default: runs/demo"}},
+        True,
+    ),
+    "run": (_run, _TASK, True),
+    "shard": (_shard, _TASK, True),
+    "inspect": (_inspect, {"path": {"metavar": "PATH"}, **_JSON}, False),
+}
+"""By name: the action, its arguments, and whether further flags go to Beam."""

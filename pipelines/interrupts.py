@@ -1,0 +1,53 @@
+"""Turns SIGINT and SIGTERM into an orderly stop."""
+
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+_log = logging.getLogger(__name__)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the job. What it had committed is kept."""
+
+    def __init__(self, number: int, message: str = "stopped by a signal") -> None:
+        super().__init__(message)
+        self.exit_code = 128 + number
+
+
+@contextlib.contextmanager
+def handling(action: Callable[[int], None]) -> Iterator[None]:
+    """Only the main thread receives signals; on any other this does nothing."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {
+        number: signal.signal(number, lambda received, _: action(received))
+        for number in (_SIGNALS if is_main else ())
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def stop_at_once(number: int) -> None:
+    raise Interrupted(number)
+
+
+@contextlib.contextmanager
+def deferred(ask_to_stop: Callable[[], None]) -> Iterator[list[int]]:
+    """Yields the signals received. The first only asks the work to stop; a second stops it."""
+    received: list[int] = []
+
+    def on_signal(number: int) -> None:
+        if received:
+            stop_at_once(number)
+        received.append(number)
+        ask_to_stop()
+        _log.info("Stopping after this round; send the signal again to stop at once")
+
+    with handling(on_signal):
+        yield received

@@ -1,0 +1,41 @@
+"""Chooses where a round's blocks run, and builds the Beam jobs that run the rounds."""
+
+import apache_beam as beam
+
+from fedbeam.core.rounds.job import Job, split_clients
+from fedbeam.core.sampling.building import cohort_size
+from fedbeam.pipelines.runner import Runner
+from fedbeam.transforms.rounds import RunRoundsFannedOut, RunRoundsInWorker
+
+# Rough speeds of one core, good only for telling small rounds from large ones.
+_FLOPS = 2e10
+_SECONDS_PER_CLIENT = 2e-5
+_SECONDS_PER_EXAMPLE = 1e-6
+_FAN_OUT_SECONDS = 120
+"""A round that takes one core less than this gains nothing from a cluster's shuffles."""
+_LOCAL_JOB_BYTES = 256 << 20
+"""The local runner holds every round's partials until its job ends."""
+
+
+def choose_placement(job: Job, runner: Runner) -> str:
+    task = job.task
+    if task.execution.placement != "auto":
+        return task.execution.placement
+    if not runner.has_worker_processes:
+        return "in_worker"
+    simulation = job.simulation()
+    workload, population = simulation.computation.workload, simulation.population
+    per_example = _SECONDS_PER_EXAMPLE + workload.flops_per_example / _FLOPS
+    per_client = _SECONDS_PER_CLIENT + workload.examples(population.counts).mean() * per_example
+    seconds = cohort_size(task, split_clients(task, population)[0]) * per_client
+    return "fan_out" if seconds > _FAN_OUT_SECONDS else "in_worker"
+
+
+def rounds_transform(job: Job, placement: str, done: int) -> beam.PTransform:
+    """The next job's rounds, after `done` that are committed."""
+    simulation = job.simulation()
+    if placement == "in_worker":
+        return RunRoundsInWorker(job)
+    size = max(1, simulation.computation.workload.download_bytes)
+    count = job.task.execution.rounds_per_job or max(1, min(10, _LOCAL_JOB_BYTES // (30 * size)))
+    return RunRoundsFannedOut(job, done + 1, min(done + count, simulation.last_round))

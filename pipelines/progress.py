@@ -1,0 +1,61 @@
+"""Shows a run's progress: a bar on a terminal or in a notebook, and log lines elsewhere."""
+
+import logging
+import math
+import sys
+import time
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from fedbeam.core.rounds.simulation import Report
+
+_log = logging.getLogger(__name__)
+_LOG_SECONDS = 10
+_HEADLINES = ("loss", "accuracy", "epsilon")
+
+
+def headline(row: dict[str, Any]) -> dict[str, str]:
+    """The few metrics that say how a run is going, as text."""
+    return {
+        name: f"{value:.4g}"
+        for name, value in row.items()
+        if name.rpartition("/")[2].removeprefix("eval_") in _HEADLINES
+        and value is not None
+        and not math.isnan(value)
+    }
+
+
+class ProgressDisplay:
+    def __init__(self, done: int, total: int) -> None:
+        self._first, self._done, self._total = done, done, total
+        self._began = time.monotonic()
+        self._logged = -math.inf
+        self._metrics: dict[str, str] = {}
+        self._bar = None
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            self._bar = tqdm(total=total, initial=done, unit="round", leave=False)
+
+    def note(self, report: Report) -> None:
+        self._metrics |= headline(report.row)
+        self.reach(report.row["round"])
+
+    def reach(self, round: int) -> None:
+        step, now = round - self._done, time.monotonic()
+        if step <= 0:
+            return
+        self._done = round
+        metrics = "".join(f", {name} {value}" for name, value in self._metrics.items())
+        if self._bar is not None:
+            self._bar.set_postfix_str(metrics.removeprefix(", "), refresh=False)
+            self._bar.update(step)
+        elif now - self._logged >= _LOG_SECONDS:
+            left = (now - self._began) / (round - self._first) * (self._total - round)
+            # The first round includes compilation, so it says nothing of the others.
+            estimate = f", {tqdm.format_interval(left)} left" if round > self._first + 1 else ""
+            _log.info("Round %d of %d%s%s", round, self._total, metrics, estimate)
+            self._logged = now
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

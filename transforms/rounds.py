@@ -1,0 +1,178 @@
+"""Rounds as Beam transforms. Each takes the Job that `fedbeam.pipelines.open_job` yields."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from apache_beam.metrics import Metrics
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.rounds import driver, merging
+from fedbeam.core.rounds.computation import Block, BlockResult, Tensors
+from fedbeam.core.rounds.job import Job
+from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.rounds.simulation import evaluates_after
+from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+
+_STEP = -1
+"""Sorts the waiting step before the groups of blocks."""
+
+
+def _count(outcomes: Outcomes) -> None:
+    totals = outcomes.totals()
+    for name, column in (
+        ("clients", "selected"),
+        ("examples", "example_count"),
+        ("failures", "failed"),
+    ):
+        Metrics.counter("fedbeam", name).inc(totals[column])
+
+
+class RunRoundsInWorker(beam.PTransform):
+    """Runs a job up to round `until` inside one DoFn, with blocks on threads.
+
+    Rows and checkpoints are committed to the job's folder. The output is that folder's path.
+    """
+
+    def __init__(self, job: Job, until: int | None = None) -> None:
+        super().__init__()
+        self._job, self._until = job, until or job.task.training.rounds
+
+    def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
+        return pipeline | beam.Impulse() | "Rounds" >> beam.Map(_run_here, self._job, self._until)
+
+
+def _run_here(_: bytes, job: Job, until: int) -> str:
+    driver.run_here(job, until, _count)
+    return job.folder
+
+
+class RunRoundsFannedOut(beam.PTransform):
+    """Unrolls rounds `first` to `last`, each with its blocks spread over the runner's workers.
+
+    `first` is the round after the job's last commit. Otherwise like RunRoundsInWorker, bit for bit.
+    """
+
+    def __init__(self, job: Job, first: int, last: int) -> None:
+        super().__init__()
+        self._job, self._first, self._last = job, first, last
+
+    def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
+        job, last, folder = self._job, self._last, self._job.folder
+        step = pipeline | beam.Impulse() | "Start" >> beam.Map(_start, job, last)
+        for round in range(self._first, last + 1):
+            step = step | f"Round {round}" >> _Exchange(job, evaluates=False)
+            if evaluates_after(job.task, round, job.simulation().last_round):
+                step = step | f"Evaluation {round}" >> _Exchange(job, evaluates=True)
+        return step | "End" >> beam.Map(lambda _: folder)
+
+
+def _start(_: bytes, job: Job, until: int) -> driver.Step:
+    return driver.start(job, until)
+
+
+class _Exchange(beam.PTransform):
+    """From one step to the next: scatter the blocks, run them, and merge them in a fixed order."""
+
+    def __init__(self, job: Job, evaluates: bool) -> None:
+        super().__init__()
+        self._job, self._evaluates = job, evaluates
+
+    def expand(self, step: beam.PCollection) -> beam.PCollection:
+        job, evaluates = self._job, self._evaluates
+        download = beam.pvalue.AsSingleton(step | "Download" >> beam.Map(_download))
+        groups = (
+            step
+            | "Cut" >> beam.FlatMap(_blocks)
+            | "Scatter" >> beam.GroupByKey()
+            | "Run" >> beam.MapTuple(_run_block, job, evaluates, download)
+            | "Gather" >> beam.GroupByKey()
+            | "Merge" >> beam.MapTuple(_merge_group, job, evaluates)
+        )
+        return (
+            (step | "Wait" >> beam.Map(_waiting), groups)
+            | beam.Flatten()
+            | "Join" >> beam.GroupByKey()
+            | "Conclude" >> beam.MapTuple(_advance, job, evaluates)
+        )
+
+
+def _download(step: driver.Step) -> Tensors:
+    return step.exchange.download if step.exchange else {}
+
+
+def _blocks(step: driver.Step) -> Iterator[tuple[int, Any]]:
+    blocks = step.exchange.blocks if step.exchange else []
+    for block in blocks:
+        yield block.index, (block.index // merging.group_size(len(blocks)), block)
+
+
+def _waiting(step: driver.Step) -> tuple[int, Any]:
+    if step.exchange:  # The download has its own way to the blocks.
+        step = dataclasses.replace(step, exchange=dataclasses.replace(step.exchange, download={}))
+    return 0, (_STEP, step)
+
+
+def _run_block(
+    index: int, copies: Iterable[Any], job: Job, evaluates: bool, download: Tensors
+) -> tuple[int, Any]:
+    group, block = next(iter(copies))
+    result = job.simulation().phase(evaluates).run(download, block)
+    if not evaluates:
+        _count(result.outcomes)
+    return group, (index, result)
+
+
+def _in_order(numbered: Iterable[tuple[int, Any]]) -> list[Any]:
+    """A duplicated element counts once."""
+    return [value for _, value in sorted(dict(numbered).items())]
+
+
+def _merge_group(group: int, results: Iterable[Any], job: Job, evaluates: bool) -> tuple[int, Any]:
+    return 0, (group, merging.merge_in_order(job.simulation().phase(evaluates), _in_order(results)))
+
+
+def _advance(_: int, numbered: Iterable[Any], job: Job, evaluates: bool) -> driver.Step:
+    step, *groups = _in_order(numbered)
+    result = merging.merge_in_order(job.simulation().phase(evaluates), groups)
+    return driver.advance(job, step, result)
+
+
+class RunClients(beam.PTransform):
+    """Runs each client id of the input from the job's last checkpoint, and commits nothing.
+
+    Emits `(client_id, FLRunnerResult, metrics)`.
+    """
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._job = job
+
+    def expand(self, ids: beam.PCollection) -> beam.PCollection:
+        return (
+            ids
+            | beam.BatchElements(min_batch_size=1000, max_batch_size=1000)
+            | "Run" >> beam.FlatMap(_run_clients, self._job)
+        )
+
+
+def _run_clients(
+    ids: list[str], job: Job
+) -> Iterator[tuple[str, FLRunnerResult, dict[str, float]]]:
+    simulation, state = job.simulation(), driver.committed_state(job)
+    known, phase = simulation.population.ids, simulation.computation.training
+    positions = pc.index_in(pa.array(ids, known.type), known)
+    if positions.null_count:
+        raise InputError(f"there is no client {ids[positions.to_pylist().index(None)]!r}")
+    download = phase.broadcast(state.server, state.round + 1)
+    for index, clients in enumerate(phase.cut(np.sort(positions.to_numpy().astype(np.int64)))):
+        result: BlockResult = phase.run(download, Block(state.round + 1, index, clients))
+        outcomes = result.outcomes
+        _count(outcomes)
+        for row, client_id in enumerate(known.take(outcomes.clients).to_pylist()):
+            metrics = {name: float(values[row]) for name, values in outcomes.metrics.items()}
+            yield client_id, outcomes.result(row), metrics
