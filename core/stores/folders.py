@@ -9,7 +9,6 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import weakref
 from typing import Any
 
@@ -45,11 +44,6 @@ def write_json(folder: str, name: str, **content: Any) -> None:
     files.write(files.join(folder, name), text.encode())
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
-    path = os.fspath(path)
-    return path.rstrip("/") if files.is_remote(path) else os.path.abspath(path)
-
-
 def current(folder: str) -> str:
     """The edition that a store's folder points to. An edition stands for itself."""
     pointer = read_json(folder, POINTER)
@@ -76,17 +70,17 @@ class Hold:
     """Keeps an edition from being deleted, for as long as this object or its process lives."""
 
     def __init__(self, edition: str, create: bool = False):
-        if files.is_remote(edition):
-            return
-        if create:
-            os.makedirs(edition, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            descriptor = os.open(edition, os.O_RDONLY)
-            weakref.finalize(self, os.close, descriptor)
-            with contextlib.suppress(
-                OSError
-            ):  # Where locks do not work, `publish` deletes nothing.
+        while not files.is_remote(edition):
+            if create:
+                os.makedirs(edition, exist_ok=True)
+            try:
+                descriptor = os.open(edition, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
+            except OSError:  # No such folder, or no locks; then `discard` gets none either.
+                return
+            if os.fstat(descriptor).st_nlink:  # It was not deleted during the wait.
+                return
 
 
 def publish(edition: str) -> None:
@@ -102,17 +96,6 @@ def publish(edition: str) -> None:
 
 def discard(edition: str) -> None:
     """Deletes a local edition unless it is held. On gs:// nobody can tell, so it stays."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        descriptor = os.open(edition, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with contextlib.suppress(OSError), files.locked(edition, wait=False):
         files.delete(files.join(edition, MANIFEST))
-        shutil.rmtree(edition)
-
-
-def clear(scratch: str) -> None:
-    """Deletes a build's temporary folder."""
-    if not files.is_remote(scratch):
-        shutil.rmtree(scratch, ignore_errors=True)
-    for info in files.walk(scratch):
-        files.delete(info.path)
+        files.delete_folder(edition)

@@ -1,5 +1,7 @@
 """Client ids: their order and their hashes. Both are part of the store's format."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,7 +33,7 @@ def keys(ids: pa.Array) -> np.ndarray:
     lengths = np.diff(offsets)
     sums = np.zeros(len(ids), np.uint64)
     bounds = arrays.cut(lengths, _BYTES_AT_ONCE)
-    for first, last in zip(bounds[:-1], bounds[1:], strict=True):
+    for first, last in itertools.pairwise(bounds):
         places = arrays.ranges(np.zeros(last - first, np.int64), lengths[first:last])
         terms = mix((places << 8 | data[offsets[first] : offsets[last]]).astype(np.uint64))
         totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])

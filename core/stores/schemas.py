@@ -16,6 +16,9 @@ RECORDS = pa.schema({RECORD: pa.large_binary()})
 DOUBT = b"fedbeam.doubt"
 """Field metadata: why a column of a text file has no certain type. Using it is then an error."""
 
+UNTYPED = {b"fedbeam.untyped": b""}
+"""While a store is built, the metadata of a text column whose type all its values will decide."""
+
 MAX_COLUMNS = 100_000
 
 
@@ -50,7 +53,19 @@ def plain_table(table: pa.Table) -> pa.Table:
     """Turns a struct's fields into columns `a.b`, and gives each type its ordinary layout."""
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
-    return table.cast(pa.schema([(field.name, _plain(field.type)) for field in table.schema]))
+    fields = [
+        untyped(field.name) if is_untyped(field) else pa.field(field.name, _plain(field.type))
+        for field in table.schema
+    ]
+    return table.cast(pa.schema(fields))
+
+
+def untyped(name: str) -> pa.Field:
+    return pa.field(name, pa.string(), metadata=UNTYPED)
+
+
+def is_untyped(field: pa.Field) -> bool:
+    return field.metadata == UNTYPED
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:

@@ -36,7 +36,7 @@ class Store:
     """A Population on disk. It pickles as its path, and stays the same if its folder is rebuilt."""
 
     def __init__(self, path: str | os.PathLike[str], collection: int = 0):
-        self.path = folders.current(folders.absolute(path))
+        self.path = folders.current(files.absolute(path))
         """The edition that this object reads. `Store(store.path)` opens the same one."""
         self._hold = folders.Hold(self.path)
         manifest = folders.read_json(self.path, folders.MANIFEST)

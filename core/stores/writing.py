@@ -123,7 +123,7 @@ def write_store(
 
     `collections` holds further such mappings, by `collection_uri`.
     """
-    folder = folders.absolute(folder)
+    folder = files.absolute(folder)
     folders.claim(folder)
     edition = files.join(folder, secrets.token_hex(8))
     _hold = folders.Hold(edition, create=True)

@@ -1,0 +1,56 @@
+"""Reads a user's providers, once, so that a simulation sees fixed examples and can be resumed."""
+
+import itertools
+from collections.abc import Mapping
+
+from fedbeam.core import user_code
+from fedbeam.core.errors import InputError
+from fedbeam.core.stores.providers import ExternalDatasetIterator, ExternalDatasetProvider
+
+KEY = "data.provider"
+MAX_CLIENT_BYTES = 1 << 30
+
+_RECORDS_AT_ONCE = 256
+
+
+class Providers:
+    """The mapping that `data.provider` names. A provider is looked up only to be read."""
+
+    def __init__(self, reference: str):
+        found = user_code.load(reference, KEY)
+        try:
+            self._mapping = found() if callable(found) else found
+        except Exception as error:
+            raise InputError(f"{KEY} raised {type(error).__name__}: {error}") from error
+        if not isinstance(self._mapping, Mapping):
+            raise InputError(
+                f"{KEY} must be a mapping from client id to ExternalDatasetProvider, or a function "
+                f"that returns one; found {type(self._mapping).__name__}"
+            )
+        self._keys = {str(key): key for key in self._mapping}
+        if len(self._keys) < len(self._mapping) or "" in self._keys:
+            raise InputError(f"{KEY}: client ids must differ as text, and must not be empty")
+        self.ids = sorted(self._keys)
+
+    def drain(self, client: str, selector: bytes, limit: int) -> list[bytes] | str:
+        """All of a client's records for a selector or, if its code raises, the cause."""
+        records: list[bytes] = []
+        size = 0
+        try:
+            provider = self._mapping[self._keys[client]]
+            if isinstance(provider, ExternalDatasetProvider):
+                iterator = ExternalDatasetIterator(provider.make_dataset(selector).records)
+                while len(records) <= limit and size <= MAX_CLIENT_BYTES:
+                    if not (some := list(itertools.islice(iterator, _RECORDS_AT_ONCE))):
+                        return records
+                    records += some
+                    size += sum(map(len, some))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+        if not records:
+            raise InputError(
+                f"{KEY}: client {client!r} has a {type(provider).__name__} in place of an "
+                "ExternalDatasetProvider; ExternalDatasetProvider.from_function makes one"
+            )
+        passed = f"data.max_examples_per_client, {limit:,}" if len(records) > limit else "1 GiB"
+        raise InputError(f"{KEY}: client {client!r} yields more than {passed}; is it endless?")

@@ -1,0 +1,217 @@
+"""What a store is to be made of: a task's `data` section, checked, with its files listed."""
+
+import codecs
+import dataclasses
+import hashlib
+import json
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedbeam.core import user_code
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.stores import folders, formats, text_types
+from fedbeam.core.task import yaml_proto
+from fedbeam.protos.dataset_options_pb2 import AutoShardPolicy, DistributeOptions
+from fedbeam.protos.task_data_pb2 import Data
+
+logger = logging.getLogger(__name__)
+
+RANDOM = ("iid", "dirichlet", "labels", "uneven")
+MAX_CLIENTS = 200_000_000
+TEST_PIECE = 1000
+
+_TEXT_KEYS = ("types", "decimal", "date_order", "encoding")
+_RULES = 1  # Raise it when the same files and settings would give other examples than before.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    data: Data
+    """The settings, without the paths."""
+    files: Mapping[str, Sequence[formats.File]]
+    """By `collection_uri`; that of `data.files` is empty."""
+    scheme: str
+    """A key of `data.partition`; FILE, DATA or OFF; "named", where the input itself names its
+    clients; or "test", for runs of TEST_PIECE examples."""
+    clients: int = 0
+    """Their number, where the scheme numbers them."""
+    seed: int = 0
+    selectors: Sequence[bytes] = ()
+    """What a provider is asked for."""
+
+    @property
+    def column(self) -> str:
+        """The column that decides an example's client, if any."""
+        if self.scheme in ("dirichlet", "labels"):
+            return getattr(self.data.partition, self.scheme).label
+        return self.data.partition.column if self.scheme == "column" else ""
+
+    @property
+    def column_key(self) -> str:
+        return f"data.partition.{self.scheme}" + ".label" * (self.scheme != "column")
+
+    def settings(self) -> dict[str, Any]:
+        """Everything but the files that decides the store's content, as JSON."""
+        settings = yaml_proto.to_mapping(self.data) | {"scheme": self.scheme}
+        if self.data.provider:
+            settings["provider"] = user_code.fingerprint(self.data.provider, "data.provider")
+        return settings | {"clients": self.clients, "seed": self.seed}
+
+    def edition_name(self) -> str:
+        """The same for the same input. Nobody can tell when a provider's data has changed."""
+        if self.data.provider:
+            return secrets.token_hex(8)
+        listed = {uri: [vars(file) for file in some] for uri, some in self.files.items()}
+        text = json.dumps([folders.VERSION, _RULES, self.settings(), listed])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def describe(self) -> str:
+        if self.scheme in RANDOM:
+            return f"{self.scheme}, seed {self.seed}"
+        words = {"by_file": "by file", "named": "as given", "test": "in test pieces"}
+        return f"by column {self.column}" if self.column else words.get(self.scheme, self.scheme)
+
+
+def for_task(
+    data: Data,
+    distribute: DistributeOptions,
+    seed: int,
+    store: str,
+    selectors: Sequence[bytes] = (),
+) -> Recipe:
+    """Checks the settings and lists the files. It reads none of them."""
+    if data.provider:
+        refuse_keys(data, ("provider", "store", "max_examples_per_client"), "with data.provider")
+        return Recipe(
+            _settings(data), {}, "named", selectors=list(dict.fromkeys(selectors)) or [b""]
+        )
+    found = _find(data, store)
+    kinds = {file.format for some in found.values() for file in some}
+    _check_reading(data, kinds)
+    given = [field.name for field, value in data.partition.ListFields() if value]
+    if len(given) > 1:
+        raise InputError(f"data.partition takes one key; found {given[0]} and {given[1]}")
+    if "dataset" in kinds:
+        if given or len(kinds) > 1:
+            other = "data.partition" if given else "files of other formats"
+            raise InputError(f"a Dataset proto names its own clients, so it cannot go with {other}")
+        return Recipe(_settings(data), found, "named")
+    if not given:
+        return Recipe(_settings(data), found, *_auto_shard(distribute, found))
+    if distribute.num_devices or distribute.auto_shard_policy:
+        logger.info("data.partition decides the clients, in place of options.distribute_options")
+    scheme = given[0]
+    if scheme == "by_file":
+        _check_stems(found)
+    if scheme not in RANDOM:
+        return Recipe(_settings(data), found, scheme)
+    clients = _check_clients(
+        getattr(data.partition, scheme).clients, f"data.partition.{scheme}.clients"
+    )
+    return Recipe(_settings(data), found, scheme, clients, seed)
+
+
+def for_test_set(patterns: Sequence[str], data: Data, store: str) -> Recipe:
+    """A central test set is read with the settings of the training files."""
+    settings = _settings(data)
+    for key in "provider", "partition", "max_examples_per_client":
+        settings.ClearField(key)
+    if data.partition.column:
+        settings.partition.column = data.partition.column
+    return Recipe(settings, {"": formats.find(patterns, data, "evaluation.files", store)}, "test")
+
+
+def refuse_keys(data: Data, allowed: Sequence[str], context: str) -> None:
+    for field, _ in data.ListFields():
+        if field.name not in allowed:
+            raise InputError(f"data.{field.name} has no effect {context}")
+
+
+def _settings(data: Data) -> Data:
+    settings = Data()
+    settings.CopyFrom(data)
+    for key in "files", "collections", "store":
+        settings.ClearField(key)
+    return settings
+
+
+def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
+    found = {"": formats.find(data.files, data, "data.files", store)} if data.files else {}
+    for collection in data.collections:
+        if collection.uri in found:
+            raise InputError(f"data.collections names {collection.uri!r} twice")
+        found[collection.uri] = formats.find(collection.files, data, "data.collections", store)
+    if not found:
+        raise InputError("the task has no data: give data.files, data.store or data.provider")
+    for some in found.values():
+        by_kind = {file.format in formats.RECORDS: file.path for file in some}
+        if len(by_kind) > 1:
+            raise InputError(
+                f"{by_kind[True]} holds serialized records and {by_kind[False]} a table: "
+                "one collection cannot have both"
+            )
+    return found
+
+
+def _check_reading(data: Data, kinds: set[str]) -> None:
+    allowed = ["files", "collections", "partition", "store", "format", *_TEXT_KEYS]
+    refuse_keys(data, allowed, "without data.provider")
+    if not kinds & set(formats.TEXT):
+        refuse_keys(data, allowed[: -len(_TEXT_KEYS)], "without CSV or JSON Lines files")
+    for name, kind in data.types.items():
+        if kind.lower() not in text_types.KINDS:
+            hint = suggest(kind, text_types.KINDS)
+            raise InputError(f"data.types.{name}: unknown type {kind!r}; {hint}")
+        if name.casefold() == data.partition.column.casefold() and kind.lower() != "text":
+            raise InputError(f"data.types.{name}: the column of client ids is always text")
+    try:
+        codecs.lookup(data.encoding)
+    except LookupError as error:
+        raise InputError(f"data.encoding: unknown encoding {data.encoding!r}") from error
+
+
+def _check_stems(found: Mapping[str, Sequence[formats.File]]) -> None:
+    for some in found.values():
+        paths: dict[str, str] = {}
+        for file in some:
+            if (other := paths.setdefault(file.stem, file.path)) != file.path:
+                raise InputError(
+                    f"data.partition.by_file: {other} and {file.path} would both be client "
+                    f"{file.stem!r}; rename one, or use auto_shard_policy FILE"
+                )
+
+
+def _check_clients(clients: int, key: str) -> int:
+    if not 1 <= clients <= MAX_CLIENTS:
+        raise InputError(f"{key} must be from 1 to {MAX_CLIENTS:,}; found {clients:,}")
+    return clients
+
+
+def _auto_shard(
+    distribute: DistributeOptions, found: Mapping[str, Sequence[formats.File]]
+) -> tuple[str, int]:
+    key = "options.distribute_options"
+    policy, fewest = (
+        AutoShardPolicy.Name(distribute.auto_shard_policy),
+        min(map(len, found.values())),
+    )
+    if distribute.HasField("num_devices"):
+        clients = _check_clients(distribute.num_devices, f"{key}.num_devices")
+    elif policy == "FILE" or (policy == "AUTO" and fewest > 1):
+        clients = fewest
+    else:
+        raise InputError(
+            "the task does not say how examples become clients: set data.partition, such as "
+            f"{{column: user}}, or {key}.num_devices"
+        )
+    if policy == "AUTO":
+        policy = "FILE" if fewest >= clients else "DATA"
+        logger.info("AUTO sharding chose %s, for %d files and %d clients", policy, fewest, clients)
+    if policy == "FILE" and fewest < clients:
+        raise InputError(
+            f"{key}: FILE needs a file for each client, and there are {fewest:,} files for "
+            f"{clients:,} clients; use DATA or AUTO, or lower num_devices"
+        )
+    return policy, clients

@@ -1,0 +1,160 @@
+"""The last steps of sharding: scatter each piece's rows by part, gather each part, and commit.
+
+Rows travel through the scratch folder, and only their addresses through the pipeline. So a worker
+needs memory for one part, and a local runner, which keeps its shuffles in memory, for no more.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.stores import arrays, formats, ids, pages, schemas, writing
+from fedbeam.core.stores.pieces import Key, Receipt
+from fedbeam.core.stores.planning import Plan
+from fedbeam.core.stores.recipe import Recipe
+from fedbeam.core.stores.surveying import Survey
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Some rows of one piece that belong to one part."""
+
+    position: tuple[int, ...]
+    rows: pages.Page | Survey
+    """Where the collection has one part, the piece itself is read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gathered:
+    collection: Key
+    number: int
+    name: str
+    size: int
+    index: pages.Page
+    index_schema: pa.Schema
+
+
+def scatter(survey: Survey, plan: Plan, scratch: str) -> Iterator[tuple[int, Run]]:
+    """A piece's runs, each with the number of its part."""
+    if not len(plan.splitters):
+        yield 0, Run(survey.piece.position, survey)
+        return
+    for batch, table in enumerate(plan.route(survey)):
+        _, places = ids.rank(pa.chunked_array([plan.splitters, *table[schemas.CLIENT].chunks]))
+        cuts = len(plan.splitters)
+        parts = np.searchsorted(places[:cuts], places[cuts:], side="right").astype(np.uint16)
+        counts = np.bincount(parts)
+        numbers = np.flatnonzero(counts)
+        written = pages.write(scratch, _sorted(table, parts), arrays.offsets_of(counts[numbers]))
+        for number, page in zip(numbers.tolist(), written, strict=True):
+            yield number, Run((*survey.piece.position, batch), page)
+
+
+def _sorted(table: pa.Table, keys: np.ndarray) -> pa.Table:
+    """Rows with equal keys keep their order."""
+    if (keys[1:] >= keys[:-1]).all():
+        return table
+    narrow = keys.astype(np.min_scalar_type(keys.max()))  # NumPy sorts 16 bits by radix.
+    return table.take(np.argsort(narrow, kind="stable"))
+
+
+def gather(
+    collection: Key, number: int, runs: Iterable[Run], plan: Plan, edition: str, scratch: str
+) -> Gathered:
+    """Writes one part. The order of the runs does not matter, nor do duplicates."""
+    distinct = {run.position: run.rows for run in runs}
+    ordered = [distinct[position] for position in sorted(distinct)]
+    spilled = [rows for rows in ordered if isinstance(rows, pages.Page)]
+    if spilled:
+        table = pages.read(plan.routed_schema, spilled)
+    else:
+        surveys = (rows for rows in ordered if isinstance(rows, Survey))
+        table = pa.concat_tables(table for survey in surveys for table in plan.route(survey))
+    clients, places = ids.rank(table[schemas.CLIENT])
+    counts = np.bincount(places)
+    try:
+        table = table.drop_columns(schemas.CLIENT)
+        table = pa.table(list(map(arrays.whole, table.columns)), schema=table.schema)
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            f"client {clients[counts.argmax()].as_py()!r} is too large: in one column, a client "
+            "can have 2 GiB of text, or lists of 2 billion values"
+        ) from error
+    table = _sorted(table, places)
+    part = writing.write_part(edition, table, clients, counts)
+    [index] = pages.write(scratch, part.index, [0, len(clients)])
+    return Gathered(collection, number, part.name, part.size, index, part.index.schema)
+
+
+def finish(
+    edition: str,
+    recipe: Recipe,
+    plans: Mapping[Key, Plan],
+    gathered: Iterable[Gathered],
+    receipts: Iterable[Receipt],
+) -> None:
+    """Writes the indexes and the manifest."""
+    parts = {(each.collection, each.number): each for each in gathered}
+    checksums: dict[str, str] = {}
+    named: list[str] = []
+    unreadable: dict[Key, dict[str, str]] = {key: {} for key in plans}
+    for receipt in receipts:
+        checksums |= receipt.checksums
+        named += receipt.clients
+        for key, causes in receipt.unreadable.items():
+            unreadable.setdefault(key, {}).update(causes)
+    listed = [file for some in recipe.files.values() for file in some]
+    _check_unchanged(listed)
+    if recipe.scheme != "named":
+        unreadable = {Key(uri): {} for uri in recipe.files}
+        named = [file.stem for file in listed if recipe.scheme == "by_file"]
+    everyone = pa.concat_arrays(
+        [pa.array(named, pa.string()), ids.numbered(np.arange(recipe.clients))]
+    )
+    # A plan can run on empty record files. A table with no rows has not even types.
+    if not plans and not (len(everyone) and all(f.format in formats.RECORDS for f in listed)):
+        raise InputError(
+            f"there are no examples in {listed[0].path if listed else 'data.provider'}"
+            + " or the other files" * (len(listed) > 1)
+        )
+
+    collections = []
+    for key in sorted(unreadable, key=lambda key: _precedence(key, recipe)):
+        mine = [parts[place] for place in sorted(place for place in parts if place[0] == key)]
+        plan = plans.get(key)
+        contents = writing.Contents(
+            uri=key.uri,
+            selector=key.selector,
+            schema=plan.schema if plan else pa.schema([]),
+            records=plan.records if plan else True,
+            parts=[
+                writing.Part(p.name, p.size, pages.read(p.index_schema, [p.index])) for p in mine
+            ],
+            unreadable=unreadable[key],
+            copied=recipe.scheme == "OFF",
+        )
+        collections.append(contents)
+    about = {file.path: {"size": file.size, "crc32c": checksums[file.path]} for file in listed}
+    source = {**recipe.settings(), "files": about}
+    writing.commit(edition, collections, everyone, source=source, split=recipe.describe())
+
+
+def _precedence(key: Key, recipe: Recipe) -> tuple[int, bytes]:
+    """The task's order. The first collection is the one that a store itself stands for."""
+    given = [*map(Key, recipe.files), *recipe.selectors]
+    wanted = key if key.selector is None else key.selector
+    return given.index(wanted) if wanted in given else len(given), key.selector or b""
+
+
+def _check_unchanged(listed: list[formats.File]) -> None:
+    """On gs:// that would take a request for each file; there, a changed file's next listing has
+    another generation, and so another edition."""
+    for file in listed:
+        if not files.is_remote(file.path):
+            info = files.stat(file.path)
+            if not info or formats.version(info) != file.version:
+                raise InputError(f"{file.path} changed while it was being read: run again")

@@ -1,0 +1,170 @@
+"""CSV and JSON Lines, read by DuckDB. Cells stay text here; `text_types` decides what they are."""
+
+import contextlib
+import functools
+import io
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.stores import schemas
+from fedbeam.protos.task_data_pb2 import Data
+
+logger = logging.getLogger(__name__)
+
+SEMICOLONS = b"fedbeam.semicolons"
+"""Schema metadata: the separator is that of countries which write a decimal comma."""
+
+MAX_LINE_BYTES = 16 << 20
+MAX_JSON_DEPTH = 16
+
+_CODECS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
+_HEADER_WITHIN_ROWS = 100
+_HEAD_CHARACTERS = 1 << 18
+# Short rows are padded with nulls and an empty cell is "", so that the two can be told apart.
+_CSV_OPTIONS = (
+    "header = false, skip = 0, comment = '', quote = '\"', all_varchar = true, parallel = false, "
+    f"null_padding = true, nullstr = chr(0), max_line_size = {MAX_LINE_BYTES}"
+)
+_JSON_OPTIONS = f"records = true, maximum_object_size = {MAX_LINE_BYTES}"
+_JSON_SURVEY = (
+    "sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0, "
+    f"maximum_depth = {MAX_JSON_DEPTH}"
+)
+
+
+@functools.cache
+def _database() -> Any:
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    database = duckdb.connect(config={**offline, "temp_directory": ""})
+    database.execute("SET GLOBAL TimeZone = 'UTC'")
+    return database
+
+
+def connect() -> Any:
+    """A DuckDB connection for one thread. It neither downloads nor loads extensions."""
+    return _database().cursor()
+
+
+@contextlib.contextmanager
+def _opened(path: str, data: Data, head: bool = False) -> Iterator[tuple[Any, str, int]]:
+    """A connection, and a UTF-8 copy of the file with its size.
+
+    DuckDB sees only the copy's name, since it would take the user's for a pattern or a URL.
+    """
+    import duckdb
+
+    codec = _CODECS.get(path.rpartition(".")[2].lower())
+    with connect() as connection, tempfile.NamedTemporaryFile("w", encoding="utf-8") as copy:
+        try:
+            with files.open_read(path) as raw:
+                text = io.TextIOWrapper(pa.input_stream(raw, compression=codec), data.encoding)
+                copy.write(text.read(_HEAD_CHARACTERS).lstrip("\ufeff\n") + text.readline())
+                if not head:
+                    shutil.copyfileobj(text, copy, 1 << 20)
+            copy.flush()
+            yield connection, copy.name, copy.tell()
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} is not {data.encoding} text: set data.encoding, such as utf-16 or cp1252"
+            ) from error
+        except (duckdb.Error, OSError) as error:
+            lines = re.split(r"\n\s*(?:Possible|LINE|Try |The search)", str(error))[0].splitlines()
+            cause = " ".join(line[:200] for line in lines[:4]).replace(copy.name, path)
+            cause = re.sub(r"^(Invalid Input|Binder) Error: | Try auto-detecting.*", "", cause)
+            raise InputError(f"cannot read {path}: {cause}") from error
+
+
+def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
+    """Batches of untyped columns; with `head`, of the first lines only. Blank rows are skipped."""
+    with _opened(path, data, head) as (connection, copy, size):
+        if not size:
+            return
+        delimiter, escape, width = connection.execute(
+            f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, {_CSV_OPTIONS})", [copy]
+        ).fetchone()
+        connection.execute(
+            f"FROM read_csv(?, delim = ?, escape = ?, columns = ?, auto_detect = false, "
+            f"{_CSV_OPTIONS})",
+            [copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
+        )
+        header, done = None, 0
+        for batch in connection.to_arrow_reader(max(2048, (1 << 21) // width)):
+            cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
+            filled = np.stack([_holds(pc.not_equal(column, "")) for column in cells])
+            wanted = filled.any(axis=0)
+            if header is None:
+                if not wanted.any():
+                    continue
+                row = _header_row(filled[:, : _HEADER_WITHIN_ROWS + wanted.argmax()])
+                if titles := wanted[:row].sum():
+                    logger.info("%s: skipped %d lines above the header", path, titles)
+                wanted[:row] = False
+                header = {at: cells[at][row].as_py() for at in np.flatnonzero(filled[:, row])}
+                schemas.check_names(list(header.values()), path)
+            repeats = (_holds(pc.equal(cells[at], name)) for at, name in header.items())
+            wanted &= ~functools.reduce(np.logical_and, repeats)
+            last = max(header)
+            uneven = wanted & (_holds(cells[last].is_null()) | filled[last + 1 :].any(axis=0))
+            if uneven.any():
+                row = int(uneven.argmax())
+                found = [column[row].as_py() for column in cells if column[row].is_valid]
+                raise InputError(
+                    f"{path}: row {done + wanted[: row + 1].sum():,} has {len(found)} fields and "
+                    f"the header has {last + 1}: {delimiter.join(found)[:80]!r}"
+                )
+            metadata = {SEMICOLONS: b""} if delimiter == ";" else None
+            schema = pa.schema(map(schemas.untyped, header.values()), metadata)
+            table = pa.table([cells[at] for at in header], schema=schema)
+            done += int(wanted.sum())
+            yield table if wanted.all() else table.filter(wanted)
+
+
+def _varchars(width: int) -> dict[str, str]:
+    return {f"c{at}": "VARCHAR" for at in range(width)}
+
+
+def _holds(condition: pa.Array) -> np.ndarray:
+    return condition.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def _header_row(filled: np.ndarray) -> int:
+    """The first row that is nearly as full as any. A title or a note fills a cell or two."""
+    counts = filled.sum(axis=0)
+    if len(filled) > 1:
+        counts += filled[1] & ~filled[0]  # pandas leaves its index without a name.
+    return int(np.argmax(3 * counts > 2 * counts.max()))
+
+
+def read_json(path: str, data: Data, as_text: list[str]) -> Iterator[pa.Table]:
+    """Batches with JSON's own types. Dates, mixed values and the keys in `as_text` are untyped."""
+    with _opened(path, data) as (connection, copy, size):
+        if not size:
+            return
+        found = connection.execute(
+            f"DESCRIBE FROM read_json(?, {_JSON_OPTIONS}, {_JSON_SURVEY})", [copy]
+        ).fetchall()
+        schemas.check_names([name for name, *_ in found], path)
+        named = set(map(schemas.fold, as_text))
+        columns, untyped = {}, set()
+        for name, kind, *_ in found:
+            scalar = re.fullmatch(r'[A-Z" ]+', kind)
+            own = kind in ("BIGINT", "DOUBLE", "BOOLEAN", "VARCHAR")
+            if scalar and (not own or schemas.fold(name) in named):
+                untyped.add(name)
+            columns[name] = "VARCHAR" if name in untyped else kind
+        connection.execute(f"FROM read_json(?, columns = ?, {_JSON_OPTIONS})", [copy, columns])
+        for batch in connection.to_arrow_reader(8192):
+            fields = [schemas.untyped(f.name) if f.name in untyped else f for f in batch.schema]
+            yield schemas.plain_table(pa.table(batch.columns, schema=pa.schema(fields)))

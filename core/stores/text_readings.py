@@ -1,0 +1,126 @@
+"""The ways in which a cell of a text file can be read: as a boolean, a number or a date."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core.stores import text_files
+
+_MISSING = ["", "-", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "\\N"]
+_MISSING += ["null", "NULL", "None"]
+_SPACE = " '\u00a0\u202f\u2019"
+_SIGN = "[-+\u2212]?"
+_INT64_DIGITS = 19
+
+_TIME = r"([ T]\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AaPp][Mm]|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
+_YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
+_WITH_MONTH_NAME = r"\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(\d\d)?|[A-Za-z]{3,9} \d\d?, \d{4}"
+_YEAR_LAST = r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d"
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+
+LOOKS_TYPED = (
+    rf"^([-+\u2212($€£¥ ]*[.,]?\d[\d.,{_SPACE}]*([eE][-+]?\d+)?[-)%$€£¥ ]*"
+    rf"|({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST}){_TIME})$"
+).replace(r"\u2212", "\u2212")
+"""What a person would take for a number or a date, whether or not it can be read as one."""
+
+CODE = rf"^(0\d+|\d{{{_INT64_DIGITS},}})$"
+"""Digits that name something: a postcode with a leading zero, or a very long id."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    kind: str
+    """The word for it in `data.types`."""
+    convention: str
+    """The value of `data.decimal` or `data.date_order` that it stands for, if any."""
+    type: pa.DataType
+    pattern: str
+    parse: Callable[[pa.Array], pa.Array]
+    """Takes values that match the pattern. Raises ArrowInvalid, or gives null, for a misfit."""
+
+    def misfit(self, values: pa.Array) -> str | None:
+        """One of the values that cannot be read in this way, if there is one."""
+        for some in values[:16], values:
+            matches = pc.match_substring_regex(some, f"^({self.pattern})$")
+            if matches.false_count:
+                return some[pc.index(matches, False).as_py()].as_py()
+        if self.kind == "integer":
+            for value in values.filter(pc.greater_equal(pc.binary_length(values), _INT64_DIGITS)):
+                try:
+                    self.parse(pa.array([value]))
+                except pa.ArrowInvalid:
+                    return value.as_py()
+        elif pa.types.is_temporal(self.type) and (dates := self.parse(values)).null_count:
+            return values.filter(dates.is_null())[0].as_py()
+        return None
+
+
+def without_missing(cells: pa.Array) -> pa.Array:
+    """Null for each of the usual spellings of a missing value."""
+    missing = pc.is_in(cells, pa.array(_MISSING))
+    return pc.if_else(missing, None, cells) if missing.true_count else cells
+
+
+def _number(kind: str, convention: str) -> Reading:
+    mark, group = (".", ",") if convention == "point" else (",", ".")
+    digits = rf"(\d+|[1-9]\d{{0,2}}([{group}{_SPACE}]\d{{3}})+)"
+    if kind == "number":
+        digits = rf"(({digits}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?|(?i:inf|infinity))"
+    target = pa.int64() if kind == "integer" else pa.float64()
+
+    def parse(values: pa.Array) -> pa.Array:
+        content = (values.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+        changes = [*((each, "") for each in f"{group}{_SPACE}+"), ("\u2212", "-"), (",", ".")]
+        for old, new in changes:
+            if old.encode() in content:
+                values = pc.replace_substring(values, old, new)
+        return values.cast(target)
+
+    return Reading(kind, convention, target, _SIGN + digits, parse)
+
+
+def _date(kind: str, convention: str) -> Reading:
+    order = ("%d", "%m") if convention == "day_first" else ("%m", "%d")
+    days = [mark.join([*order, year]) for mark in "/-." for year in ("%y", "%Y")]
+    days += [f"%d{mark}{month}{mark}{year}" for mark in " -" for month in ("%b", "%B") for year in ("%y", "%Y")]  # fmt: skip
+    days += ["%b %d, %Y", "%B %d, %Y"]
+    formats = [day + clock for clock in (_CLOCKS if kind == "timestamp" else [""]) for day in days]
+    target = pa.date32() if kind == "date" else pa.timestamp("us")
+    pattern = f"({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST})" + _TIME * (kind == "timestamp")
+    return Reading(kind, convention, target, pattern, functools.partial(_dates, formats, target))
+
+
+def _dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Array:
+    """A time with an offset becomes UTC."""
+    try:
+        return values.cast(target)  # ISO 8601, which needs no list of formats.
+    except pa.ArrowInvalid:
+        encoded = values.dictionary_encode()
+    with text_files.connect() as connection:
+        connection.register("cells", pa.table({"cell": encoded.dictionary}))
+        parsed = connection.execute(
+            r"""SELECT CASE WHEN regexp_matches(cell, '^\d{4}') THEN try_cast(
+                regexp_replace(cell, '^(\d+)\.(\d+)\.', '\1-\2-') AS TIMESTAMPTZ)::TIMESTAMP
+                ELSE try_strptime(cell, ?) END FROM cells""",
+            [formats],
+        ).to_arrow_table()
+    return parsed.column(0).combine_chunks().cast(target).take(encoded.indices)
+
+
+READINGS = [
+    Reading("boolean", "", pa.bool_(), "(?i:true|false)", lambda values: values.cast(pa.bool_())),
+    *(_number(kind, mark) for mark in ("point", "comma") for kind in ("integer", "number")),
+    *(
+        _date(kind, order)
+        for order in ("day_first", "month_first")
+        for kind in ("date", "timestamp")
+    ),
+]
+"""Within a convention, the narrower reading comes first."""
+
+AMBIGUOUS_NUMBER = "[.,]"
+AMBIGUOUS_DATE = f"^({_YEAR_LAST})"

@@ -1,0 +1,189 @@
+"""Decides the type of each column of text files, from all of its values in all files.
+
+Nothing is guessed. A column that can be read in two ways, or that holds numbers with a few other
+values among them, stays text and carries a doubt, which is an error for any task that uses it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.stores import arrays, schemas, text_files, text_readings
+from fedbeam.core.stores.text_readings import READINGS
+from fedbeam.protos.task_data_pb2 import Data
+
+KINDS = ("text", "integer", "number", "boolean", "date", "timestamp")
+
+_PLAIN_INTEGER = r"^-?(0|[1-9]\d{0,17})$"
+_SIGNS = {
+    "code": text_readings.CODE,
+    "mark": text_readings.AMBIGUOUS_NUMBER,
+    "comma": ",",
+    "order": text_readings.AMBIGUOUS_DATE,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    value: str
+    place: str
+
+    def __str__(self) -> str:
+        return f"{self.value[:40]!r} ({self.place})"
+
+
+@dataclasses.dataclass
+class ColumnSurvey:
+    """What some cells of a column allow. Surveys of several pieces add up."""
+
+    values: int = 0
+    typed: int = 0
+    """How many of the values look like a number or a date."""
+    blank: bool = True
+    semicolons: bool = False
+    misfits: dict[int, Cell] = dataclasses.field(default_factory=dict)
+    """For each of READINGS that is ruled out, the first cell that rules it out."""
+    signs: dict[str, Cell] = dataclasses.field(default_factory=dict)
+    first_rows: dict[int, int] = dataclasses.field(default_factory=dict)
+    """How many values each ruled-out reading got through."""
+
+    def add(self, later: "ColumnSurvey") -> None:
+        reached = {at: self.values + rows for at, rows in later.first_rows.items()}
+        self.first_rows = reached | self.first_rows
+        self.misfits, self.signs = later.misfits | self.misfits, later.signs | self.signs
+        self.values += later.values
+        self.typed += later.typed
+        self.blank &= later.blank
+        self.semicolons |= later.semicolons
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    type: pa.DataType
+    reading: int | None = None
+    doubt: str | None = None
+
+    def apply(self, column: pa.ChunkedArray) -> pa.Array:
+        cells = arrays.whole(column)
+        if self.reading is not None:
+            return READINGS[self.reading].parse(text_readings.without_missing(cells))
+        if self.type == pa.null():
+            return pa.nulls(len(cells))
+        return pc.if_else(pc.equal(cells, ""), None, cells)
+
+
+def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int = 0) -> ColumnSurvey:
+    """`locate` says where a row is, counting the `done` rows that precede the table."""
+    cells = arrays.whole(table[name])
+    present = text_readings.without_missing(cells).drop_null()
+    found = ColumnSurvey(len(present), len(present))
+    found.blank = not pc.max(pc.binary_length(cells)).as_py()
+    found.semicolons = text_files.SEMICOLONS in (table.schema.metadata or {})
+    values = pc.unique(present)
+    if not len(values):
+        return found
+
+    def cell(value: str) -> tuple[Cell, int]:
+        row = pc.index(cells, value).as_py()
+        return Cell(value, locate(done + row)), row
+
+    integers = _all_match(values, _PLAIN_INTEGER)
+    for at, reading in enumerate(READINGS):
+        if integers and reading.kind in ("integer", "number"):
+            continue
+        if (misfit := reading.misfit(values)) is not None:
+            found.misfits[at], found.first_rows[at] = cell(misfit)
+    if len(found.misfits) == len(READINGS):
+        found.typed = pc.match_substring_regex(present, text_readings.LOOKS_TYPED).true_count
+    for sign, pattern in _SIGNS.items() if found.typed and not integers else ():
+        if (at := pc.index(pc.match_substring_regex(values, pattern), True).as_py()) >= 0:
+            found.signs[sign], _ = cell(values[at].as_py())
+    return found
+
+
+def _all_match(values: pa.Array, pattern: str) -> bool:
+    return not any(pc.match_substring_regex(v, pattern).false_count for v in (values[:16], values))
+
+
+def decide(
+    columns: Mapping[str, ColumnSurvey], data: Data, as_text: Iterable[str] = ()
+) -> dict[str, Decision]:
+    """Each column's type. `data.types` overrules it, and the columns in `as_text` stay text."""
+    kinds = {schemas.fold(name): kind.lower() for name, kind in data.types.items()}
+    kinds |= {schemas.fold(name): "text" for name in as_text}
+    # A column that only one convention fits tells which one the files follow.
+    fitting = ({READINGS[at].convention for at in _fits(each, data)} for each in columns.values())
+    shown = {convention for found in fitting if len(found) == 1 for convention in found}
+    return {
+        name: _decide(name, column, kinds.get(schemas.fold(name)), data, shown)
+        for name, column in columns.items()
+    }
+
+
+def _allowed(data: Data, kind: str | None = None) -> list[int]:
+    chosen = {"point": data.decimal, "comma": data.decimal, "": ""}
+    return [
+        at
+        for at, reading in enumerate(READINGS)
+        if kind in (None, reading.kind)
+        and chosen.get(reading.convention, data.date_order) in ("", reading.convention)
+    ]
+
+
+def _fits(column: ColumnSurvey, data: Data, kind: str | None = None) -> list[int]:
+    return [at for at in _allowed(data, kind) if at not in column.misfits]
+
+
+def _decide(
+    name: str, column: ColumnSurvey, kind: str | None, data: Data, shown: set[str]
+) -> Decision:
+    text = pa.string()
+    fits = _fits(column, data, kind)
+    if kind == "text" or (not kind and not column.values):
+        return Decision(pa.null() if column.blank else text)
+    if not fits:
+        misfit = column.misfits[max(_allowed(data, kind), key=column.first_rows.__getitem__)]
+        if kind:
+            raise InputError(f"data.types.{name} is {kind}, but the column holds {misfit}")
+        if 2 * column.typed <= column.values or "code" in column.signs:
+            return Decision(text)
+        return Decision(
+            text,
+            doubt=f"column {name!r} looks like numbers or dates, but {misfit} cannot be read as "
+            f"one: correct it, or set data.types.{name} to text",
+        )
+    # The narrowest reading in each convention that fits.
+    choices = {READINGS[at].convention: at for at in reversed(fits)}
+    numbers = READINGS[fits[0]].kind in ("integer", "number")
+    if not kind and numbers and _holds_codes(column, READINGS[fits[0]].kind):
+        return Decision(text)
+    chosen = fits[0]
+    if len(choices) > 1 and (example := column.signs.get("mark" if numbers else "order")):
+        convention = _convention(column, set(choices) & shown, numbers)
+        if not convention:
+            key = (
+                "decimal to point or comma" if numbers else "date_order to day_first or month_first"
+            )
+            doubt = f"column {name!r}: {example} can be read in two ways; set data.{key}"
+            return Decision(text, doubt=doubt)
+        chosen = choices[convention]
+    return Decision(READINGS[chosen].type, chosen)
+
+
+def _holds_codes(column: ColumnSurvey, kind: str) -> bool:
+    code = column.signs.get("code")
+    if not code or "mark" in column.signs:
+        return False
+    return code.value.startswith("0") or kind != "integer"
+
+
+def _convention(column: ColumnSurvey, shown: set[str], numbers: bool) -> str | None:
+    """The convention that the other columns, or the file's separator, leave beyond doubt."""
+    if len(shown) == 1 and (column.semicolons or shown != {"comma"}):
+        return next(iter(shown))
+    if numbers and not shown and not column.semicolons and "comma" not in column.signs:
+        return "point"
+    return None

@@ -1,0 +1,119 @@
+"""Builds a task's store, unless a fresh one is there."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.stores import folders, recipe
+from fedbeam.core.stores.store import Store
+from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.loading import Overrides, TaskSource, load_task
+from fedbeam.pipelines.runner import Runner
+from fedbeam.protos.dataset_options_pb2 import DistributeOptions
+from fedbeam.protos.task_data_pb2 import Data
+from fedbeam.transforms.shard import Shard
+
+logger = logging.getLogger(__name__)
+
+
+def shard(
+    task: TaskSource,
+    output: str | os.PathLike[str] | None = None,
+    overrides: Overrides = (),
+    beam_flags: Sequence[str] = (),
+) -> Store:
+    """Shards a task's data into `output`, or else `data.store`. Only `data` need be complete."""
+    loaded = load_task(task, overrides)
+    data, runner = loaded.data, Runner(beam_flags)
+    if output:
+        data.store = files.absolute(output)
+    if not data.store:
+        raise InputError("say where the store goes: give --output, or set data.store")
+    if not (data.files or data.collections or data.provider):
+        raise InputError("there is nothing to shard: give data.files or data.provider")
+    selectors: Sequence[bytes] = ()
+    if data.provider and loaded.HasField("plan"):
+        from fedbeam.core.plans.loading import selectors as plan_selectors
+
+        selectors = plan_selectors(loaded)
+    if not loaded.HasField("seed") and any(map(data.partition.HasField, recipe.RANDOM)):
+        raise InputError("a random partition needs a seed, so that runs can reuse it: set seed")
+    return ensure_store(data, loaded.options.distribute_options, loaded.seed, "", runner, selectors)
+
+
+def ensure_store(
+    data: Data,
+    distribute: DistributeOptions,
+    seed: int,
+    folder: str,
+    runner: Runner,
+    selectors: Sequence[bytes] = (),
+) -> Store:
+    """The store in `data.store`, or else in `folder`. `selectors` are what a provider is asked."""
+    if data.store and not (data.files or data.collections or data.provider):
+        return _open(data)
+    folder = files.absolute(data.store or folder)
+    return _ensure(recipe.for_task(data, distribute, seed, folder, selectors), folder, runner)
+
+
+def ensure_test_store(patterns: Sequence[str], data: Data, folder: str, runner: Runner) -> Store:
+    """A central test set, as clients of 1,000 consecutive examples."""
+    folder = files.absolute(folder)
+    return _ensure(recipe.for_test_set(patterns, data, folder), folder, runner)
+
+
+def _open(data: Data) -> Store:
+    store = Store(data.store)
+    for key, value in yaml_proto.to_mapping(data).items():
+        if key != "store" and value != store.source.get(key):
+            raise InputError(
+                f"data.{key} is not what {data.store} was sharded with: leave it out, or give "
+                "data.files to shard again"
+            )
+    return store
+
+
+def _ensure(wanted: recipe.Recipe, folder: str, runner: Runner) -> Store:
+    started = time.monotonic()
+    transform = Shard(wanted, folder)
+    edition = transform.edition
+    try:
+        folders.claim(folder)
+        if store := _finished(edition):
+            folders.publish(edition)
+            logger.info("Reusing the store in %s", folder)
+            return store
+        folders.discard(edition)  # What a killed launch left.
+        hold = folders.Hold(edition, create=True)
+    except OSError as error:
+        raise InputError(f"cannot write a store in {folder}: {error.strerror}") from error
+    try:
+        runner.run("shard", lambda pipeline: pipeline | transform)
+        store = Store(edition)
+    finally:
+        files.delete_folder(transform.scratch)
+        del hold
+        folders.discard(edition)  # Only if the job failed: a Store holds its edition.
+        pa.default_memory_pool().release_unused()
+    empty = int((store.counts == 0).sum())
+    logger.info(
+        "Sharded %s examples into %s clients (%s%s) in %.1f s",
+        f"{store.counts.sum():,}",
+        f"{len(store):,}",
+        wanted.describe(),
+        f"; {empty:,} have none" * bool(empty),
+        time.monotonic() - started,
+    )
+    return store
+
+
+def _finished(edition: str) -> Store | None:
+    _hold = folders.Hold(edition)
+    if folders.read_json(edition, folders.MANIFEST) and (store := Store(edition)).is_whole():
+        return store
+    return None

@@ -1,0 +1,111 @@
+"""Shards users' files into an indexed store."""
+
+import dataclasses
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import apache_beam as beam
+
+from fedbeam.core import files
+from fedbeam.core.stores import folders, pieces, planning, shuffling, surveying
+from fedbeam.core.stores.pieces import Key
+from fedbeam.core.stores.recipe import Recipe
+
+_RECEIPTS = "receipts"
+
+
+class Shard(beam.PTransform):
+    """Builds the store that a recipe describes in `folder`, and outputs the path to open it by.
+
+    Apply it to a pipeline. Workers must be able to reach the files and the folder. The store
+    appears whole, at the end, and is the same for any workers, retries and duplicated bundles.
+
+        recipe = fedbeam.core.stores.recipe.for_task(data, distribute_options, seed, folder)
+        path = pipeline | Shard(recipe, folder)
+    """
+
+    def __init__(self, recipe: Recipe, folder: str):
+        super().__init__()
+        self._recipe, self._folder = recipe, files.absolute(folder)
+        self.edition = files.join(self._folder, recipe.edition_name())
+        self.scratch = files.join(self.edition, f"scratch-{uuid.uuid4().hex}")
+        """It is needed until the job has ended, in case the last step is retried."""
+
+    def expand(self, begin: Any) -> Any:
+        folders.claim(self._folder)
+        edition, scratch = self.edition, self.scratch
+        # The list of files may be long, so only the last step gets it.
+        recipe = dataclasses.replace(self._recipe, files=dict.fromkeys(self._recipe.files, ()))
+        split = (
+            begin
+            | "Shares" >> beam.Create(pieces.shares(self._recipe))
+            | "Split"
+            >> beam.FlatMap(_split, recipe, scratch).with_outputs(_RECEIPTS, main="pieces")
+        )
+        surveys = (
+            split.pieces
+            | "Spread" >> beam.Reshuffle()
+            | "Survey" >> beam.Map(surveying.survey, recipe)
+        )
+        plans = beam.pvalue.AsDict(
+            surveys
+            | "ByCollection" >> beam.GroupBy(lambda survey: repr(survey.piece.collection))
+            | "Plan" >> beam.Map(_plan, recipe)
+        )
+        parts = (
+            surveys
+            | "Scatter" >> beam.FlatMap(_scatter, plans, scratch)
+            | "ByPart" >> beam.GroupByKey()
+            | "Gather" >> beam.Map(_gather, plans, edition, scratch)
+        )
+        return (
+            begin
+            | "Once" >> beam.Create([edition])
+            | "Commit"
+            >> beam.Map(
+                _commit,
+                self._recipe,
+                plans,
+                beam.pvalue.AsIter(parts),
+                beam.pvalue.AsIter(split[_RECEIPTS]),
+            )
+        )
+
+
+def _split(share: pieces.Share, recipe: Recipe, scratch: str) -> Iterator[Any]:
+    for found in pieces.split(share, recipe, scratch):
+        is_piece = isinstance(found, pieces.Piece)
+        yield found if is_piece else beam.pvalue.TaggedOutput(_RECEIPTS, found)
+
+
+def _plan(
+    group: tuple[str, Iterable[surveying.Survey]], recipe: Recipe
+) -> tuple[Key, planning.Plan]:
+    listed = list(group[1])
+    return listed[0].piece.collection, planning.plan(listed, recipe)
+
+
+def _scatter(
+    survey: surveying.Survey, plans: Mapping[Key, planning.Plan], scratch: str
+) -> Iterator[tuple[Any, shuffling.Run]]:
+    collection = survey.piece.collection
+    for number, run in shuffling.scatter(survey, plans[collection], scratch):
+        yield (*collection, number), run
+
+
+def _gather(
+    group: tuple[Any, Iterable[shuffling.Run]],
+    plans: Mapping[Key, planning.Plan],
+    edition: str,
+    scratch: str,
+) -> shuffling.Gathered:
+    (uri, selector, number), runs = group
+    collection = Key(uri, selector)
+    return shuffling.gather(collection, number, runs, plans[collection], edition, scratch)
+
+
+def _commit(edition: str, recipe: Recipe, *results: Any) -> str:
+    shuffling.finish(edition, recipe, *results)
+    folders.publish(edition)
+    return edition
