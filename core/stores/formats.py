@@ -14,8 +14,9 @@ from google.protobuf.message import DecodeError
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import example_parsing, schemas, text_files, tfrecord
+from fedbeam.core.stores import example_parsing, schemas, text_files, text_types, tfrecord
 from fedbeam.core.stores.population import RECORD
+from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_data_pb2 import Data
 
 TEXT = ("csv", "jsonl")
@@ -93,8 +94,8 @@ def _format(path: str, key: str) -> str:
     if ending := _ENDING.search(path):
         return _EXTENSIONS[ending[1].lower()]
     raise InputError(
-        f"{key}: cannot tell the format of {path} from its name; Parquet, TFRecord, CSV, JSON Lines "
-        "and Dataset protos are read: set data.format, or use a glob that leaves this file out"
+        f"{key}: cannot tell the format of {path} from its name; Parquet, TFRecord, CSV, JSON "
+        "Lines and Dataset protos are read: set data.format, or use a glob that leaves this file out"
     )
 
 
@@ -198,9 +199,6 @@ def peek_schema(data: Data) -> pa.Schema | None:
     For CSV, the types are those of the first lines. Records and JSON name their own columns, so
     these are known only for small inputs.
     """
-    from fedbeam.core.stores import text_types
-    from fedbeam.core.stores.store import Store
-
     if not data.files:
         return (
             Store(data.store).schema
@@ -226,15 +224,18 @@ def peek_schema(data: Data) -> pa.Schema | None:
         return None
     if table is None or not table.num_rows:
         return None
-    untyped = [field.name for field in table.schema if schemas.is_untyped(field)]
-    surveys = {
-        name: text_types.survey(table, name, lambda row: f"{first.path}, row {row + 1:,}")
-        for name in untyped
-    }
-    decided = text_types.decide(surveys, data, [data.partition.column])
-    if any(decision.doubt for decision in decided.values()):
-        return None
-    schema = pa.schema(
-        {f.name: decided[f.name].type if f.name in decided else f.type for f in table.schema}
-    )
-    return None if pa.null() in schema.types else schema
+    schema = text_types.typed(table, first.path, data, [data.partition.column]).schema
+    settled = all(field.type != pa.null() and not field.metadata for field in schema)
+    return schema if settled else None
+
+
+def read_table(path: str, key: str, text_columns: Sequence[str] = ()) -> pa.Table:
+    """A small table that the task names at `key`, whole. Find columns with `find_column`."""
+    data = Data(types=dict.fromkeys(text_columns, "text"))
+    [file, *others] = find([path], data, key)
+    if others or file.format in RECORDS:
+        raise InputError(f"{key} must be one Parquet, CSV or JSON Lines file; found {path}")
+    tables = [table for _, table in read(file, data)]
+    if not any(tables):
+        raise InputError(f"{key}: {path} has no rows")
+    return text_types.typed(pa.concat_tables(tables), file.path, data, text_columns)

@@ -38,7 +38,7 @@ class Deal:
 
 
 def draw(kind: str, options: Any, totals: np.ndarray, seed: int) -> Deal:
-    """`options` is the message at `data.partition.<kind>`; `totals` counts each label's examples."""
+    """`options` is the message at `data.partition.<kind>`; `totals` has each label's count."""
     key = f"data.partition.{kind}"
     if len(totals) * options.clients > MAX_LABELS_TIMES_CLIENTS:
         raise InputError(

@@ -55,7 +55,7 @@ class Plan:
             clients = self._clients(table, survey, done, seen)
             done += table.num_rows
             if not self.records:
-                typed = _typed(table, self.decisions)
+                typed = text_types.apply(table, self.decisions)
                 table = schemas.conform(typed, self.schema, piece.spans[0].file.path)
             columns = [table[RECORD]] if self.records else table.columns
             yield pa.table([*columns, clients], schema=self.routed_schema)
@@ -137,7 +137,9 @@ def _columns(
             cells[name].add(column)
     decisions = text_types.decide(cells, recipe.data, [recipe.data.partition.column])
     by_path = {
-        survey.piece.spans[0].file.path: _typed(survey.schema.empty_table(), decisions).schema
+        survey.piece.spans[0].file.path: text_types.apply(
+            survey.schema.empty_table(), decisions
+        ).schema
         for survey in surveys
     }
     sparse = all(survey.piece.spans[0].file.format == "jsonl" for survey in surveys)
@@ -145,22 +147,7 @@ def _columns(
     if recipe.scheme != "test" and len(recipe.files) < 2:
         for name in recipe.data.types:
             schemas.find_column(schema, name, "data.types")
-    for name, decision in zip(
-        schemas.spelling(list(decisions), schema.names), decisions.values(), strict=True
-    ):
-        if decision.doubt:
-            field = schema.field(name).with_metadata({schemas.DOUBT: decision.doubt})
-            schema = schema.set(schema.get_field_index(name), field)
-    return schema, decisions
-
-
-def _typed(table: pa.Table, decisions: dict[str, text_types.Decision]) -> pa.Table:
-    names = schemas.spelling(table.column_names, list(decisions))
-    columns = [
-        decisions[name].apply(column) if schemas.is_untyped(field) else column
-        for name, field, column in zip(names, table.schema, table.columns, strict=True)
-    ]
-    return pa.table(columns, names=table.column_names)
+    return text_types.with_doubts(schema, decisions), decisions
 
 
 def _splitters(surveys: list[Survey], recipe: Recipe, rows: int) -> pa.Array:

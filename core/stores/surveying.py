@@ -105,9 +105,11 @@ def keys(table: pa.Table, recipe: Recipe, found: Survey, done: int) -> pa.Array:
         counts = np.minimum(pc.binary_length(values).fill_null(0).to_numpy(), 1)
     if (wrong := counts != 1).any():
         row = int(wrong.argmax())
-        cause = causes.get(row, f"has {counts[row] or 'no'} values in {name!r}")
+        cause = causes.get(
+            row, f"has {'several values' if counts[row] else 'no value'} in {name!r}"
+        )
         raise InputError(
-            f"{recipe.column_key}: {piece.locate(done + row)} {cause.replace('no values', 'no value')}, "
+            f"{recipe.column_key}: {piece.locate(done + row)} {cause}, "
             "so it cannot be given to a client"
         )
     return values

@@ -32,7 +32,7 @@ _HEADER_WITHIN_ROWS = 100
 _HEAD_CHARACTERS = 1 << 18
 # Short rows are padded with nulls and an empty cell is "", so that the two can be told apart.
 _CSV_OPTIONS = (
-    "header = false, skip = 0, comment = '', quote = '\"', all_varchar = true, parallel = false, "
+    "header = false, comment = '', quote = '\"', all_varchar = true, parallel = false, "
     f"null_padding = true, nullstr = chr(0), max_line_size = {MAX_LINE_BYTES}"
 )
 _JSON_OPTIONS = f"records = true, maximum_object_size = {MAX_LINE_BYTES}"
@@ -95,7 +95,7 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
             f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, {_CSV_OPTIONS})", [copy]
         ).fetchone()
         connection.execute(
-            f"FROM read_csv(?, delim = ?, escape = ?, columns = ?, auto_detect = false, "
+            f"FROM read_csv(?, delim = ?, escape = ?, columns = ?, auto_detect = false, skip = 0, "
             f"{_CSV_OPTIONS})",
             [copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 import pyarrow as pa
@@ -22,9 +23,9 @@ _YEAR_LAST = r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\
 _CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
 
 LOOKS_TYPED = (
-    rf"^([-+\u2212($€£¥ ]*[.,]?\d[\d.,{_SPACE}]*([eE][-+]?\d+)?[-)%$€£¥ ]*"
+    rf"^({_SIGN}[($€£¥ ]*[.,]?\d[\d.,{_SPACE}]*([eE][-+]?\d+)?[-)%$€£¥ ]*"
     rf"|({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST}){_TIME})$"
-).replace(r"\u2212", "\u2212")
+)
 """What a person would take for a number or a date, whether or not it can be read as one."""
 
 CODE = rf"^(0\d+|\d{{{_INT64_DIGITS},}})$"
@@ -86,7 +87,8 @@ def _number(kind: str, convention: str) -> Reading:
 def _date(kind: str, convention: str) -> Reading:
     order = ("%d", "%m") if convention == "day_first" else ("%m", "%d")
     days = [mark.join([*order, year]) for mark in "/-." for year in ("%y", "%Y")]
-    days += [f"%d{mark}{month}{mark}{year}" for mark in " -" for month in ("%b", "%B") for year in ("%y", "%Y")]  # fmt: skip
+    names = itertools.product(" -", ("%b", "%B"), ("%y", "%Y"))
+    days += [mark.join(["%d", month, year]) for mark, month, year in names]
     days += ["%b %d, %Y", "%B %d, %Y"]
     formats = [day + clock for clock in (_CLOCKS if kind == "timestamp" else [""]) for day in days]
     target = pa.date32() if kind == "date" else pa.timestamp("us")

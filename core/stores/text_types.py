@@ -123,6 +123,39 @@ def decide(
     }
 
 
+def apply(table: pa.Table, decisions: Mapping[str, Decision]) -> pa.Table:
+    """The table with each untyped column in its decided type."""
+    names = schemas.spelling(table.column_names, list(decisions))
+    columns = [
+        decisions[name].apply(column) if schemas.is_untyped(field) else column
+        for name, field, column in zip(names, table.schema, table.columns, strict=True)
+    ]
+    return pa.table(columns, names=table.column_names)
+
+
+def with_doubts(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Schema:
+    names = schemas.spelling(list(decisions), schema.names)
+    doubts = {name: each.doubt for name, each in zip(names, decisions.values(), strict=True)}
+    return pa.schema(
+        field.with_metadata({schemas.DOUBT: doubts[field.name]})
+        if doubts.get(field.name)
+        else field
+        for field in schema
+    )
+
+
+def typed(table: pa.Table, path: str, data: Data, as_text: Iterable[str]) -> pa.Table:
+    """All three steps, for one table that is in memory."""
+    surveys = {
+        field.name: survey(table, field.name, lambda row: f"{path}, row {row + 1:,}")
+        for field in table.schema
+        if schemas.is_untyped(field)
+    }
+    decisions = decide(surveys, data, as_text)
+    table = apply(table, decisions)
+    return pa.table(table.columns, schema=with_doubts(table.schema, decisions))
+
+
 def _allowed(data: Data, kind: str | None = None) -> list[int]:
     chosen = {"point": data.decimal, "comma": data.decimal, "": ""}
     return [
