@@ -62,6 +62,19 @@ class Feed:
             arrays[self.mask_name] = real.astype(np.float32).reshape(count, *self.mask_shape)
         return arrays
 
+    def decode(self, output: np.ndarray) -> np.ndarray:
+        first = self.fields[0]
+        if self.classes and first.method != "one_hot":
+            ids = (output[..., 0] > 0.5) * 1 if output.shape[-1] == 1 else output.argmax(-1)
+            if not first.vocabulary:
+                return ids
+            names = np.full(self.classes, None, object)
+            names[first.first_id :][: len(first.vocabulary)] = first.vocabulary
+            return names[ids]
+        offset = np.concatenate([np.resize(f.offset or [0], f.width) for f in self.fields])
+        scale = np.concatenate([np.resize(f.divisor or [1], f.width) for f in self.fields])
+        return output * scale.reshape(self.shape) + offset.reshape(self.shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
@@ -163,6 +176,14 @@ class Encoder:
             raise InputError(f"row {min(causes)}: {causes[min(causes)]}")
         return self.model_inputs(arrays)
 
+    def decode(self, outputs: Any) -> Any:
+        """A model's outputs in the labels' own terms: the likeliest class, or unscaled numbers.
+
+        A binary output is read as a probability. An id that has no name gives None.
+        """
+        flat = _unpack(self.target_structure, outputs)
+        return self.labels({f.name: f.decode(np.asarray(flat[f.name])) for f in self.targets})
+
 
 def _pack(structure: Structure, arrays: Mapping[str, Any]) -> Any:
     if isinstance(structure, str):
@@ -170,3 +191,10 @@ def _pack(structure: Structure, arrays: Mapping[str, Any]) -> Any:
     if isinstance(structure, dict):
         return {key: _pack(part, arrays) for key, part in structure.items()}
     return [_pack(part, arrays) for part in structure]
+
+
+def _unpack(structure: Structure, nested: Any) -> dict[str, Any]:
+    if isinstance(structure, str):
+        return {structure: nested}
+    parts = structure.items() if isinstance(structure, dict) else enumerate(structure)
+    return {name: leaf for key, part in parts for name, leaf in _unpack(part, nested[key]).items()}

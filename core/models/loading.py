@@ -1,5 +1,6 @@
 """Reading, copying and writing Keras models. No code in a file is ever run."""
 
+import collections
 import contextlib
 import dataclasses
 import inspect
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+from keras.src.saving import saving_lib
 
 from fedbeam.core import files, randomness, user_code
 from fedbeam.core.errors import InputError
@@ -146,31 +148,55 @@ def _seeded(seed: int) -> Iterator[None]:
 def _deserialize(file: Any, custom_objects: dict[str, Any], safe_mode: bool) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        return keras.src.saving.saving_lib.load_model(file, custom_objects, safe_mode=safe_mode)
+        return saving_lib.load_model(file, custom_objects, safe_mode=safe_mode)
 
 
 def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
     """Goes through the file format, which also shows at once that the result can be saved."""
     if not isinstance(model, keras.Model):
         raise InputError(f"model.keras must be a Keras 3 model, not a {type(model).__name__}")
+    advice = "a subclass whose `__init__` has arguments needs a `get_config` that gives them"
     buffer = io.BytesIO()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of unbuilt models and lambdas.
-            keras.src.saving.saving_lib.save_model(model, buffer)
-        return _deserialize(buffer, _own_code(model) | custom_objects, safe_mode=False)
+            saving_lib.save_model(model, buffer)
+        copy = _deserialize(buffer, _own_code(model) | custom_objects, safe_mode=False)
     except Exception as error:
-        raise InputError(
-            "model.keras: Keras cannot save this model and load it again, so the result could not "
-            f"be kept; a custom layer may need `get_config`: {summarize(error)}"
-        ) from error
+        cause = advice if isinstance(error, NotImplementedError) else summarize(error)
+        raise InputError(f"model.keras: Keras cannot save and load this model: {cause}") from error
+    if lost := _settings(model) - _settings(copy):
+        raise InputError(f"model.keras: saving the model loses {next(iter(lost))}: {advice}")
+    # A subclass's configuration does not say which of its parts were frozen afterwards.
+    for original, layer in zip(model._flatten_layers(), copy._flatten_layers(), strict=False):
+        layer._trainable = original.trainable
+    for original, weight in zip(model.weights, copy.weights, strict=True):
+        weight.trainable = original.trainable
+    return copy
+
+
+def _settings(model: keras.Model) -> collections.Counter[str]:
+    """The layers, each with those arguments of its class that it keeps as plain attributes."""
+
+    def describe(layer: keras.Layer) -> str:
+        names = inspect.signature(type(layer).__init__).parameters.keys() - {"name"}
+        kept = {name: vars(layer).get(name) for name in sorted(names)}
+        shown = {k: v.__name__ if inspect.isfunction(v) else v for k, v in kept.items()}
+        listed = (f"{k}={v!r}" for k, v in shown.items() if isinstance(v, int | float | str))
+        return f"{type(layer).__name__}({', '.join(listed)})"
+
+    subclassed = (x for x in model._flatten_layers() if not _is_keras(type(x)))
+    return collections.Counter(describe(x) for top in subclassed for x in top._flatten_layers())
+
+
+def _is_keras(code: Any) -> bool:
+    return code.__module__.startswith("keras.")
 
 
 def _own_code(model: keras.Model) -> dict[str, Any]:
     """The classes and functions in a model that are not Keras's, by name."""
     layers = model._flatten_layers()
-    compiled = [getattr(model, "loss", None), getattr(model, "_compile_config", None)]
-    compiled[1] = getattr(compiled[1], "config", None)
+    compiled = model._compile_config.config if model.compiled else {}
     parts = [*layers, *keras.tree.flatten(compiled)]
     parts += [value for layer in layers for value in vars(layer).values()]
     code = [
@@ -178,4 +204,4 @@ def _own_code(model: keras.Model) -> dict[str, Any]:
         for part in parts
         if inspect.isfunction(part) or hasattr(type(part), "get_config")
     ]
-    return {item.__name__: item for item in code if not item.__module__.startswith("keras.")}
+    return {item.__name__: item for item in code if not _is_keras(item)}
