@@ -15,7 +15,7 @@ from fedbeam.core.aggregation.intrinsic import Config, Upload
 from fedbeam.core.aggregation.noise import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
-from fedbeam.core.aggregation.statistic import Draw, Pile, Statistic, Uploads, nothing
+from fedbeam.core.aggregation.statistic import Draw, Pile, Release, Statistic, Uploads, nothing
 from fedbeam.core.errors import InputError
 
 GROUP_BY, SUM = "fedsql_group_by", "GoogleSQL:sum"
@@ -54,9 +54,15 @@ class Columnar:
     def total(self, pile: Pile | None) -> pa.Table:
         return self.statistic.compact(pile.tables) if pile else nothing(self.statistic)
 
+    def draw(self, number: int, factor: float = 1.0) -> Draw:
+        return Draw(randomness.stream(self.seed, "noise", number), factor)
+
+    def release(self, total: pa.Table) -> Release:
+        """The server's answer, which is draw 0."""
+        return next(self.statistic.release(total, [self.draw(0)]))
+
     def report(self, total: Pile | None) -> dict[str, np.ndarray]:
-        draw = Draw(randomness.stream(self.seed, "noise", 0))
-        (release,) = self.statistic.release(self.total(total), [draw])
+        release = self.release(self.total(total))
         return {
             spec.name: release.table[spec.name].to_numpy().reshape(spec.shape)
             for spec in self.outputs

@@ -1,0 +1,1 @@
+"""Federated analytics: a query on each client, and statistics across them."""

@@ -1,0 +1,139 @@
+"""The tables of an analytics run: `result/`, `exact/` and `errors/`."""
+
+import dataclasses
+import io
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedbeam.core import files
+from fedbeam.core.aggregation.fedsql import Columnar
+from fedbeam.core.aggregation.group_by import GroupBy
+from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.statistic import Deviation
+from fedbeam.protos.task_analytics_pb2 import AnalyticsErrors
+
+_ERRORS = pa.schema(
+    {
+        "epsilon": pa.float64(),
+        "delta": pa.float64(),
+        "draw": pa.int64(),
+        "column": pa.string(),
+        "mechanism": pa.string(),
+        "noise_stddev": pa.float64(),
+        "threshold": pa.float64(),
+        "groups": pa.int64(),
+        "groups_released": pa.int64(),
+        "magnitude": pa.float64(),
+        "bounding_error": pa.float64(),
+        "dropped_error": pa.float64(),
+        "noise_error": pa.float64(),
+        "total_error": pa.float64(),
+        "relative_error": pa.float64(),
+    }
+)
+
+
+def spent(parts: Sequence[Columnar]) -> Budget | None:
+    """By one release of them all. None where none is private."""
+    budgets = [part.statistic.budget for part in parts if part.statistic.budget]
+    if not budgets:
+        return None
+    epsilon = math.fsum(budget.epsilon for budget in budgets)
+    # Rounded, so that the shares of a task's budget add up to the number that it gave.
+    epsilon, delta = (float(f"{x:.14g}") for x in (epsilon, sum(each.delta for each in budgets)))
+    return Budget(epsilon, delta)
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """Some statistics, each with its total."""
+
+    parts: Sequence[Columnar]
+    totals: Sequence[pa.Table]
+    budget: Budget | None
+    """What the statistics spend together."""
+    arrange: Callable[[list[pa.Table]], pa.Table]
+    """Makes one table of each statistic's."""
+
+    def metrics(self) -> dict[str, float]:
+        """Columns of `rounds/`. Like the rest of that table, they are not private."""
+        releases = [part.release(total) for part, total in self._pairs()]
+        sizes = [t.num_rows if isinstance(p.statistic, GroupBy) else 1 for p, t in self._pairs()]
+        metrics: dict[str, float] = {
+            "groups": max(sizes, default=0),
+            "groups_released": max((release.table.num_rows for release in releases), default=0),
+        }
+        if self.budget:
+            errors = [_relative(each) for release in releases for each in release.deviations]
+            metrics["relative_error"] = float(np.max(errors))
+        return metrics
+
+    def tables(self, errors: AnalyticsErrors) -> dict[str, pa.Table]:
+        """By folder. `exact` is there only if the result can differ from it."""
+        tables = {"result": self.arrange([p.release(total).table for p, total in self._pairs()])}
+        if self.budget or any(getattr(p.statistic, "min_contributors", 0) for p in self.parts):
+            tables["exact"] = self.arrange([p.statistic.exact(t) for p, t in self._pairs()])
+        if self.budget:
+            tables["errors"] = pa.Table.from_pylist(self._errors(self.budget, errors), _ERRORS)
+        return tables
+
+    def _pairs(self) -> list[tuple[Columnar, pa.Table]]:
+        return list(zip(self.parts, self.totals, strict=True))
+
+    def _errors(self, budget: Budget, errors: AnalyticsErrors) -> list[dict[str, Any]]:
+        epsilons = sorted({budget.epsilon, *errors.epsilons})
+        trials = [(epsilon, draw) for epsilon in epsilons for draw in range(errors.draws)]
+        rows = []
+        for part, total in self._pairs():
+            if not part.statistic.budget:
+                continue
+            draws = (part.draw(number, epsilon / budget.epsilon) for epsilon, number in trials)
+            for trial, release in zip(trials, part.statistic.release(total, draws), strict=True):
+                head = {"epsilon": trial[0], "delta": budget.delta, "draw": trial[1]}
+                rows += [head | _row(deviation) for deviation in release.deviations]
+        return sorted(rows, key=lambda row: (row["epsilon"], row["draw"]))
+
+
+def _relative(deviation: Deviation) -> float:
+    return deviation.total_error / deviation.magnitude if deviation.magnitude else math.nan
+
+
+def _row(deviation: Deviation) -> dict[str, Any]:
+    noise = deviation.mechanism
+    row = vars(deviation) | {
+        "mechanism": noise.name,
+        "noise_stddev": noise.stddev,
+        "threshold": noise.threshold,
+        "relative_error": _relative(deviation),
+    }
+    return {name: None if value != value else value for name, value in row.items()}
+
+
+def side_by_side(tables: Sequence[pa.Table]) -> pa.Table:
+    """Columns that are shorter than the longest end in nulls."""
+    rows = np.arange(max(table.num_rows for table in tables))
+    padded = [table.take(pa.array(rows, mask=rows >= table.num_rows)) for table in tables]
+    return pa.table({name: table[name] for table in padded for name in table.column_names})
+
+
+def pack(table: pa.Table) -> np.ndarray:
+    """A table as a tensor of the state: the bytes of an Arrow IPC stream."""
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def unpack(tensor: np.ndarray) -> pa.Table:
+    return pa.ipc.open_stream(pa.py_buffer(tensor)).read_all()
+
+
+def write_tables(tables: dict[str, pa.Table], folder: str) -> None:
+    for name, table in tables.items():
+        with files.writing(files.join(folder, name, f"{name}.parquet")) as draft:
+            pq.write_table(table, draft)

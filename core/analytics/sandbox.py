@@ -1,0 +1,62 @@
+"""A SQLite database in memory that has no files, and no clock but the task's."""
+
+import contextlib
+import datetime
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import apsw
+import pyarrow as pa
+
+from fedbeam.core.analytics import values
+from fedbeam.core.errors import InputError
+
+NO_CLOCK = "the query reads the clock, which would change its answer: set analytics.now"
+
+_JULIAN_MS_AT_1970 = 210_866_760_000_000
+_alone = threading.RLock()
+
+
+class _Sealed(apsw.VFS):
+    """All that SQLite knows of the operating system."""
+
+    def __init__(self, now: datetime.datetime | None) -> None:
+        self.name, self._now = f"fedbeam {now}", now
+        super().__init__(self.name, "")
+
+    def xOpen(self, name: Any, flags: Any) -> NoReturn:
+        raise apsw.CantOpenError("a query reaches no files")
+
+    def xCurrentTimeInt64(self) -> int:
+        if self._now is None:
+            raise InputError(NO_CLOCK)
+        return _JULIAN_MS_AT_1970 + round(self._now.timestamp() * 1000)
+
+
+_system = functools.cache(_Sealed)
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def declare(table: str, schema: pa.Schema) -> str:
+    columns = (f"{quote(f.name)} {values.DECLARED[values.stored_type(f.type)]}" for f in schema)
+    return f"CREATE TABLE {table} ({', '.join(columns) or '_'})"
+
+
+@contextlib.contextmanager
+def database(now: datetime.datetime | None) -> Iterator[apsw.Connection]:
+    """A process has one open at a time: SQLite's memory limit covers all its connections.
+
+    Little is lost by that, as threads that step through small queries fight for Python's lock.
+    """
+    with _alone, contextlib.closing(apsw.Connection(":memory:", vfs=_system(now).name)) as opened:
+        opened.pragma("temp_store", "memory")
+        # A misspelt "column" is then an error, and not a string.
+        opened.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)
+        opened.limit(apsw.SQLITE_LIMIT_ATTACHED, 0)
+        opened.drop_modules(["json_each", "json_tree"])
+        yield opened

@@ -1,0 +1,119 @@
+"""Turns a task's `analytics` section into the statistics that the server computes."""
+
+import collections
+from typing import Any
+
+import pyarrow as pa
+
+from fedbeam.core.aggregation.bounding import Bounds
+from fedbeam.core.aggregation.group_by import Column, GroupBy
+from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
+from fedbeam.core.aggregation.quantile import Quantile
+from fedbeam.core.aggregation.statistic import Statistic
+from fedbeam.core.analytics import values
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds, AnalyticsQuantile
+
+
+def _refuse(condition: object, message: str) -> None:
+    if condition:
+        raise InputError(f"analytics.{message}")
+
+
+def _name(quantile: AnalyticsQuantile) -> str:
+    return f"{quantile.column}_p{100 * quantile.quantile:.10g}"
+
+
+def _check(analytics: Analytics) -> None:
+    quantiles, private = analytics.quantiles, analytics.HasField("privacy")
+    _refuse(not analytics.client_sql.strip(), "client_sql is required")
+    _refuse(analytics.collection_sql, "collection_sql has no effect without `plan`")
+    _refuse(not analytics.sum and not quantiles, "sum or analytics.quantiles is required")
+    _refuse(quantiles and analytics.group_by, "quantiles are over all clients: remove group_by")
+    _refuse(quantiles and analytics.min_clients, "min_clients is for sums: remove it or quantiles")
+    _refuse(analytics.HasField("errors") and not private, "errors needs analytics.privacy")
+    names = [*analytics.group_by, *analytics.sum, *map(_name, quantiles)]
+    for name, count in collections.Counter(map(str.lower, names)).items():
+        _refuse(count > 1, f"group_by, sum and quantiles name the column {name!r} twice")
+    if not private:
+        return
+    privacy = analytics.privacy
+    for key, given, wanted in (
+        ("bounds", privacy.bounds, analytics.sum),
+        ("domain", privacy.domain, analytics.group_by if privacy.domain else ()),
+    ):
+        for name in sorted(given):
+            _refuse(name not in wanted, f"privacy.{key}: unknown {name!r}; {suggest(name, wanted)}")
+        for name in wanted:
+            _refuse(name not in given, f"privacy.{key} needs an entry for {name!r}")
+    if analytics.group_by:
+        _refuse(not privacy.max_groups, "privacy.max_groups is required with group_by")
+    else:
+        _refuse(privacy.max_groups, "privacy.max_groups has no effect without group_by")
+
+
+def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) -> list[Statistic]:
+    """The group-by, if there are sums, and then the quantiles.
+
+    `key_types` has the keys that are dates, times or booleans in the data.
+    """
+    _check(analytics)
+    privacy = analytics.privacy
+    whole = Budget(privacy.epsilon, privacy.delta) if analytics.HasField("privacy") else None
+    shares = len(analytics.sum) + len(analytics.quantiles)
+    statistics: list[Statistic] = []
+    keys = [Column(name, name) for name in analytics.group_by]
+    if analytics.sum and whole:
+        sums = [Column(name, name, bounds=_bounds(privacy.bounds[name])) for name in analytics.sum]
+        domain = [
+            _domain(list(privacy.domain[key]), key, key_types.get(key))
+            for key in (analytics.group_by if privacy.domain else ())
+        ]
+        try:
+            group_by = PrivateGroupBy(
+                keys,
+                sums,
+                analytics.min_clients,
+                spends=Budget(whole.share(len(sums) / shares).epsilon, whole.delta),
+                max_groups=privacy.max_groups or 1,
+                domain=domain or None,
+            )
+        except InputError as error:
+            raise InputError(f"analytics.privacy: {error}") from None
+        statistics.append(group_by)
+    elif analytics.sum:
+        sums = [Column(name, name) for name in analytics.sum]
+        statistics.append(GroupBy(keys, sums, analytics.min_clients))
+    budget = whole and Budget(whole.share(1 / shares).epsilon, 0.0)
+    return statistics + [
+        Quantile(q.column, _name(q), q.quantile, budget) for q in analytics.quantiles
+    ]
+
+
+def _bounds(bounds: AnalyticsBounds) -> Bounds:
+    norms = {name: getattr(bounds, name) for name in ("linf", "l1", "l2")}
+    return Bounds(
+        **{name: norm for name, norm in norms.items() if norm}, signed=not bounds.non_negative
+    )
+
+
+def _domain(listed: list[Any], key: str, kind: pa.DataType | None) -> pa.Array:
+    """The values as SQLite would give them. A task's numbers all arrive as floats."""
+    place = f"privacy.domain.{key}"
+    items = []
+    for value in listed:
+        _refuse(not isinstance(value, str | float | bool | None), f"{place} must be a flat list")
+        whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
+        _refuse(whole and abs(value) >= 2**53, f"{place}: put a number this large in quotes")
+        items.append(int(value) if whole else value)
+    if any(isinstance(item, str) for item in items):
+        items = [None if item is None else str(item) for item in items]
+    column = pa.chunked_array([items], None if items else pa.null())
+    if kind and pa.types.is_temporal(kind) and column.type == pa.string():
+        try:
+            naive = pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind
+            column = values.to_sqlite(column.cast(naive), key)
+        except pa.ArrowInvalid as error:
+            raise InputError(f"analytics.{place}: {error}") from None
+    return column.combine_chunks()
