@@ -1,17 +1,20 @@
 """Each client's device, drawn once from the task's distributions or taken from a trace."""
 
 import dataclasses
+from typing import Final
 
 import numpy as np
 
 from fedbeam.core import randomness
 from fedbeam.core.errors import InputError
 from fedbeam.core.fleet.availability import Windows
+from fedbeam.core.fleet.trace import read_trace, traced_columns
 from fedbeam.core.rounds.computation import Workload
 from fedbeam.core.stores.population import Population
 from fedbeam.protos.task_fleet_pb2 import Distribution, Fleet
+from fedbeam.protos.task_pb2 import Task
 
-RATES = ("examples_per_second", "download_mbps", "upload_mbps")
+RATES: Final = ("examples_per_second", "download_mbps", "upload_mbps")
 BYTES_PER_MEGABIT = 125_000
 
 
@@ -24,6 +27,12 @@ class Devices:
     dropout: np.ndarray
     windows: Windows | None
     """None where every device is always there."""
+
+
+def describes(task: Task, key: str, column: str) -> bool:
+    """Whether the task says something of the devices, by that key or that column of its trace."""
+    given = any(field.name == key for field, _ in task.fleet.ListFields())
+    return given or (bool(task.fleet.trace) and column in read_trace(task).column_names)
 
 
 def client_normal(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
@@ -51,7 +60,7 @@ def _drawn_columns(fleet: Fleet, keys: np.ndarray, seed: int) -> dict[str, np.nd
     columns = {
         name: _draw(getattr(fleet, name), name, keys, seed)
         for name in RATES
-        if fleet.HasField(name)  # type: ignore[arg-type]
+        if fleet.HasField(name)
     }
     if fleet.HasField("dropout"):
         columns["dropout"] = np.full(len(keys), fleet.dropout)
@@ -63,9 +72,16 @@ def _drawn_columns(fleet: Fleet, keys: np.ndarray, seed: int) -> dict[str, np.nd
     return columns
 
 
-def build_devices(fleet: Fleet, population: Population, workload: Workload, seed: int) -> Devices:
+def build_devices(task: Task, population: Population, workload: Workload) -> Devices:
     """A client's device depends on its id and the seed, not on who else is in the population."""
-    columns = _drawn_columns(fleet, population.keys, seed)
+    fleet = task.fleet
+    columns = _drawn_columns(fleet, population.keys, task.seed)
+    if fleet.trace:
+        traced = traced_columns(task, population)
+        if both := sorted(columns.keys() & traced.keys()):
+            key = "availability" if both[0] == "hours" else both[0]
+            raise InputError(f"fleet.{key} has no effect, as fleet.trace has a column {both[0]}")
+        columns |= traced
     work = {
         "examples_per_second": workload.examples(population.counts),
         "download_mbps": workload.download_bytes / BYTES_PER_MEGABIT,

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from fedbeam.core.fleet.devices import describes
 from fedbeam.core.privacy.tree import squared_sensitivity
 from fedbeam.core.sampling.building import sampler_name, selection_sizes
 from fedbeam.core.sampling.pool import NO_LIMIT
@@ -50,7 +51,7 @@ def _obstacles(task: Task) -> list[str]:
         "tree noise": task.privacy.mechanism == "tree",
         "replayed cohorts": task.training.cohorts,
         "the task's own sampler": task.training.sampler,
-        "daily availability": fleet.HasField("availability"),
+        "daily availability": describes(task, "availability", "hours"),
         "retry delays": any(delay for _, delay in retry.ListFields()),
         "minimum separation": fleet.min_separation,
         "the participation limit": fleet.max_participations,
@@ -106,7 +107,7 @@ def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
         f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
         "client's updates being zero; who reports in which round is taken as public"
     )
-    timed = fleet.HasField("examples_per_second") or fleet.trace
+    timed = describes(task, "examples_per_second", "examples_per_second")
     if timed or fleet.min_examples or task.training.sampler:
         statement += ", and so are the numbers of examples, on which that can depend"
     return Exposure(Participation(most, separation, tree, replayed), statement + ".")

@@ -108,6 +108,6 @@ def build_scheduler(
             sampler = samplers.everyone
     devices = None
     if task.HasField("fleet"):
-        devices = build_devices(task.fleet, population, workload, task.seed)
+        devices = build_devices(task, population, workload)
     private = private or task.HasField("privacy")
     return Coordinator(task, population, clients, workload, sampler, devices, private)

@@ -78,9 +78,9 @@ class Coordinator:
             details["end"] += result.duration
 
         away = np.flatnonzero(fates)
-        zeros = np.zeros((2, len(away)), np.int64)
-        causes = STATUSES[fates[away]], MESSAGES[fates[away]]
-        absent = Outcomes(selected[away], np.zeros(len(away), bool), *causes, *zeros, metrics={})
+        absent = Outcomes.success(selected[away])
+        absent.succeeded[:] = False
+        absent.status, absent.messages = STATUSES[fates[away]], MESSAGES[fates[away]]
         return Cohort(round, selected[fates == 0], absent, details)
 
     def close(self, state: Tensors, cohort: Cohort, outcomes: Outcomes) -> Closing:
