@@ -1,4 +1,4 @@
-"""Each command's arguments, and the call that it makes. Heavy imports wait until they are needed."""
+"""Each command's arguments, and the call that it makes. Heavy imports wait until needed."""
 
 import sys
 from argparse import Namespace
