@@ -43,6 +43,7 @@ CASES = {
         "privacy": NOISE | {"mechanism": "tree"},
         "fleet": DEVICES | RESTING,
     },
+    "limited participation": {"fleet": {"max_participations": 5000}},
 }
 
 
@@ -76,7 +77,7 @@ def time_rounds(sections: dict[str, Any], clients: int, rounds: int) -> str:
         if ledger:
             ledger.epsilon(round)
         seconds[round - 1] = selecting + time.perf_counter() - started
-    first, *_, last = (1e3 * np.median(tenth) for tenth in np.array_split(seconds, 10))
+    first, *_, last = (1e3 * tenth.mean() for tenth in np.array_split(seconds, 10))
     kilobytes = sum(value.nbytes for value in state.values()) / 1e3
     return f"{first:.3f} | {last:.3f} | {kilobytes:.0f} | {setup:.2f}"
 

@@ -79,6 +79,11 @@ def build_ledger(
     noise = privacy.noise_multiplier if plan_noise_multiplier is None else plan_noise_multiplier
     if noise or privacy.target_epsilon:
         _check_stopping(task)
+    if task.training.sampler and task.HasField("model") and not task.training.clients_per_round:
+        raise InputError(
+            "privacy with training.sampler needs training.clients_per_round: the noised sum is "
+            "divided by that fixed number"
+        )
     exposed = exposure(task, population)
     delta = privacy.delta or default_delta(population)
 

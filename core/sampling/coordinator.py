@@ -10,7 +10,7 @@ from fedbeam.core.fleet.devices import Devices
 from fedbeam.core.fleet.race import Fate, race
 from fedbeam.core.rounds.computation import Tensors, Workload
 from fedbeam.core.rounds.outcomes import NO_STATUS, Outcomes
-from fedbeam.core.sampling.history import History, tokens
+from fedbeam.core.sampling.history import History, Turns, tokens
 from fedbeam.core.sampling.pool import Pool
 from fedbeam.core.sampling.samplers import Sampler
 from fedbeam.core.sampling.scheduler import Closing, Cohort
@@ -49,7 +49,7 @@ class Coordinator:
     its examples cannot steer the schedule."""
 
     def initial_state(self) -> Tensors:
-        return {"clock": np.zeros((), np.float64), **History.empty().to_state()}
+        return {"clock": np.zeros((), np.float64), **History().to_state()}
 
     def select(self, state: Tensors, round: int) -> Cohort:
         fleet, seed = self.task.fleet, self.task.seed
@@ -128,20 +128,14 @@ class Coordinator:
     def _remember(self, after: Pool, selected: np.ndarray, fates: np.ndarray) -> History:
         """Adds the round's turns to the history, and forgets what can no longer matter."""
         fleet, history = self.task.fleet, after.history
-        delays, reported = self._delays[fates], fates == 0
-        if self.task.training.sampler or fleet.max_participations:
-            keep = np.ones(len(history.clients), bool)
-            new = np.flatnonzero(fates != Fate.UNAVAILABLE.value)
-        elif fleet.min_separation or self._delays.any():
-            keep = after.resting(slice(None))
-            new = np.flatnonzero((delays > 0) | (reported & (fleet.min_separation > 0)))
-        else:
+        for_good = bool(self.task.training.sampler or fleet.max_participations)
+        if not (for_good or fleet.min_separation or self._delays.any()):
             return history
-        turns = History(
-            clients=selected[new],
-            last_round=np.full(len(new), after.round - 1, np.int32),
-            last_fate=fates[new],
-            participations=reported[new].astype(np.int32),
-            retry_at=after.time + delays[new],
-        )
-        return history.updated(turns, keep)
+        present = np.flatnonzero(fates != Fate.UNAVAILABLE.value)
+        clients, fates = selected[present], fates[present]
+        participations = (fates == 0).astype(np.int32)
+        if for_good:
+            participations += history.column("participations", clients)
+        rounds = np.full(len(clients), after.round - 1, np.int32)
+        turns = Turns(clients, rounds, fates, participations, after.time + self._delays[fates])
+        return history.updated(turns, None if for_good else after.resting)

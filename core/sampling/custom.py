@@ -48,26 +48,20 @@ class Candidates:
     @functools.cached_property
     def participations(self) -> np.ndarray:
         """How many rounds have used each one's report."""
-        return self._remembered(self._pool.history.participations)
+        return self._pool.history.column("participations", self._clients)
 
     @functools.cached_property
     def last_rounds(self) -> np.ndarray:
         """The round in which each was last selected, or 0."""
-        return self._remembered(self._pool.history.last_round)
+        return self._pool.history.column("last_round", self._clients)
 
     @functools.cached_property
     def retry_tokens(self) -> np.ndarray:
         """The token that each was given after its last turn, or "" before its first."""
-        turns = self.last_rounds << 8 | self._remembered(self._pool.history.last_fate)
+        turns = self.last_rounds << 8 | self._pool.history.column("last_fate", self._clients)
         distinct, inverse = np.unique(turns, return_inverse=True)
         tokens = [token(turn >> 8, turn & 255) if turn else "" for turn in distinct.tolist()]
         return np.array(tokens)[inverse]
-
-    def _remembered(self, column: np.ndarray) -> np.ndarray:
-        values = np.zeros(len(self), np.int64)
-        known, rows = self._pool.history.find(self._clients)
-        values[known] = column[rows]
-        return values
 
 
 def _checked(answer: object, count: int, place: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What clients bring back from their last turn: its RetryInfo, and how often they contributed."""
 
-import dataclasses
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,8 @@ from fedbeam.core.fleet.race import Fate
 from fedbeam.core.rounds.computation import Tensors
 
 _FATES = [fate.name.lower() for fate in Fate]
+_SHORT = 10_000
+"""Rows. A shorter table is cheaper to copy than to split."""
 
 
 def token(round: int, fate: int) -> str:
@@ -24,48 +27,84 @@ def tokens(round: int, fates: np.ndarray) -> pa.Array:
     return words.take(pa.Array.from_buffers(pa.int8(), len(fates), [None, pa.py_buffer(fates)]))
 
 
-@dataclasses.dataclass(frozen=True)
-class History:
-    """A row for each client that there is something to remember of, in ascending order."""
+class Turns(NamedTuple):
+    """The last turn of some clients, in ascending order."""
 
     clients: np.ndarray
     last_round: np.ndarray
     last_fate: np.ndarray
     participations: np.ndarray
+    """How many rounds have used the client's report, this one included."""
     retry_at: np.ndarray
     """The time on the virtual clock at which its delay is over."""
 
-    @classmethod
-    def empty(cls) -> "History":
-        dtypes = (np.int64, np.int32, np.int8, np.int32, np.float64)
-        return cls(*(np.zeros(0, dtype) for dtype in dtypes))
-
-    @classmethod
-    def from_state(cls, state: Tensors) -> "History":
-        return cls(*(state[name] for name in cls.__dataclass_fields__))
-
-    def to_state(self) -> Tensors:
-        return dict(vars(self))
+    def take(self, rows: np.ndarray) -> "Turns":
+        return Turns(*(column.take(rows) for column in self))
 
     def find(self, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions in `clients` of those who have a row, and their rows."""
-        if not len(self.clients):
-            return self.clients, self.clients
-        rows = np.searchsorted(self.clients, clients)
+        rows = self.clients.searchsorted(clients)
         known = np.flatnonzero(self.clients.take(rows, mode="clip") == clients)
         return known, rows[known]
 
-    def updated(self, turns: "History", keep: np.ndarray) -> "History":
-        """The rows to `keep`, with `turns` put in. A client's participations add up."""
-        known, rows = self.find(turns.clients)
-        participations = turns.participations.copy()
-        participations[known] += self.participations[rows]
-        turns = dataclasses.replace(turns, participations=participations)
-        keep = keep.copy()
-        keep[rows] = False
-        kept = np.flatnonzero(keep)
-        # A stable sort merges two ascending runs in one pass.
-        order = np.argsort(np.concatenate([self.clients[kept], turns.clients]), kind="stable")
-        sources = np.concatenate([kept, len(keep) + np.arange(len(turns.clients))])[order]
-        pairs = zip(vars(self).values(), vars(turns).values(), strict=True)
-        return History(*(np.concatenate(pair, dtype=pair[0].dtype)[sources] for pair in pairs))
+    def followed_by(self, later: "Turns") -> "Turns":
+        """Both tables. A client that is in both keeps its later row."""
+        if not len(self.clients):
+            return later
+        both = Turns(*map(np.concatenate, zip(self, later, strict=True)))
+        order = both.clients.argsort(kind="stable")  # Merges the two ascending runs in one pass.
+        clients = both.clients.take(order)
+        return both.take(order.compress(np.append(clients[1:] != clients[:-1], True)))
+
+
+NO_TURNS = Turns(*(np.zeros(0, dtype) for dtype in ("i8", "i4", "i1", "i4", "f8")))
+
+
+class History(NamedTuple):
+    """The turns that may still matter. A client's recent row overrules its settled one.
+
+    State is never written to, so a table is copied to change it. With two of them, a round copies
+    only the short one.
+    """
+
+    settled: Turns = NO_TURNS
+    recent: Turns = NO_TURNS
+
+    @classmethod
+    def from_state(cls, state: Tensors) -> "History":
+        return cls(*(Turns(*map(state.__getitem__, names)) for names in _NAMES))
+
+    def to_state(self) -> Tensors:
+        return dict(zip(_NAMES[0] + _NAMES[1], self.settled + self.recent, strict=True))
+
+    @property
+    def size(self) -> int:
+        return len(self.settled.clients) + len(self.recent.clients)
+
+    def find(self, clients: np.ndarray) -> Iterator[tuple[np.ndarray, Turns]]:
+        """Positions in `clients`, with their turns. Later ones overrule earlier ones."""
+        for table in self:
+            if len(table.clients):
+                known, rows = table.find(clients)
+                yield known, table.take(rows)
+
+    def column(self, name: str, clients: np.ndarray) -> np.ndarray:
+        """A whole-number column of `Turns`, which is 0 for a client with no row."""
+        values = np.zeros(len(clients), np.int64)
+        for known, turns in self.find(clients):
+            values[known] = getattr(turns, name)
+        return values
+
+    def updated(self, turns: Turns, matters: Callable[[Turns], np.ndarray] | None) -> "History":
+        """Adds a round's turns. Rows for which `matters` is false are forgotten, now or later."""
+        if not len(turns.clients):
+            return self
+        recent, settled = self.recent.followed_by(turns), len(self.settled.clients)
+        # At this length, the copies of the recent rows have cost as much as one of all the rows.
+        if settled > _SHORT and len(recent.clients) ** 2 <= 2 * settled * len(turns.clients):
+            return History(self.settled, recent)
+        merged = self.settled.followed_by(recent)
+        return History(merged.take(np.flatnonzero(matters(merged))) if matters else merged)
+
+
+_NAMES = [[f"{table}/{column}" for column in Turns._fields] for table in History._fields]

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedbeam.core.fleet.availability import Windows
 from fedbeam.core.fleet.race import Fate
-from fedbeam.core.sampling.history import History
+from fedbeam.core.sampling.history import History, Turns
 from fedbeam.protos.task_fleet_pb2 import Fleet
 
 NO_LIMIT = np.iinfo(np.int32).max
@@ -27,25 +27,24 @@ class Pool:
     @property
     def is_open(self) -> bool:
         """Nobody is held back."""
-        return not self.windows and not len(self.history.clients)
+        return not self.windows and not self.history.size
 
     def admits(self, clients: np.ndarray) -> np.ndarray:
         """Whether each is inside its daily window, past its delay and within its limits."""
+        admitted = np.ones(len(clients), bool)
+        for known, turns in self.history.find(clients):
+            admitted[known] = self._free(turns)
         if self.windows:
-            admitted = self.windows.are_open(clients, self.time)
-        else:
-            admitted = np.ones(len(clients), bool)
-        known, rows = self.history.find(clients)
-        admitted[known[self.resting(rows) | self._spent(rows)]] = False
+            admitted &= self.windows.are_open(clients, self.time)
         return admitted
 
     def admitted(self) -> np.ndarray:
         """Everyone who may be selected. This looks at the whole population."""
         if self.is_open:
             return self.clients
-        everything = slice(None)
         free = np.ones(self.clients[-1] + 1, bool)
-        free[self.history.clients] = ~(self.resting(everything) | self._spent(everything))
+        for turns in self.history:
+            free[turns.clients] = self._free(turns)
         admitted = free.take(self.clients)
         if self.windows:
             admitted &= self.windows.are_open(self.clients, self.time)
@@ -53,12 +52,12 @@ class Pool:
 
     def guess_share(self) -> float:
         """Roughly what share of the clients may be selected."""
-        remembered = len(self.history.clients) / len(self.clients)
+        remembered = self.history.size / len(self.clients)
         return max(1 - remembered, 0.25) * (self.windows.open_share if self.windows else 1.0)
 
-    def resting(self, rows: np.ndarray | slice) -> np.ndarray:
-        """Which rows of the history hold their client back for now, but not for good."""
-        return (self.history.retry_at[rows] > self.time) | self._sitting_out(rows)
+    def resting(self, turns: Turns) -> np.ndarray:
+        """Which turns hold their client back for now, but not for good."""
+        return (turns.retry_at > self.time) | self._sitting_out(turns)
 
     def once_gathered(self, needed: int) -> "Pool":
         """The pool when the clock has run on until `needed` clients may be selected.
@@ -66,9 +65,9 @@ class Pool:
         Where limits leave fewer than that, it waits for those that are left.
         """
         ready = np.full(len(self.clients), self.time)
-        known, rows = self.history.find(self.clients)
-        barred = self._sitting_out(rows) | self._spent(rows)
-        ready[known] = np.where(barred, np.inf, np.maximum(self.history.retry_at[rows], self.time))
+        for known, turns in self.history.find(self.clients):
+            barred = self._sitting_out(turns) | self._spent(turns)
+            ready[known] = np.where(barred, np.inf, np.maximum(turns.retry_at, self.time))
         needed = min(needed, int(np.isfinite(ready).sum()))
         if not needed:
             return self
@@ -77,9 +76,12 @@ class Pool:
             time = self.windows.first_gathering(self.clients, ready, needed, time)
         return dataclasses.replace(self, time=time)
 
-    def _sitting_out(self, rows: np.ndarray | slice) -> np.ndarray:
-        recent = self.history.last_round[rows] >= self.round - self.fleet.min_separation
-        return recent & (self.history.last_fate[rows] == Fate.REPORTED.value)
+    def _free(self, turns: Turns) -> np.ndarray:
+        return ~(self.resting(turns) | self._spent(turns))
 
-    def _spent(self, rows: np.ndarray | slice) -> np.ndarray:
-        return self.history.participations[rows] >= (self.fleet.max_participations or NO_LIMIT)
+    def _sitting_out(self, turns: Turns) -> np.ndarray:
+        recent = turns.last_round >= self.round - self.fleet.min_separation
+        return recent & (turns.last_fate == Fate.REPORTED.value)
+
+    def _spent(self, turns: Turns) -> np.ndarray:
+        return turns.participations >= (self.fleet.max_participations or NO_LIMIT)

@@ -214,6 +214,15 @@ def test_a_plan_s_own_noise_is_accounted_like_a_model_s():
         ({"privacy": {"target_epsilon": 1e-9, "delta": 1e-30}}, None, "no noise multiplier"),
         ({"privacy": {"noise_multiplier": 2}}, 1.0, "noise_multiplier has no effect"),
         ({"privacy": {"delta": 1e-6}, "plan": {"file": __file__}}, None, "no clip norm and noise"),
+        (
+            {
+                "privacy": {"noise_multiplier": 1},
+                "model": {"keras": len},
+                "training": {"sampler": len},
+            },
+            None,
+            "needs training.clients_per_round",
+        ),
         ({"training": {"early_stopping": {}}}, 1.0, "'loss' is measured on the training clients"),
     ],
 )

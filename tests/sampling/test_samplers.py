@@ -1,4 +1,5 @@
 import collections
+import unittest.mock
 
 import numpy as np
 import pytest
@@ -49,15 +50,19 @@ def test_without_a_fleet_every_client_still_gets_retry_info():
 
 
 @given(
-    clients=st.integers(1, 200),
+    clients=st.integers(1, 30) | st.integers(200, 400),
     size=st.integers(1, 6),
     separation=st.integers(0, 4),
     most=st.none() | st.integers(1, 3),
+    short=st.sampled_from([0, 10_000]),
 )
-def test_limits_are_kept_and_cohorts_are_as_full_as_they_allow(clients, size, separation, most):
+def test_limits_are_kept_and_cohorts_are_as_full_as_they_allow(
+    clients, size, separation, most, short
+):
     size = min(size, clients)
     fleet = {"min_separation": separation, "max_participations": most}
-    played = play(scheduler(clients, training={"clients_per_round": size}, fleet=fleet), 15)
+    with unittest.mock.patch("fedbeam.core.sampling.history._SHORT", short):
+        played = play(scheduler(clients, training={"clients_per_round": size}, fleet=fleet), 25)
     turns = collections.defaultdict(list)
     for round, cohort in enumerate(cohorts(played)):
         free = {
@@ -91,6 +96,13 @@ def test_state_follows_the_cohort_and_not_the_population_or_the_rounds():
     fleet = {"min_separation": 3, "pause_seconds": 1, "retry": {"after_success_seconds": 2}}
     played = play(scheduler(50_000, training={"clients_per_round": 10}, fleet=fleet), 100)
     assert max(value.size for round in played for value in round.state.values()) == 30
+
+
+def test_a_long_history_is_seldom_copied():
+    training, fleet = {"clients_per_round": 500}, {"max_participations": 1}
+    played = play(scheduler(60_000, training=training, fleet=fleet), 120)
+    assert sorted(np.concatenate(cohorts(played))) == list(range(60_000))
+    assert len({id(round.state["settled/clients"]) for round in played[60:]}) <= 6
 
 
 def test_limits_that_cannot_fill_the_rounds_are_warned_of(caplog):
