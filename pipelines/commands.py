@@ -62,6 +62,26 @@ def _shard(args: Namespace) -> None:
     _print(args, pipelines.shard(task, args.output, beam_flags=args.beam_flags).describe())
 
 
+def _sweep(args: Namespace) -> None:
+    """Run a task with several settings and seeds, and compare them."""
+    task = _task(args)
+    result = pipelines.sweep(args.task, args.output, args.set, args.beam_flags)
+    rows = result.comparison.to_pylist()
+    _print(args, rows, str(result))
+    if task.thresholds and not any(row["thresholds_met"] == row["trials"] for row in rows):
+        raise ThresholdError("no setting meets the thresholds with every seed")
+
+
+def _export(args: Namespace) -> None:
+    """Convert a run's model to TFLite, and measure what that loses."""
+    pipelines.export(args.run, args.output, args.round, args.precision, args.examples)
+
+
+def _bench_tflite(args: Namespace) -> None:
+    """Measure the latency and error of TFLite models."""
+    pipelines.bench_tflite(args.config, args.output, args.threads, args.beam_flags)
+
+
 def _inspect(args: Namespace) -> None:
     """Explain a plan, a store or a run."""
     _print(args, pipelines.inspect(args.path))
@@ -94,6 +114,27 @@ COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
     ),
     "run": (_run, _TASK, True),
     "shard": (_shard, _TASK, True),
+    "sweep": (_sweep, _TASK, True),
+    "export": (
+        _export,
+        {
+            "run": {"metavar": "RUN"},
+            **_OUTPUT,
+            "--round": {"type": int, "help": "a checkpoint's round; default: the last"},
+            "--precision": {"choices": ["float32", "float16", "int8", "all"], "default": "float32"},
+            "--examples": {"type": int, "default": 2000, "help": "how many to score on"},
+        },
+        False,
+    ),
+    "bench-tflite": (
+        _bench_tflite,
+        {
+            "config": {"nargs": "+", "metavar": "CONFIG", "help": "a .pbtxt or a .tflite file"},
+            **_OUTPUT,
+            "--threads": {"type": int, "default": 1, "help": "for the interpreter"},
+        },
+        True,
+    ),
     "inspect": (_inspect, {"path": {"metavar": "PATH"}, **_JSON}, False),
 }
 """By name: the action, its arguments, and whether further flags go to Beam."""

@@ -31,9 +31,12 @@ _LIBRARIES = ("fedbeam", "apache-beam", "tensorflow", "keras", "numpy", "pyarrow
 
 @contextlib.contextmanager
 def prepared(
-    task: Task, folder: str, runner: Runner, even_finished: bool = False
+    task: Task, folder: str, runner: Runner, even_finished: bool = False, stores: str = ""
 ) -> Iterator[Job | None]:
-    """Yields a Job that owns the folder, or None where the run there is already finished."""
+    """Yields a Job that owns the folder, or None where the run there is already finished.
+
+    Stores are kept in the folder, unless the task or `stores` names another.
+    """
     runtime.configure(task.options)
     with ownership.exclusive(folder):
         record = ownership.open_record(folder)
@@ -46,7 +49,7 @@ def prepared(
             _refuse_fewer_rounds(record, task)
         else:
             checks.check_before_sharding(task)
-        store, test_store = _stores(task, folder, runner)  # Locked for as long as they are held.
+        store, test_store = _stores(task, stores or folder, runner)  # Held, they stay on disk.
         now["data"] = {"data": store.source, "evaluation": test_store and test_store.source}
         if resumes:
             _refuse_changes(record, "data", now)

@@ -4,26 +4,14 @@ import logging
 import math
 import sys
 import time
-from typing import Any
 
 from tqdm.auto import tqdm
 
+from fedbeam.core.results.summary import is_headline
 from fedbeam.core.rounds.simulation import Report
 
 _log = logging.getLogger(__name__)
 _LOG_SECONDS = 10
-_HEADLINES = ("loss", "accuracy", "epsilon")
-
-
-def headline(row: dict[str, Any]) -> dict[str, str]:
-    """The few metrics that say how a run is going, as text."""
-    return {
-        name: f"{value:.4g}"
-        for name, value in row.items()
-        if name.rpartition("/")[2].removeprefix("eval_") in _HEADLINES
-        and value is not None
-        and not math.isnan(value)
-    }
 
 
 class ProgressDisplay:
@@ -37,7 +25,9 @@ class ProgressDisplay:
             self._bar = tqdm(total=total, initial=done, unit="round", leave=False)
 
     def note(self, report: Report) -> None:
-        self._metrics |= headline(report.row)
+        for name in filter(is_headline, report.row):
+            if report.row[name] is not None and not math.isnan(report.row[name]):
+                self._metrics[name] = f"{report.row[name]:.4g}"
         self.reach(report.row["round"])
 
     def reach(self, round: int) -> None:

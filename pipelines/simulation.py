@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 
 from fedbeam.core import files
-from fedbeam.core.errors import FedbeamError, RunError
-from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.errors import RunError
+from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
-from fedbeam.core.results.summary import commonest_failure
-from fedbeam.core.rounds import driver
+from fedbeam.core.rounds import driver, ending
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.task.consistency import check_consistency
 from fedbeam.core.task.loading import Overrides, TaskSource, load_task
@@ -35,7 +34,7 @@ def simulate(
     threshold raises nothing: see `run.record["thresholds"]`.
     """
     runner = Runner(beam_flags)
-    with _opened(_checked(task, overrides), files.absolute(output), runner) as job:
+    with _opened(checked_task(task, overrides), files.absolute(output), runner) as job:
         if job:
             _run_rounds(job, runner)
     return Run(output)
@@ -52,13 +51,13 @@ def open_job(
 
     If your pipelines have run its last round, leaving the block writes the final model.
     """
-    checked, runner = _checked(task, overrides), Runner(beam_flags)
+    checked, runner = checked_task(task, overrides), Runner(beam_flags)
     with _opened(checked, files.absolute(output), runner, even_finished=True) as job:
         assert job is not None
         yield job
 
 
-def _checked(source: TaskSource, overrides: Overrides) -> Task:
+def checked_task(source: TaskSource, overrides: Overrides) -> Task:
     task = load_task(source, overrides)
     check_consistency(task)
     thresholds.check_baselines(task)
@@ -71,34 +70,13 @@ def _opened(
 ) -> Iterator[Job | None]:
     with prepared(task, folder, runner, even_finished) as job:
         if job:
-            with _recording_failure(job):
+            with ending.recording_failure(job):
                 yield job
-                _finish(job)
+                ending.finish(job)
         else:
             _log.info("The run in %s is already finished", folder)
             yield None
-        record = Record(folder)
-        if record["status"] == "finished":
-            verdicts = thresholds.judge(task, Run(folder))
-            if verdicts != record["thresholds"]:
-                record.save(thresholds=verdicts)
-
-
-@contextlib.contextmanager
-def _recording_failure(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        with contextlib.suppress(FedbeamError, OSError):  # Taken over, or the disk is full.
-            Record.of_launch(job.folder, job.launch).save(status=status, message=str(error))
-        raise
-
-
-def _is_over(job: Job, record: Record) -> bool:
-    if record["status"] == "failed":
-        raise RunError(record["message"])
-    return record["round"] >= job.simulation().last_round or bool(record["stopped"])
+        thresholds.record_verdicts(task, Run(folder))
 
 
 def _run_rounds(job: Job, runner: Runner) -> None:
@@ -109,7 +87,7 @@ def _run_rounds(job: Job, runner: Runner) -> None:
     driver.listeners[job.launch] = display.note
     try:
         with interrupts.deferred(lambda: files.write(driver.stop_marker(job), b"")) as signals:
-            while not _is_over(job, record):
+            while not ending.is_over(job, record):
                 done = record["round"]
                 if signals:
                     raise interrupts.Interrupted(
@@ -125,27 +103,3 @@ def _run_rounds(job: Job, runner: Runner) -> None:
     finally:
         del driver.listeners[job.launch]
         display.close()
-
-
-def _finish(job: Job) -> None:
-    record = Record.of_launch(job.folder, job.launch)
-    if not _is_over(job, record):
-        record.save(status="interrupted", message=f"stopped after round {record['round']}")
-        return
-    if not record["contributed"]:
-        raise RunError(f"no client contributed to any round: {_why_nobody(Run(job.folder))}")
-    state = driver.committed_state(job)
-    job.simulation().computation.save(state.server, job.folder)
-    message = record["stopped"]
-    if not message and state.round < job.task.training.rounds:
-        message = f"another round would pass privacy.max_epsilon, {job.task.privacy.max_epsilon:g}"
-    record.save(status="finished", message=message, commit={})
-    driver.drop_stale_files(job, state)
-    files.delete_folder(files.join(job.folder, PENDING))
-
-
-def _why_nobody(run: Run) -> str:
-    cause = commonest_failure(run)
-    if run.metrics.get("abandoned"):
-        return "rounds were abandoned with too few reports" + (f" ({cause})" if cause else "")
-    return cause or "every cohort was empty"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
 from fedbeam.protos.task_pb2 import Task, Threshold
 
@@ -14,7 +15,14 @@ def check_baselines(task: Task) -> None:
             _baseline(threshold)
 
 
-def judge(task: Task, run: Run) -> list[dict[str, Any]]:
+def record_verdicts(task: Task, run: Run) -> None:
+    """Puts the verdicts on a finished run in its run.json."""
+    record = Record(run.folder)
+    if record["status"] == "finished" and (verdicts := _judge(task, run)) != record["thresholds"]:
+        record.save(thresholds=verdicts)
+
+
+def _judge(task: Task, run: Run) -> list[dict[str, Any]]:
     """A JSON object for each threshold. A metric with no value misses its threshold."""
     if not task.thresholds:
         return []

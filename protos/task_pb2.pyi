@@ -8,6 +8,7 @@ from fedbeam.protos import task_model_pb2 as _task_model_pb2
 from fedbeam.protos import task_plan_pb2 as _task_plan_pb2
 from fedbeam.protos import task_privacy_pb2 as _task_privacy_pb2
 from fedbeam.protos import task_training_pb2 as _task_training_pb2
+from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -17,7 +18,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Task(_message.Message):
-    __slots__ = ("seed", "data", "model", "plan", "analytics", "training", "evaluation", "aggregation", "privacy", "fleet", "execution", "options", "thresholds")
+    __slots__ = ("seed", "data", "model", "plan", "analytics", "training", "evaluation", "aggregation", "privacy", "fleet", "execution", "options", "thresholds", "sweep")
     SEED_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +32,7 @@ class Task(_message.Message):
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
+    SWEEP_FIELD_NUMBER: _ClassVar[int]
     seed: int
     data: _task_data_pb2.Data
     model: _task_model_pb2.Model
@@ -44,7 +46,20 @@ class Task(_message.Message):
     execution: Execution
     options: _dataset_options_pb2.Options
     thresholds: _containers.RepeatedCompositeFieldContainer[Threshold]
-    def __init__(self, seed: _Optional[int] = ..., data: _Optional[_Union[_task_data_pb2.Data, _Mapping]] = ..., model: _Optional[_Union[_task_model_pb2.Model, _Mapping]] = ..., plan: _Optional[_Union[_task_plan_pb2.PlanSource, _Mapping]] = ..., analytics: _Optional[_Union[_task_analytics_pb2.Analytics, _Mapping]] = ..., training: _Optional[_Union[_task_training_pb2.Training, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., aggregation: _Optional[_Union[_task_aggregation_pb2.Aggregation, _Mapping]] = ..., privacy: _Optional[_Union[_task_privacy_pb2.Privacy, _Mapping]] = ..., fleet: _Optional[_Union[_task_fleet_pb2.Fleet, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., options: _Optional[_Union[_dataset_options_pb2.Options, _Mapping]] = ..., thresholds: _Optional[_Iterable[_Union[Threshold, _Mapping]]] = ...) -> None: ...
+    sweep: Sweep
+    def __init__(self, seed: _Optional[int] = ..., data: _Optional[_Union[_task_data_pb2.Data, _Mapping]] = ..., model: _Optional[_Union[_task_model_pb2.Model, _Mapping]] = ..., plan: _Optional[_Union[_task_plan_pb2.PlanSource, _Mapping]] = ..., analytics: _Optional[_Union[_task_analytics_pb2.Analytics, _Mapping]] = ..., training: _Optional[_Union[_task_training_pb2.Training, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., aggregation: _Optional[_Union[_task_aggregation_pb2.Aggregation, _Mapping]] = ..., privacy: _Optional[_Union[_task_privacy_pb2.Privacy, _Mapping]] = ..., fleet: _Optional[_Union[_task_fleet_pb2.Fleet, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., options: _Optional[_Union[_dataset_options_pb2.Options, _Mapping]] = ..., thresholds: _Optional[_Iterable[_Union[Threshold, _Mapping]]] = ..., sweep: _Optional[_Union[Sweep, _Mapping]] = ...) -> None: ...
+
+class Sweep(_message.Message):
+    __slots__ = ("grid", "settings", "repeats", "seeds")
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_FIELD_NUMBER: _ClassVar[int]
+    grid: _struct_pb2.Struct
+    settings: _containers.RepeatedCompositeFieldContainer[_struct_pb2.Struct]
+    repeats: int
+    seeds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, grid: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., settings: _Optional[_Iterable[_Union[_struct_pb2.Struct, _Mapping]]] = ..., repeats: _Optional[int] = ..., seeds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Evaluation(_message.Message):
     __slots__ = ("every", "files", "held_out_clients", "fine_tune_epochs", "fine_tune_share", "plan")

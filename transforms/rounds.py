@@ -22,7 +22,7 @@ _STEP = -1
 """Sorts the waiting step before the groups of blocks."""
 
 
-def _count(outcomes: Outcomes) -> None:
+def count_outcomes(outcomes: Outcomes) -> None:
     totals = outcomes.totals()
     for name, column in (
         ("clients", "selected"),
@@ -47,7 +47,7 @@ class RunRoundsInWorker(beam.PTransform):
 
 
 def _run_here(_: bytes, job: Job, until: int) -> str:
-    driver.run_here(job, until, _count)
+    driver.run_here(job, until, count_outcomes)
     return job.folder
 
 
@@ -123,7 +123,7 @@ def _run_block(
     group, block = next(iter(copies))
     result = job.simulation().phase(evaluates).run(download, block)
     if not evaluates:
-        _count(result.outcomes)
+        count_outcomes(result.outcomes)
     return group, (index, result)
 
 
@@ -172,7 +172,7 @@ def _run_clients(
     for index, clients in enumerate(phase.cut(np.sort(positions.to_numpy().astype(np.int64)))):
         result: BlockResult = phase.run(download, Block(state.round + 1, index, clients))
         outcomes = result.outcomes
-        _count(outcomes)
+        count_outcomes(outcomes)
         for row, client_id in enumerate(known.take(outcomes.clients).to_pylist()):
             metrics = {name: float(values[row]) for name, values in outcomes.metrics.items()}
             yield client_id, outcomes.result(row), metrics

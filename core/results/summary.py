@@ -17,6 +17,11 @@ _BOOKKEEPING = {
 _SHOWN_METRICS = 12
 
 
+def is_headline(column: str) -> bool:
+    """Whether it is one of the few metrics that say how a run is going."""
+    return column.rpartition("/")[2].removeprefix("eval_") in ("loss", "accuracy", "epsilon")
+
+
 def summarize(run: Run) -> dict[str, Any]:
     record, rounds = run.record, run.rounds
 

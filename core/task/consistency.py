@@ -17,6 +17,8 @@ _ROUND_KEYS = (
 
 def check_consistency(task: Task) -> None:
     """Refuses what is missing, what conflicts, and any key that would have no effect."""
+    if task.HasField("sweep"):
+        raise InputError("the task has a sweep: use `fedbeam sweep`, or add --set sweep=null")
     if not task.data.ListFields():
         raise InputError("the task has no data: give data.files, data.store or data.provider")
     kinds = [kind for kind in ("model", "plan", "analytics") if task.HasField(kind)]

@@ -1,0 +1,56 @@
+"""How a launch ends: finished, interrupted or failed."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fedbeam.core import files
+from fedbeam.core.errors import FedbeamError, RunError
+from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.results.run import Run
+from fedbeam.core.results.summary import commonest_failure
+from fedbeam.core.rounds import driver
+from fedbeam.core.rounds.job import Job
+
+
+@contextlib.contextmanager
+def recording_failure(job: Job) -> Iterator[None]:
+    """Notes in run.json why the block ended early, where that can still be written."""
+    try:
+        yield
+    except BaseException as error:
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        with contextlib.suppress(FedbeamError, OSError):  # Taken over, or the disk is full.
+            Record.of_launch(job.folder, job.launch).save(status=status, message=str(error))
+        raise
+
+
+def is_over(job: Job, record: Record) -> bool:
+    """Whether no round remains. Raises RunError where a worker recorded that the run diverged."""
+    if record["status"] == "failed":
+        raise RunError(record["message"])
+    return record["round"] >= job.simulation().last_round or bool(record["stopped"])
+
+
+def finish(job: Job) -> None:
+    """Writes the final product if the last round is committed, and records the status."""
+    record = Record.of_launch(job.folder, job.launch)
+    if not is_over(job, record):
+        record.save(status="interrupted", message=f"stopped after round {record['round']}")
+        return
+    if not record["contributed"]:
+        raise RunError(f"no client contributed to any round: {_why_nobody(Run(job.folder))}")
+    state = driver.committed_state(job)
+    job.simulation().computation.save(state.server, job.folder)
+    message = record["stopped"]
+    if not message and state.round < job.task.training.rounds:
+        message = f"another round would pass privacy.max_epsilon, {job.task.privacy.max_epsilon:g}"
+    record.save(status="finished", message=message, commit={})
+    driver.drop_stale_files(job, state)
+    files.delete_folder(files.join(job.folder, PENDING))
+
+
+def _why_nobody(run: Run) -> str:
+    cause = commonest_failure(run)
+    if run.metrics.get("abandoned"):
+        return "rounds were abandoned with too few reports" + (f" ({cause})" if cause else "")
+    return cause or "every cohort was empty"

@@ -1,0 +1,1 @@
+"""Many trials of one task, and their comparison."""

@@ -1,0 +1,89 @@
+"""A sweep's table: a row for each setting, with the mean and spread over its seeds."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.results import summary, tables
+from fedbeam.core.results.run import Run
+from fedbeam.core.sweeps.trials import Trial, as_text
+
+NAME = "sweep.json"
+
+
+def compare(trials: Sequence[Trial], runs: Sequence[Run]) -> pa.Table:
+    """A trial's metrics are its last values. One that did not finish is counted, and left out."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    settings = {trial.label: trial.setting for trial in trials}
+    for trial, run in zip(trials, runs, strict=True):
+        groups.setdefault(trial.label, []).append(summary.summarize(run))
+    columns: dict[str, Any] = {"setting": list(settings)}
+    for key in dict.fromkeys(key for setting in settings.values() for key in setting):
+        columns[key] = _setting_column([setting.get(key) for setting in settings.values()])
+    figures = tables.rounds_table(list(map(_figures, groups.values())))
+    return pa.table(columns | {name: figures[name] for name in figures.column_names})
+
+
+def _setting_column(values: list[Any]) -> list[Any]:
+    kinds = {float if type(value) is int else type(value) for value in values if value is not None}
+    if kinds in ({float}, {bool}):
+        return values
+    return [None if value is None else as_text(value) for value in values]
+
+
+def _figures(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    finished = [each for each in summaries if each["status"] == "finished"]
+    failures = [each["message"] for each in summaries if each["status"] != "finished"]
+    row = {
+        "trials": len(summaries),
+        "failed": len(failures),
+        "failure": failures[0] if failures else "",
+        "thresholds_met": sum(all(v["met"] for v in each["thresholds"]) for each in finished),
+    }
+    scores = [
+        {**each["metrics"], "rounds": each["round"], "seconds": each["seconds"]}
+        for each in finished
+    ]
+    for name in dict.fromkeys(name for each in scores for name in each):
+        values = [each[name] for each in scores if isinstance(each.get(name), int | float)]
+        if values:
+            mean = statistics.fmean(values)
+            squares = sum((value - mean) ** 2 for value in values)
+            row[f"{name}_mean"] = mean
+            row[f"{name}_std"] = (squares / (len(values) - 1)) ** 0.5 if len(values) > 1 else None
+    return row
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepResult:
+    folder: str
+    comparison: pa.Table
+    runs: list[Run]
+
+    def __str__(self) -> str:
+        names = [name.removesuffix("_mean") for name in self.comparison.column_names]
+        shown = [name for name in names if summary.is_headline(name)]
+        lines = [["setting", *shown, "failed"]]
+        for row in self.comparison.to_pylist():
+            scores = [_score(row[f"{name}_mean"], row[f"{name}_std"]) for name in shown]
+            lines.append(
+                [row["setting"] or "(as it is)", *scores, f"{row['failed']}/{row['trials']}"]
+            )
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        return "\n".join([*text, f"Results: {files.join(self.folder, 'comparison')}"])
+
+    def _repr_html_(self) -> str:
+        from fedbeam.core.report.notebook import html
+
+        return html(self.folder)
+
+
+def _score(mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return "-"
+    return f"{mean:.4g}" if spread is None else f"{mean:.4g} +/- {spread:.2g}"

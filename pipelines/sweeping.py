@@ -1,0 +1,103 @@
+"""Runs a grid or list of settings, times seeds, as one Beam pipeline."""
+
+import json
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+
+import apache_beam as beam
+import pyarrow.parquet as pq
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError, RunError
+from fedbeam.core.results import ownership
+from fedbeam.core.results.record import FORMAT_VERSION, to_json
+from fedbeam.core.results.run import Run
+from fedbeam.core.rounds import driver
+from fedbeam.core.rounds.job import Job
+from fedbeam.core.stores import recipe
+from fedbeam.core.sweeps import comparison
+from fedbeam.core.sweeps.trials import Trial, digest, expand
+from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.loading import Overrides, TaskSource, load_task, parse_overrides
+from fedbeam.pipelines import interrupts, thresholds
+from fedbeam.pipelines.prepare import prepared
+from fedbeam.pipelines.runner import Runner
+from fedbeam.pipelines.simulation import checked_task
+from fedbeam.protos.task_pb2 import Task
+from fedbeam.transforms.trials import RunTrials
+
+_log = logging.getLogger(__name__)
+
+
+def sweep(
+    task: TaskSource,
+    output: str | os.PathLike[str],
+    overrides: Overrides = (),
+    beam_flags: Sequence[str] = (),
+) -> comparison.SweepResult:
+    """Runs the trials of the task's `sweep` that the folder lacks, and compares them all.
+
+    Raises RunError only if no trial finishes.
+    """
+    base, runner, folder = load_task(task, overrides), Runner(beam_flags), files.absolute(output)
+    if not base.HasField("sweep"):
+        raise InputError("the task has no sweep: give sweep.grid, sweep.settings or sweep.repeats")
+    with ownership.exclusive(folder):
+        seed = _first_seed(base, folder)
+        trials = expand(base.sweep, seed)
+        fixed = {**parse_overrides(overrides), "sweep": None}
+        tasks = [checked_task(task, fixed | t.setting | {"seed": t.seed}) for t in trials]
+        listed = [{"name": t.name, "setting": t.setting, "seed": t.seed} for t in trials]
+        record = {"format_version": FORMAT_VERSION, "seed": seed, "trials": listed}
+        files.write(files.join(folder, comparison.NAME), to_json(record).encode())
+
+        jobs = [_prepare(*pair, folder, runner) for pair in zip(trials, tasks, strict=True)]
+        _run_all(list(filter(None, jobs)), len(trials), runner)
+        runs = [Run(files.join(folder, "trials", trial.name)) for trial in trials]
+        for each, run in zip(tasks, runs, strict=True):
+            thresholds.record_verdicts(each, run)
+        table = comparison.compare(trials, runs)
+        with files.writing(files.join(folder, "comparison", "part-0.parquet")) as draft:
+            pq.write_table(table, draft)
+    if table["failed"].equals(table["trials"]):
+        raise RunError(f"every trial failed; the first: {table['failure'][0]}")
+    return comparison.SweepResult(folder, table, runs)
+
+
+def _first_seed(task: Task, folder: str) -> int:
+    path, drawn = files.join(folder, comparison.NAME), secrets.randbits(32)
+    if files.stat(path):
+        drawn = json.loads(files.read(path))["seed"]
+    elif ownership.open_record(folder).fields or files.walk(files.join(folder, "comparison")):
+        raise InputError(f"{folder} holds other results: choose another output folder")
+    return task.seed if task.HasField("seed") else drawn
+
+
+def _prepare(trial: Trial, task: Task, folder: str, runner: Runner) -> Job | None:
+    """Trials whose clients are the same share a store."""
+    is_random = any(map(task.data.partition.HasField, recipe.RANDOM))
+    sharding = [yaml_proto.to_mapping(m) for m in (task.data, task.options.distribute_options)]
+    key = digest([sharding, list(task.evaluation.files), is_random and task.seed])
+    if is_random and task.data.files:
+        task.data.ClearField("store")  # One store cannot hold the partitions of several seeds.
+    where, stores = files.join(folder, "trials", trial.name), files.join(folder, "stores", key)
+    try:
+        with prepared(task, where, runner, stores=stores) as job:
+            return job
+    except InputError as error:
+        raise InputError(f"with {trial.label or 'seed ' + str(trial.seed)}: {error}") from error
+
+
+def _run_all(jobs: list[Job], total: int, runner: Runner) -> None:
+    def ask_to_stop() -> None:
+        for job in jobs:
+            files.write(driver.stop_marker(job), b"")
+
+    _log.info("Running %d of %d trials", len(jobs), total)
+    with interrupts.deferred(ask_to_stop) as signals:
+        if jobs:
+            runner.run("sweep", lambda p: p | beam.Create(jobs, reshuffle=False) | RunTrials())
+    if signals:
+        raise interrupts.Interrupted(signals[0], "stopped; the same command continues the sweep")

@@ -1,0 +1,51 @@
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.pipelines import simulate, sweep
+from tests import tiny
+
+CLIENTS = tiny.population([3, 4, 5, 9])
+RATE = "training.server_optimizer.learning_rate"
+
+
+def test_trials_equal_single_runs_survive_divergence_and_resume(tmp_path):
+    task = tiny.write_task(tmp_path, CLIENTS, training={"clients_per_round": 2})
+    swept = task | {"sweep": {"grid": {RATE: [1e300, 0.5]}, "repeats": 2}}
+    result = sweep(swept, tmp_path / "out")
+
+    diverged, row = pq.read_table(tmp_path / "out/comparison").to_pylist()
+    assert (diverged["failed"], diverged["loss_mean"]) == (2, None)
+    assert "diverged in round 1" in diverged["failure"]
+    singles = [simulate(task, tmp_path / str(seed), {RATE: 0.5, "seed": seed}) for seed in (0, 1)]
+    tiny.assert_same_run(result.runs[3], singles[1])
+    losses = [run.metrics["loss"] for run in singles]
+    assert (row[RATE], row["trials"], row["failed"]) == (0.5, 2, 0)
+    assert [row["loss_mean"], row["loss_std"]] == pytest.approx(
+        [np.mean(losses), np.std(losses, ddof=1)]
+    )
+    assert len({run.record["store"] for run in result.runs}) == 1
+
+    before = files.walk(files.join(result.runs[3].folder, "rounds"))
+    grown = sweep(swept, tmp_path / "out", {"sweep.grid": {RATE: [0.5, 1]}})
+    assert grown.comparison[RATE].to_pylist() == [0.5, 1]
+    assert files.walk(files.join(grown.runs[1].folder, "rounds")) == before
+    assert "0/2" in str(grown)
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({"grid": {"training.epoch": [1, 2]}}, "did you mean 'epochs'"),
+        ({"grid": {"training.epochs": 2}}, "needs a list"),
+        ({"settings": [{"training.epochs": 1}, {"training.epochs": 0}]}, "at least 1"),
+        ({"grid": {"training.epochs": list(range(1, 100))}, "repeats": 100}, "limit is 5,000"),
+    ],
+)
+def test_a_wrong_setting_is_refused_before_any_trial(tmp_path, section, message):
+    task = {"data": {"files": __file__}, "model": {"keras": __file__}, "sweep": section}
+    with pytest.raises(InputError, match=message):
+        sweep(task, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
