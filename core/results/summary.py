@@ -9,7 +9,7 @@ from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS, Outcomes
 
 _COUNTS = tuple(Outcomes.concatenate([]).totals())
-_BOOKKEEPING = {
+BOOKKEEPING = {
     *_COUNTS,
     *("round", "seconds", "failure_rate", "privacy_assumptions", "abandoned"),
     *("download_bytes", "upload_bytes", "eval_example_count", "eval_failed"),
@@ -33,7 +33,7 @@ def summarize(run: Run) -> dict[str, Any]:
         **{name: record[name] for name in ("status", "message", "round", "seed", "privacy")},
         "seconds": total("seconds"),
         "totals": {name: total(name) for name in _COUNTS},
-        "metrics": {name: v for name, v in run.metrics.items() if name not in _BOOKKEEPING},
+        "metrics": {name: v for name, v in run.metrics.items() if name not in BOOKKEEPING},
         "thresholds": record["thresholds"],
     }
 

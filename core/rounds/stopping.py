@@ -14,6 +14,10 @@ def watched_metric(task: Task) -> str:
     return task.training.early_stopping.metric or default
 
 
+def lower_is_better(metric: str) -> bool:
+    return bool(re.search("loss|error|entropy|m[sa]e$", metric))
+
+
 def watch(task: Task, progress: Progress, row: dict[str, Any]) -> Progress:
     """Takes note of a round's row. A round without the metric changes nothing."""
     if not task.training.HasField("early_stopping"):
@@ -22,7 +26,7 @@ def watch(task: Task, progress: Progress, row: dict[str, Any]) -> Progress:
     value = row.get(metric)
     if value is None or not math.isfinite(value):
         return progress
-    mode = config.mode or ("min" if re.search("loss|error|entropy|m[sa]e$", metric) else "max")
+    mode = config.mode or ("min" if lower_is_better(metric) else "max")
     sign = 1 if mode == "max" else -1
     if progress.best is None or sign * (value - progress.best) > config.min_delta:
         return dataclasses.replace(progress, best=float(value), stale=0)
