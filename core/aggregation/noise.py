@@ -62,7 +62,8 @@ def calibrate(budget: Budget, bounds: Bounds, max_groups: int, selects: bool) ->
     options = [(l1 / budget.epsilon * math.sqrt(2), "laplace", laplace, budget.delta)]
     if budget.delta > 0:
         delta = budget.delta / 2 if selects else budget.delta
-        sigma = l2 * get_sigma_gaussian(budget.epsilon, delta)
+        with np.errstate(divide="ignore"):
+            sigma = l2 * get_sigma_gaussian(budget.epsilon, delta)
         options.append((sigma, "gaussian", stats.norm(scale=sigma), delta))
     stddev, name, distribution, delta = min(options, key=lambda option: option[0])
     if not selects:

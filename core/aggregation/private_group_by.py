@@ -168,14 +168,13 @@ def _deviation(
 ) -> Deviation:
     private, survives = np.zeros(len(exact)), np.zeros(len(exact), bool)
     private[shown], survives[shown] = grouping.floats(released[column.output]), True
-    return Deviation(
-        column.output,
-        mechanism,
-        groups,
-        len(shown),
-        magnitude=np.abs(exact).sum(),
-        bounding_error=np.abs(bounded - exact).sum(),
-        dropped_error=np.abs(bounded[~survives]).sum(),
-        noise_error=np.abs(private - bounded)[survives].sum(),
-        total_error=np.abs(private - exact).sum(),
-    )
+    with np.errstate(all="ignore"):  # An exact sum need not be finite.
+        errors = (
+            exact,
+            bounded - exact,
+            bounded[~survives],
+            (private - bounded)[shown],
+            private - exact,
+        )
+        sizes = [float(np.abs(each).sum()) for each in errors]
+    return Deviation(column.output, mechanism, groups, len(shown), *sizes)

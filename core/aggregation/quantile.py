@@ -69,7 +69,7 @@ class Quantile:
             mechanism = Mechanism("none", 0.0)
             if epsilon < NO_NOISE:
                 mechanism = Mechanism("laplace", math.sqrt(2) * 2 / epsilon)
-                bounded = TOPS[_bucket(bounded)] if len(chosen) else math.nan
+                bounded = float(TOPS[_bucket(bounded)]) if len(chosen) else math.nan
                 private = self._private(counts, mechanism, draw.rng)
             errors = abs(bounded - exact), 0.0, abs(private - bounded), abs(private - exact)
             deviation = Deviation(self.output, mechanism, 1, 1, abs(exact), *errors)

@@ -20,6 +20,7 @@ STEPS, STEPS_PER_ROW = 5_000_000, 1_000
 MEMORY_BYTES, MEMORY_PER_BYTE = 256 << 20, 20
 PAST_LIMIT = "the query passed its limit"
 
+_BLOCK_ROWS = 1 << 18
 _ROWS_AT_ONCE = 16_384
 _UPLOAD_BYTES_AT_ONCE = 16 << 20
 _SMALLEST_VALUE_LIMIT = 1 << 20
@@ -169,4 +170,4 @@ def _fetch(database: apsw.Connection, outputs: Mapping[str, int]) -> dict[str, p
 def cut(population_rows: np.ndarray, sizes: np.ndarray, clients: np.ndarray) -> list[np.ndarray]:
     """Blocks of about 250,000 rows or 64 MB, from every client's rows and bytes."""
     weights = 1 + population_rows[clients] + sizes[clients] // 256
-    return np.split(clients, arrays.cut(weights, 1 << 18)[1:-1])
+    return np.split(clients, arrays.cut(weights, _BLOCK_ROWS)[1:-1])

@@ -25,7 +25,8 @@ def _name(quantile: AnalyticsQuantile) -> str:
     return f"{quantile.column}_p{100 * quantile.quantile:.10g}"
 
 
-def _check(analytics: Analytics) -> None:
+def check_keys(analytics: Analytics) -> None:
+    """Refuses keys that are missing, that conflict, or that would have no effect."""
     quantiles, private = analytics.quantiles, analytics.HasField("privacy")
     _refuse(not analytics.client_sql.strip(), "client_sql is required")
     _refuse(analytics.collection_sql, "collection_sql has no effect without `plan`")
@@ -58,7 +59,6 @@ def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) ->
 
     `key_types` has the keys that are dates, times or booleans in the data.
     """
-    _check(analytics)
     privacy = analytics.privacy
     whole = Budget(privacy.epsilon, privacy.delta) if analytics.HasField("privacy") else None
     shares = len(analytics.sum) + len(analytics.quantiles)

@@ -1,0 +1,14 @@
+# The median and the 95th percentile of clients' mean load times, from three rounds of samples.
+#
+#   python examples/analytics/make_inputs.py
+#   fedbeam run examples/analytics/quantiles.yaml --output runs/quantiles
+seed: 0
+data: {files: visits.parquet, partition: {column: user}}
+training: {rounds: 3, clients_per_round: 2000}
+fleet: {dropout: 0.1}
+analytics:
+  client_sql: SELECT AVG(load_ms) AS load_ms FROM examples
+  quantiles:
+    - {column: load_ms, quantile: 0.5}
+    - {column: load_ms, quantile: 0.95}
+  privacy: {epsilon: 1}
