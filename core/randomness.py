@@ -15,6 +15,11 @@ def stream(seed: int, *labels: str | int) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(_digest(seed, labels), "big"))
 
 
+def subseed(seed: int, *labels: str | int) -> int:
+    """The seed of a part that derives streams of its own."""
+    return int(stream(seed, *labels).integers(1 << 63))
+
+
 def mix(values: np.ndarray) -> np.ndarray:
     """Scrambles uint64 values one to one (the output function of SplitMix64)."""
     values = values + np.uint64(0x9E3779B97F4A7C15)

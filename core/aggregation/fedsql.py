@@ -196,10 +196,5 @@ def quantiles(config: Config, seed: int) -> list[Columnar]:
         (quantile,) = _numbers(inner, inner.parameters, "quantile")
         inner.require(0 < quantile < 1, "a quantile between 0 and 1")
         statistic = Quantile(value.name, output.name, quantile, budget)
-        parts.append(Columnar(statistic, [output], subseed(seed, index)))
+        parts.append(Columnar(statistic, [output], randomness.subseed(seed, index)))
     return parts
-
-
-def subseed(seed: int, *labels: str | int) -> int:
-    """Statistics must not share noise, or their difference would have none."""
-    return int(randomness.stream(seed, "statistic", *labels).integers(2**63))

@@ -13,6 +13,7 @@ from fedbeam.core.aggregation.converters import convert_tensor
 from fedbeam.core.aggregation.dense import Dense, Term
 from fedbeam.core.aggregation.intrinsic import Config, Intrinsic, Upload
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.randomness import subseed
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
 
 _INTRINSICS: dict[str, Callable[[Config, int], Sequence[Intrinsic]]] = {
@@ -56,7 +57,7 @@ class Aggregation:
         self.intrinsics = [
             intrinsic
             for index, config in enumerate(read)
-            for intrinsic in _INTRINSICS[config.uri](config, fedsql.subseed(seed, index))
+            for intrinsic in _INTRINSICS[config.uri](config, subseed(seed, index))
         ]
         self.inputs = [spec for config in read for spec in config.all_inputs()]
         self.outputs = [spec for config in read for spec in config.all_outputs() if spec.name]

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from fedbeam.core.aggregation.fedsql import Columnar, subseed
+from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.statistic import Pile, Uploads, nothing
 from fedbeam.core.analytics import answer, running, values
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
 from fedbeam.core.analytics.statistics import build_statistics, check_keys
 from fedbeam.core.errors import InputError
+from fedbeam.core.randomness import subseed
 from fedbeam.core.rounds.computation import Block, BlockResult, Conclusion, Tensors
 from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.stores.population import Population
