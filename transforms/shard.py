@@ -8,7 +8,7 @@ from typing import Any
 import apache_beam as beam
 
 from fedbeam.core import files
-from fedbeam.core.stores import folders, pieces, planning, shuffling, surveying
+from fedbeam.core.stores import building, folders, pieces, planning, shuffling, surveying
 from fedbeam.core.stores.pieces import Key
 from fedbeam.core.stores.recipe import Recipe
 
@@ -35,6 +35,9 @@ class Shard(beam.PTransform):
     def expand(self, begin: Any) -> Any:
         folders.claim(self._folder)
         edition, scratch = self.edition, self.scratch
+        if building.is_small(self._recipe):
+            build = beam.Map(lambda _, *task: building.build(*task), edition, self._recipe, scratch)
+            return begin | beam.Impulse() | "Build" >> build
         # The list of files may be long, so only the last step gets it.
         recipe = dataclasses.replace(self._recipe, files=dict.fromkeys(self._recipe.files, ()))
         split = (
@@ -64,7 +67,7 @@ class Shard(beam.PTransform):
             | "Once" >> beam.Create([edition])
             | "Commit"
             >> beam.Map(
-                _commit,
+                shuffling.finish,
                 self._recipe,
                 plans,
                 beam.pvalue.AsIter(parts),
@@ -103,9 +106,3 @@ def _gather(
     (uri, selector, number), runs = group
     collection = Key(uri, selector)
     return shuffling.gather(collection, number, runs, plans[collection], edition, scratch)
-
-
-def _commit(edition: str, recipe: Recipe, *results: Any) -> str:
-    shuffling.finish(edition, recipe, *results)
-    folders.publish(edition)
-    return edition

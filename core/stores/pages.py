@@ -1,8 +1,11 @@
 """Pages: the record batches of an Arrow IPC stream, each read alone and checked by its CRC-32C."""
 
 import concurrent.futures
+import contextlib
 import hashlib
 import itertools
+import os
+import sys
 import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,17 +29,24 @@ class Page(NamedTuple):
     checksum: int
 
 
-def write(folder: str, table: pa.Table, bounds: Sequence[int] | np.ndarray) -> list[Page]:
+def write(
+    folder: str, table: pa.Table, bounds: Sequence[int] | np.ndarray, durable: bool = False
+) -> list[Page]:
     """Writes rows `bounds[i]` to `bounds[i + 1]` as page i of a new file.
 
     The file's name is new on every call, so a retried step never touches another attempt's file.
+    Only a `durable` file is flushed to the disk.
     """
     path = files.join(folder, f"{uuid.uuid4().hex}.arrows")
     batch = pa.RecordBatch.from_arrays(
         [column.chunk(0) for column in table.combine_chunks().columns], schema=table.schema
     )
     pages = []
-    with files.writing(path) as draft, open(draft, "wb", buffering=1 << 20) as file:
+    in_place = not durable and not files.is_remote(path)
+    if in_place:
+        os.makedirs(folder, exist_ok=True)
+    target = contextlib.nullcontext(path) if in_place else files.writing(path)
+    with target as draft, open(draft, "wb", buffering=1 << 20) as file:
         offset = file.write(table.schema.serialize())
         for first, last in itertools.pairwise(np.asarray(bounds).tolist()):
             content = batch.slice(first, last - first).serialize().to_pybytes()
@@ -70,10 +80,25 @@ def fetch(pages: Sequence[Page]) -> list[bytes | None]:
 
 def _read(path: str, pages: list[Page]) -> list[bytes]:
     try:
-        with pa.OSFile(path) as file:
-            return [file.read_at(page.length, page.offset) for page in pages]
+        with files.open_read(path) as file:
+            descriptor = file.fileno()
+            if sys.platform == "linux":  # Lets the disk fetch scattered pages side by side.
+                for page in pages:
+                    os.posix_fadvise(descriptor, page.offset, page.length, os.POSIX_FADV_WILLNEED)
+            return [_read_page(descriptor, page) for page in pages]
     except (FileNotFoundError, PermissionError):
         return [b""] * len(pages)
+
+
+def _read_page(descriptor: int, page: Page) -> bytes:
+    content = os.pread(descriptor, page.length, page.offset)
+    while 0 < len(content) < page.length:  # One call reads at most 2 GiB.
+        if not (
+            more := os.pread(descriptor, page.length - len(content), page.offset + len(content))
+        ):
+            break
+        content += more
+    return content
 
 
 def _download(run: list[Page]) -> list[bytes]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import arrays, formats, ids, pages, schemas, writing
+from fedbeam.core.stores import arrays, folders, formats, ids, pages, schemas, writing
 from fedbeam.core.stores.pieces import Key, Receipt
 from fedbeam.core.stores.planning import Plan
 from fedbeam.core.stores.recipe import Recipe
@@ -96,8 +96,8 @@ def finish(
     plans: Mapping[Key, Plan],
     gathered: Iterable[Gathered],
     receipts: Iterable[Receipt],
-) -> None:
-    """Writes the indexes and the manifest."""
+) -> str:
+    """Writes the indexes and the manifest, makes the edition current, and returns it."""
     parts = {(each.collection, each.number): each for each in gathered}
     checksums: dict[str, str] = {}
     named: list[str] = []
@@ -141,6 +141,8 @@ def finish(
     about = {file.path: {"size": file.size, "crc32c": checksums[file.path]} for file in listed}
     source = {**recipe.settings(), "files": about}
     writing.commit(edition, collections, everyone, source=source, split=recipe.describe())
+    folders.publish(edition)
+    return edition
 
 
 def _precedence(key: Key, recipe: Recipe) -> tuple[int, bytes]:

@@ -7,7 +7,7 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ MAX_LINE_BYTES = 16 << 20
 MAX_JSON_DEPTH = 16
 
 _CODECS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
+_TOTAL = re.compile("(Grand )?[Tt]otals?:?|TOTAL:?|Sum:?")
 _HEADER_WITHIN_ROWS = 100
 _HEAD_CHARACTERS = 1 << 18
 # Short rows are padded with nulls and an empty cell is "", so that the two can be told apart.
@@ -91,44 +92,70 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
     with _opened(path, data, head) as (connection, copy, size):
         if not size:
             return
-        delimiter, escape, width = connection.execute(
+        [(delimiter, escape, width)] = connection.execute(
             f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, {_CSV_OPTIONS})", [copy]
-        ).fetchone()
-        connection.execute(
+        ).fetchall()
+        rows = connection.sql(
             f"FROM read_csv(?, delim = ?, escape = ?, columns = ?, auto_detect = false, skip = 0, "
             f"{_CSV_OPTIONS})",
-            [copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
+            params=[copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
         )
-        header, done = None, 0
-        for batch in connection.to_arrow_reader(max(2048, (1 << 21) // width)):
-            cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
-            filled = np.stack([_holds(pc.not_equal(column, "")) for column in cells])
-            wanted = filled.any(axis=0)
-            if header is None:
-                if not wanted.any():
-                    continue
-                row = _header_row(filled[:, : _HEADER_WITHIN_ROWS + wanted.argmax()])
-                if titles := wanted[:row].sum():
-                    logger.info("%s: skipped %d lines above the header", path, titles)
-                wanted[:row] = False
-                header = {at: cells[at][row].as_py() for at in np.flatnonzero(filled[:, row])}
-                schemas.check_names(list(header.values()), path)
-            repeats = (_holds(pc.equal(cells[at], name)) for at, name in header.items())
-            wanted &= ~functools.reduce(np.logical_and, repeats)
-            last = max(header)
-            uneven = wanted & (_holds(cells[last].is_null()) | filled[last + 1 :].any(axis=0))
-            if uneven.any():
-                row = int(uneven.argmax())
-                found = [column[row].as_py() for column in cells if column[row].is_valid]
-                raise InputError(
-                    f"{path}: row {done + wanted[: row + 1].sum():,} has {len(found)} fields and "
-                    f"the header has {last + 1}: {delimiter.join(found)[:80]!r}"
-                )
-            metadata = {SEMICOLONS: b""} if delimiter == ";" else None
-            schema = pa.schema(map(schemas.untyped, header.values()), metadata)
-            table = pa.table([cells[at] for at in header], schema=schema)
+        yield from _below_header(
+            rows.to_arrow_reader(max(2048, (1 << 21) // width)), path, delimiter
+        )
+
+
+def _below_header(
+    batches: Iterable[pa.RecordBatch], path: str, delimiter: str
+) -> Iterator[pa.Table]:
+    header: dict[int, str] = {}
+    done, latest = 0, None
+    for batch in batches:
+        cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
+        filled = np.stack([_holds(pc.not_equal(column, "")) for column in cells])
+        wanted = filled.any(axis=0)
+        if not wanted.any():
+            continue
+        if not header:
+            row = _header_row(filled[:, : _HEADER_WITHIN_ROWS + wanted.argmax()])
+            if titles := wanted[:row].sum():
+                logger.info("%s: the header is below %d other lines", path, titles)
+            wanted[:row] = False
+            header = {int(at): cells[at][row].as_py() for at in np.flatnonzero(filled[:, row])}
+            schemas.check_names(list(header.values()), path)
+        repeats = np.flatnonzero(wanted)  # Files that were joined keep their headers.
+        for at, name in header.items():
+            if len(repeats):
+                repeats = repeats[_holds(pc.equal(cells[at], name))[repeats]]
+        wanted[repeats] = False
+        last = max(header)
+        uneven = wanted & (_holds(cells[last].is_null()) | filled[last + 1 :].any(axis=0))
+        if uneven.any():
+            row = int(uneven.argmax())
+            found = [column[row].as_py() for column in cells if column[row].is_valid]
+            raise InputError(
+                f"{path}: row {done + wanted[: row + 1].sum():,} has {len(found)} fields and "
+                f"the header has {last + 1}: {delimiter.join(found)[:80]!r}"
+            )
+        metadata = {SEMICOLONS: b""} if delimiter == ";" else None
+        schema = pa.schema(map(schemas.untyped, header.values()), metadata)
+        table = pa.table([pc.if_else(filled[at], cells[at], None) for at in header], schema=schema)
+        if wanted.any():
             done += int(wanted.sum())
-            yield table if wanted.all() else table.filter(wanted)
+            yield (latest := table if wanted.all() else table.filter(wanted))
+    if latest:
+        _refuse_total(latest, f"{path}: row {done:,}")
+
+
+def _refuse_total(table: pa.Table, place: str) -> None:
+    """A spreadsheet's last row may add up the others, and would pass for one more client."""
+    column = next((column for column in table.columns if column[-1].is_valid), None)
+    if (
+        column
+        and _TOTAL.fullmatch(column[-1].as_py())
+        and pc.sum(pc.equal(column, column[-1])).as_py() == 1
+    ):
+        raise InputError(f"{place}, {column[-1].as_py()!r}, is a total and no example: delete it")
 
 
 def _varchars(width: int) -> dict[str, str]:
@@ -148,7 +175,7 @@ def _header_row(filled: np.ndarray) -> int:
 
 
 def read_json(path: str, data: Data, as_text: list[str]) -> Iterator[pa.Table]:
-    """Batches with JSON's own types. Dates, mixed values and the keys in `as_text` are untyped."""
+    """Batches with JSON's own types. Strings, mixed values and keys in `as_text` are untyped."""
     with _opened(path, data) as (connection, copy, size):
         if not size:
             return
@@ -160,11 +187,13 @@ def read_json(path: str, data: Data, as_text: list[str]) -> Iterator[pa.Table]:
         columns, untyped = {}, set()
         for name, kind, *_ in found:
             scalar = re.fullmatch(r'[A-Z" ]+', kind)
-            own = kind in ("BIGINT", "DOUBLE", "BOOLEAN", "VARCHAR")
+            own = kind in ("BIGINT", "DOUBLE", "BOOLEAN")
             if scalar and (not own or schemas.fold(name) in named):
                 untyped.add(name)
             columns[name] = "VARCHAR" if name in untyped else kind
-        connection.execute(f"FROM read_json(?, columns = ?, {_JSON_OPTIONS})", [copy, columns])
-        for batch in connection.to_arrow_reader(8192):
+        rows = connection.sql(
+            f"FROM read_json(?, columns = ?, {_JSON_OPTIONS})", params=[copy, columns]
+        )
+        for batch in rows.to_arrow_reader(8192):
             fields = [schemas.untyped(f.name) if f.name in untyped else f for f in batch.schema]
             yield schemas.plain_table(pa.table(batch.columns, schema=pa.schema(fields)))

@@ -104,11 +104,11 @@ def _dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Arra
         encoded = values.dictionary_encode()
     with text_files.connect() as connection:
         connection.register("cells", pa.table({"cell": encoded.dictionary}))
-        parsed = connection.execute(
+        parsed = connection.sql(
             r"""SELECT CASE WHEN regexp_matches(cell, '^\d{4}') THEN try_cast(
                 regexp_replace(cell, '^(\d+)\.(\d+)\.', '\1-\2-') AS TIMESTAMPTZ)::TIMESTAMP
                 ELSE try_strptime(cell, ?) END FROM cells""",
-            [formats],
+            params=[formats],
         ).to_arrow_table()
     return parsed.column(0).combine_chunks().cast(target).take(encoded.indices)
 

@@ -70,9 +70,7 @@ class Decision:
         cells = arrays.whole(column)
         if self.reading is not None:
             return READINGS[self.reading].parse(text_readings.without_missing(cells))
-        if self.type == pa.null():
-            return pa.nulls(len(cells))
-        return pc.if_else(pc.equal(cells, ""), None, cells)
+        return pa.nulls(len(cells)) if self.type == pa.null() else cells
 
 
 def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int = 0) -> ColumnSurvey:
@@ -80,7 +78,7 @@ def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int =
     cells = arrays.whole(table[name])
     present = text_readings.without_missing(cells).drop_null()
     found = ColumnSurvey(len(present), len(present))
-    found.blank = not pc.max(pc.binary_length(cells)).as_py()
+    found.blank = cells.null_count == len(cells)
     found.semicolons = text_files.SEMICOLONS in (table.schema.metadata or {})
     values = pc.unique(present)
     if not len(values):

@@ -38,12 +38,12 @@ def read(path: str) -> Iterator[pa.Array]:
             raise InputError(f"{path} is cut short or corrupt: {error}") from error
 
 
-def _mask(checksum: Any) -> Any:
+def mask(checksum: Any) -> Any:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _is_header(header: bytes) -> bool:
-    checksum = _mask(google_crc32c.value(header[:8]))
+    checksum = mask(google_crc32c.value(header[:8]))
     return len(header) == _HEADER.size and _HEADER.unpack(header)[1] == checksum
 
 
@@ -54,7 +54,7 @@ def _batches(file: IO[bytes] | gzip.GzipFile, path: str) -> Iterator[pa.Array]:
         bounds, checksums = _frames(data)
         starts, ends = bounds[:-1] + _HEADER.size, bounds[1:] - _FOOTER_BYTES
         stated = np.frombuffer(data, np.uint8)[ends[:, None] + np.arange(_FOOTER_BYTES)]
-        corrupt = np.flatnonzero(stated.view("<u4").ravel() != _mask(checksums))
+        corrupt = np.flatnonzero(stated.view("<u4").ravel() != mask(checksums))
         if len(corrupt):
             raise _corrupt(path, done + corrupt[0])
         done, rest, wanted = done + len(starts), data[bounds[-1] :], 0

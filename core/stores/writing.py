@@ -57,7 +57,7 @@ def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndar
     target = max(_PAGE_BYTES, _PAGE_BYTES_PER_COLUMN * table.num_columns)
     bounds = arrays.cut(sizes + counts, target)
     rows = starts[bounds]
-    written = pages.write(edition, table, rows)
+    written = pages.write(edition, table, rows, durable=True)
     offset, length, checksum = np.array([page[1:] for page in written]).T
     page = np.repeat(np.arange(len(written)), np.diff(bounds))
     index = {
