@@ -62,6 +62,8 @@ def _window(options: Any, axes: str) -> dict[str, Any]:
 def _conv_2d(call: Call, x: Value, filters: Value, bias: Value | None = None) -> Value:
     hwio = transpose(call.graph, filters, [1, 2, 3, 0])
     result = call.graph.op("Conv2D", x, hwio, **_window(call.options, "HW"))
+    if bias and 0 < filters.dim(3) < x.dim(3):  # BiasAdd would be fused, and then refuse groups.
+        return call.graph.op("AddV2", result, bias)
     return add_bias(call.graph, result, bias)
 
 
@@ -72,7 +74,22 @@ def _depthwise_conv_2d(call: Call, x: Value, filters: Value, bias: Value | None 
     multiplier = total // channels if min(channels, total) > 0 else -1
     height, width = size_of(graph, filters, 1), size_of(graph, filters, 2)
     hwim = reshape(graph, filters, vector(graph, height, width, size_of(graph, x, 3), multiplier))
-    result = graph.op("DepthwiseConv2dNative", x, hwim, **_window(call.options, "HW"))
+    window = _window(call.options, "HW")
+    (_, *strides, _), (_, *rates, _) = window["strides"], window["dilations"]
+    if strides[0] != strides[1] or min(max(strides), max(rates)) > 1:
+        raise UnsupportedError("with unequal strides, or both strides and dilation")
+    if rates == [1, 1]:
+        return add_bias(graph, graph.op("DepthwiseConv2dNative", x, hwim, **window), bias)
+    # TensorFlow's kernel does not dilate, so each phase of the input becomes an image of its own.
+    reach = graph.op("Mul", graph.op("Sub", vector(graph, height, width), 1), rates)
+    margin = reach if window["padding"] == "SAME" else vector(graph, 0, 0)
+    padded = graph.op("AddV2", vector(graph, size_of(graph, x, 1), size_of(graph, x, 2)), margin)
+    spare = graph.op("FloorMod", graph.op("Neg", padded), rates)
+    before = graph.op("FloorDiv", margin, 2)
+    after = graph.op("AddV2", graph.op("Sub", margin, before), spare)
+    phases = graph.op("SpaceToBatchND", x, rates, graph.op("Pack", [before, after], axis=1))
+    result = graph.op("DepthwiseConv2dNative", phases, hwim, strides=[1] * 4, padding="VALID")
+    result = graph.op("BatchToSpaceND", result, rates, graph.op("Pack", [[0, 0], spare], axis=1))
     return add_bias(graph, result, bias)
 
 

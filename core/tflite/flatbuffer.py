@@ -87,10 +87,24 @@ def damaged(cause: object) -> InputError:
     return InputError(f"the TFLite model is truncated or corrupt ({cause})")
 
 
+def has_identifier(content: bytes) -> bool:
+    return content[4:8] == b"TFL3"
+
+
+def check_identifier(content: bytes) -> None:
+    if not has_identifier(content):
+        raise InputError("not a TFLite model: it lacks the identifier TFL3")
+
+
+def custom_ops(flatbuffer: bytes) -> list[str]:
+    """The names of the ops that are not builtins."""
+    operators = (op for subgraph in read_subgraphs(flatbuffer) for op in subgraph.operators)
+    return sorted({operator.name for operator in operators if not operator.is_builtin})
+
+
 def read_subgraphs(flatbuffer: bytes) -> list[Subgraph]:
     """The model's subgraphs. The first is its entry."""
-    if flatbuffer[4:8] != b"TFL3":
-        raise InputError("not a TFLite model: it lacks the identifier TFL3")
+    check_identifier(flatbuffer)
     try:
         model = schema.ModelT.InitFromPackedBuf(_Bounded(flatbuffer), 0)
         subgraphs = [_subgraph(model, subgraph) for subgraph in model.subgraphs]

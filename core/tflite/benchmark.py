@@ -1,0 +1,122 @@
+"""Times a model on LiteRT and measures its error, by the rules of ChromeOS's ML benchmark."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.tflite.binding import Node, bind
+from fedbeam.core.tflite.config import Case, Source, name_of, read_case
+from fedbeam.core.tflite.interpreter import Interpreter, explaining, open_model, ports
+
+PERCENTILES = (50, 90, 95, 99)
+SCHEMA = pa.schema(
+    {
+        "model": pa.string(),
+        "num_runs": pa.int64(),
+        "threads": pa.int64(),
+        **{f"latency_p{percent}_ms": pa.float64() for percent in PERCENTILES},
+        "load_ms": pa.float64(),
+        "model_bytes": pa.int64(),
+        "total_error": pa.float64(),
+        "max_error": pa.float64(),
+    },
+    metadata={"format_version": "1"},
+)
+
+_one_at_a_time = threading.Lock()
+"""Two models that ran side by side in a worker would slow each other."""
+
+
+def benchmark(source: Source, threads: int = 1) -> dict[str, Any]:
+    """A row of SCHEMA. The errors are None where no output is expected."""
+    name = name_of(source)
+    try:
+        case = read_case(source)
+        with _one_at_a_time, explaining(flatbuffer := case.spec.model_string):
+            measured = _measure(case, flatbuffer, threads)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    return {"model": name, "num_runs": case.num_runs, "threads": threads, **measured}
+
+
+def percentile(ordered: np.ndarray, percent: int) -> float:
+    """ChromeOS's rule, which gives a measured value and never one between two."""
+    return float(ordered[percent * len(ordered) // 100])
+
+
+def _measure(case: Case, flatbuffer: bytes, threads: int) -> dict[str, Any]:
+    started = time.perf_counter()
+    interpreter = open_model(flatbuffer, threads)
+    load_seconds = time.perf_counter() - started
+
+    inputs, outputs = ports(interpreter)
+    given = case.example and case.example.input.features.feature
+    expected = (case.example and case.example.expected_output.features.feature) or None
+    sources = bind("input", inputs, case.spec.required_inputs, given)
+    results = bind("output", outputs, case.spec.required_outputs, expected)
+    feeds = [(node.port.index, node.feed()) for node in sources]
+
+    started = time.perf_counter()
+    for node, (index, tensor) in zip(sources, feeds, strict=True):
+        if tensor.shape != tuple(map(abs, node.port.shape)):
+            interpreter.resize_tensor_input(index, tensor.shape)
+    interpreter.allocate_tensors()
+    load_seconds += time.perf_counter() - started
+
+    nanoseconds, total, largest = _run(interpreter, feeds, results, case.num_runs)
+    ordered = np.sort(nanoseconds) / 1e6
+    return {
+        **{f"latency_p{percent}_ms": percentile(ordered, percent) for percent in PERCENTILES},
+        "load_ms": load_seconds * 1e3,
+        "model_bytes": len(flatbuffer),
+        "total_error": total / case.num_runs if expected else None,
+        "max_error": largest if expected else None,
+    }
+
+
+def _run(
+    interpreter: Interpreter, feeds: Sequence[tuple[int, np.ndarray]], nodes: list[Node], runs: int
+) -> tuple[list[int], float, float]:
+    """Each run's time, the sum of all errors, and the largest one.
+
+    Errors are worked out only when the output changes, as work between runs would cool the caches.
+    """
+    clock, invoke = time.perf_counter_ns, interpreter.invoke
+    indices = [node.port.index for node in nodes]
+    nanoseconds, previous = [], None
+    total = run_total = largest = 0.0
+    for _ in range(runs):
+        interpreter.reset_all_variables()  # A fused LSTM would go on from its last state.
+        for index, tensor in feeds:
+            interpreter.set_tensor(index, tensor)
+        started = clock()
+        invoke()
+        nanoseconds.append(clock() - started)
+        outputs = [interpreter.get_tensor(index) for index in indices]
+        content = [each.tolist() if each.dtype.hasobject else each.tobytes() for each in outputs]
+        if content != previous:
+            errors = [node.errors(each) for node, each in zip(nodes, outputs, strict=True)]
+            run_total = float(sum(each.sum() for each in errors))
+            largest = max([largest, *(float(each.max(initial=0)) for each in errors)])
+            previous = content
+        total += run_total
+    return nanoseconds, total, largest
+
+
+def row_path(output: str, model: str) -> str:
+    """Each model has its own file, so that a benchmark replaces only its own earlier result."""
+    digest = hashlib.sha256(model.encode()).hexdigest()[:16]
+    return files.join(output, "tflite", f"part-{digest}.parquet")
+
+
+def write_row(row: dict[str, Any], output: str) -> None:
+    with files.writing(row_path(output, row["model"])) as draft:
+        pq.write_table(pa.Table.from_pylist([row], SCHEMA), draft)

@@ -1,0 +1,62 @@
+"""`fedbeam bench-tflite`: the latency and the error of TFLite models on LiteRT."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.results.tables import read_part
+from fedbeam.core.tflite.benchmark import benchmark, row_path, write_row
+from fedbeam.core.tflite.config import Source, name_of
+
+
+def bench_tflite(
+    config: Source | Sequence[Source],
+    output: str | os.PathLike[str],
+    threads: int = 1,
+    beam_flags: Sequence[str] = (),
+) -> pa.Table:
+    """Adds a row for each model to `<output>/tflite/`, and returns those rows.
+
+    `config` is a TfliteBenchmarkConfig, the path of one or of a .tflite file, or a list of these.
+    If some models cannot be run, the others' rows are written before the InputError is raised.
+    """
+    sources = list(config) if isinstance(config, list | tuple) else [config]
+    folder, names = files.absolute(output), [name_of(source) for source in sources]
+    if not sources:
+        raise InputError("no model to benchmark was given")
+    if len(set(names)) < len(names):
+        raise InputError(f"{max(names, key=names.count)} is given twice")
+    if len(sources) == 1 and not beam_flags:  # Beam's import would take longer than the job.
+        write_row(benchmark(sources[0], threads), folder)
+    else:
+        _run_on_beam(sources, folder, threads, beam_flags)
+    return pa.concat_tables([read_part(row_path(folder, name)) for name in names])
+
+
+def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequence[str]) -> None:
+    import apache_beam as beam
+
+    from fedbeam.pipelines.runner import Runner
+    from fedbeam.transforms.tflite import BenchmarkTflite
+
+    def build(pipeline: beam.Pipeline) -> None:
+        placed = [name_of(s) if isinstance(s, str | os.PathLike) else s for s in sources]
+        rows, failed = pipeline | "Configs" >> beam.Create(placed) | BenchmarkTflite(threads)
+        written = rows | "Write" >> beam.Map(write_row, folder)
+        (
+            failed
+            | "GatherFailures" >> beam.combiners.ToList()
+            | "Refuse" >> beam.Map(_refuse, beam.pvalue.AsList(written))
+        )
+
+    Runner(beam_flags).run("bench-tflite", build)
+
+
+def _refuse(failures: list[str], written: list[None]) -> None:
+    if failures:
+        others = f" ({len(written)} other model(s) ran, and have their rows)" if written else ""
+        raise InputError("; ".join(sorted(failures)) + others)
