@@ -34,7 +34,7 @@ def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: Runner) -
     preprocess, columns = task.model.preprocess, store.schema.names
     if not preprocess:
         columns = selection.select(task, store.schema).columns
-    sample = Sample.draw(store, np.sort(clients), columns, preprocess)
+    sample = Sample.draw(store, clients, columns, preprocess)
     schema = sample.table.schema if preprocess else store.schema
     matching = Matching(task, sample.table, schema)
     if matching.wants and not store.counts[clients].any():

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from fedbeam.core.programs.examples import Examples, aligned_empty
 from fedbeam.core.stores.arrays import cut, ranges
-from fedbeam.core.stores.population import Population
+from fedbeam.core.stores.population import RECORD, Population
+from fedbeam.core.stores.schemas import find_column
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 Arrays = dict[str, np.ndarray]
@@ -47,7 +48,12 @@ class ExampleCache:
     def __init__(
         self, population: Population, columns: Sequence[str], decode: Decode, budget_bytes: int
     ) -> None:
-        self._population, self._columns, self._decode = population, list(columns), decode
+        self._population, self._names, self._decode = population, list(columns), decode
+        # A test set may spell its columns in another case than the training data.
+        self._columns = [
+            name if name == RECORD else find_column(population.schema, name, "model")
+            for name in columns
+        ]
         self._free_bytes = budget_bytes
         self._lock = threading.Lock()
         size = len(population.counts)
@@ -100,7 +106,7 @@ class ExampleCache:
 
     def _allocate(self) -> None:
         population = self._population
-        arrays, _ = self._decode(population.read(np.zeros(0, np.int64), self._columns).table)
+        arrays = self._read(np.zeros(0, np.int64)).examples.arrays
         self._row_bytes = sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
         rows, stored = int(population.counts.sum()), int(population.sizes.sum())
         strings = sum(math.prod(a.shape[1:]) for a in arrays.values() if a.dtype.hasobject)
@@ -114,7 +120,7 @@ class ExampleCache:
 
     def _read(self, clients: np.ndarray) -> _Loaded:
         rows = self._population.read(clients, self._columns)
-        arrays, causes = self._decode(rows.table)
+        arrays, causes = self._decode(rows.table.rename_columns(self._names))
         bad = np.array(sorted(causes), np.int64)
         owners, first = np.unique(np.searchsorted(rows.offsets, bad, "right") - 1, True)
         errors = {

@@ -20,6 +20,14 @@ MAX_BYTES = 32 << 20
 _SYSTEMATIC_CLIENTS = 3
 
 
+def spread_over(population: Population, clients: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of the clients that have examples, and fewer where they are large."""
+    clients = clients[population.counts[clients] > 0]
+    clients = clients[np.argsort(population.keys[clients], kind="stable")[:count]]
+    sizes = population.sizes[clients]
+    return np.sort(clients[np.cumsum(sizes) - sizes < MAX_BYTES])
+
+
 @dataclasses.dataclass(frozen=True)
 class Sample:
     table: pa.Table
@@ -31,11 +39,8 @@ class Sample:
     def draw(
         cls, population: Population, clients: np.ndarray, columns: Sequence[str], preprocess: str
     ) -> "Sample":
-        """The first rows of a few clients, spread evenly over those that have any."""
-        clients = clients[population.counts[clients] > 0]
-        clients = clients[:: max(len(clients) // CLIENTS, 1)][:CLIENTS]
-        sizes = population.sizes[clients]
-        read = population.read(clients[np.cumsum(sizes) - sizes < MAX_BYTES], columns)
+        """The first rows of a few clients."""
+        read = population.read(spread_over(population, clients, CLIENTS), columns)
         owners = np.repeat(np.arange(len(read.offsets) - 1), np.diff(read.offsets))
         kept = np.arange(len(owners)) - read.offsets[owners] < ROWS_PER_CLIENT
         if (parsable := kept & ~np.isin(owners, list(read.unparsable))).any():

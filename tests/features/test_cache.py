@@ -16,6 +16,8 @@ from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 class Numbered:
     """Row j of client i holds 1000 i + j."""
 
+    schema = pa.schema({"N": pa.int64()})
+
     def __init__(self, counts):
         self.counts = np.array(counts, np.int64)
         self.sizes = self.counts * 8
@@ -25,7 +27,7 @@ class Numbered:
         self.asked += clients.tolist()
         counts = self.counts[clients] * ~np.isin(clients, list(self.unreadable))
         return ClientRows(
-            pa.table({"n": ranges(clients * 1000, counts)}),
+            pa.table({"N": ranges(clients * 1000, counts)}),
             offsets_of(counts),
             {i: "lost" for i, client in enumerate(clients) if client in self.unreadable},
             {i: "garbled" for i, client in enumerate(clients) if client in self.unparsable},

@@ -1,0 +1,1 @@
+"""The report: one offline page, drawn from a run's tables."""

@@ -1,0 +1,142 @@
+"""What a page is made of, and how numbers are spelled in it. Text here is never markup."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+MAX_ROWS = 50
+MAX_CHARACTERS = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    detail: str = ""
+    tone: str = ""
+    """good, bad, or neither."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    tiles: Sequence[Tile]
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    text: str
+    tone: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    text: str
+    kind: str = ""
+    """number, good, bad, or plain text."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    caption: str = ""
+
+    @classmethod
+    def of(cls, title: str, table: pa.Table, caption: str = "") -> "Table":
+        """The first rows of an Arrow table."""
+        if table.num_rows > MAX_ROWS:
+            caption = f"The first {MAX_ROWS} of {table.num_rows:,} rows. {caption}"
+        columns = [column.to_pylist() for column in table.slice(0, MAX_ROWS).columns]
+        return cls(title, table.column_names, list(zip(*columns, strict=True)), caption)
+
+    @property
+    def cells(self) -> list[list[Cell]]:
+        return [[_cell(value) for value in row] for row in self.rows]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns are set flush right."""
+        columns = zip(*self.cells, strict=True)
+        return [all(cell.kind == "number" for cell in column) for column in columns]
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """An entry of a chart's legend."""
+
+    label: str
+    color: str
+    style: str = "solid"
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+    """Markup, which holds none of the user's text."""
+    legend: Sequence[Key] = ()
+    caption: str = ""
+
+
+Block = Tiles | Note | Table | Chart
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    folded: bool = False
+
+
+def _cell(value: Any) -> Cell:
+    if isinstance(value, Cell):
+        return value
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return Cell(number(value), "number")
+    text = str(value)
+    return Cell(text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…")
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None or math.isnan(value):
+        return "\N{EN DASH}"
+    if math.isinf(value):
+        return "∞" if value > 0 else "-∞"
+    if isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e15:
+        return f"{value:,.0f}" if isinstance(value, float) else f"{value:,}"
+    return f"{value:.{digits}g}"
+
+
+def percent(share: float) -> str:
+    """Never rounds something to nothing, or nearly all to all."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    return next(((name, size) for name, size in units if seconds >= 2 * size), ("seconds", 1))
+
+
+def duration(seconds: float) -> str:
+    name, size = time_unit(seconds)
+    return f"{number(seconds / size, 3)} {name}"
+
+
+def byte_unit(size: float) -> tuple[str, float]:
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    return next(((name, unit) for name, unit in units if size >= unit), ("bytes", 1))
+
+
+def data_size(size: float) -> str:
+    name, unit = byte_unit(size)
+    return f"{number(size / unit, 3)} {name}"

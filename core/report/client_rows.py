@@ -1,0 +1,116 @@
+"""Summaries of `clients/` and `evaluation/`, which are streamed and never held whole."""
+
+import tempfile
+from collections.abc import Iterator
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fedbeam.core import files
+from fedbeam.core.report.views import View
+from fedbeam.core.results import tables
+
+BUCKETS = 60
+_KEYS = {"round": pa.int64(), "client_id": pa.string()}
+
+
+def failures(view: View, table: str) -> pa.Table:
+    """By status and message, commonest first. Messages that differ only in values count as one."""
+    columns = {"contribution_result": pa.string(), "error_status": pa.string()}
+    return _query(
+        view,
+        table,
+        _KEYS | columns | {"error_message": pa.string()},
+        r"""
+        WITH messages AS (
+            SELECT error_status, coalesce(error_message, '') AS message, count(*) AS turns,
+                min(client_id) AS client
+            FROM rows WHERE contribution_result = 'FAIL' GROUP BY ALL
+        )
+        SELECT error_status, arg_min(message, (client, message)) AS message,
+            sum(turns)::BIGINT AS turns, min(client) AS client
+        FROM messages
+        GROUP BY error_status, regexp_replace(message, 'holds .*, |\b\d[\d.,]*', '', 'g')
+        ORDER BY turns DESC, error_status, message
+        """,
+    )
+
+
+def latest_scores(view: View, table: str, metric: str, since: int) -> pa.Table:
+    """Each client's latest finite value from round `since` on, in rising order."""
+    return _query(
+        view,
+        table,
+        _KEYS | {"example_count": pa.int64(), metric: pa.float64()},
+        """
+        SELECT client_id, arg_max(value, round) AS value,
+            arg_max(examples, round) AS examples, max(round) AS round
+        FROM rows AS r(round, client_id, examples, value)
+        WHERE isfinite(value) GROUP BY client_id ORDER BY value, client_id
+        """,
+        since,
+    )
+
+
+def deciles(view: View, table: str, metric: str) -> pa.Table:
+    """The 10th, 50th and 90th percentile over clients, in up to BUCKETS runs of rounds."""
+    return _query(
+        view,
+        table,
+        {"round": pa.int64(), metric: pa.float64()},
+        f"""
+        SELECT round, q[1] AS low, q[2] AS median, q[3] AS high FROM (
+            SELECT (min(round) + max(round)) / 2 AS round,
+                quantile_cont(value, [0.1, 0.5, 0.9]) AS q
+            FROM rows AS r(round, value) WHERE isfinite(value)
+            GROUP BY (round - 1) // {-(-view.last_round // BUCKETS)}
+        ) ORDER BY round
+        """,
+    )
+
+
+def sizes(view: View) -> pa.Table:
+    """The most examples that each client has reported in a round."""
+    columns = _KEYS | {"example_count": pa.int64()}
+    return _query(
+        view, "clients", columns, "SELECT max(example_count) FROM rows GROUP BY client_id"
+    )
+
+
+def _query(
+    view: View, table: str, columns: dict[str, pa.DataType], sql: str, since: int = 1
+) -> pa.Table:
+    """Runs SQL on `rows`: those columns, from round `since` to the last that the view has."""
+    schema, last = pa.schema(columns), view.last_round
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for path in tables.parts(files.join(view.run.folder, table)):
+            with files.open_read(path) as source:
+                file = pq.ParquetFile(source)
+                present = [name for name in columns if name in file.schema_arrow.names]
+                for batch in file.iter_batches(1 << 18, _groups(file, since), present):
+                    rows = tables.widen(pa.table(batch), schema).cast(schema)
+                    span = pc.min_max(rows["round"]).as_py()
+                    if span["min"] < since or span["max"] > last:
+                        rows = rows.filter(
+                            (pc.field("round") >= since) & (pc.field("round") <= last)
+                        )
+                    yield from rows.to_batches()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        config = {"memory_limit": "1GB", "temp_directory": scratch}
+        with duckdb.connect(config=config) as database:  # type: ignore[arg-type]
+            database.execute("SET enable_progress_bar = false")
+            database.register("rows", pa.RecordBatchReader.from_batches(schema, batches()))
+            return database.sql(sql).to_arrow_table()
+
+
+def _groups(file: pq.ParquetFile, since: int) -> list[int]:
+    """The row groups that reach round `since`."""
+    column = file.schema_arrow.get_field_index("round")
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    return [
+        i for i, g in enumerate(groups) if g.num_rows and g.column(column).statistics.max >= since
+    ]

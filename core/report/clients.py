@@ -1,0 +1,130 @@
+"""How the model serves each client, and how the clients' turns ended."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.report import blocks, charts, client_rows
+from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table
+from fedbeam.core.report.charts import Line
+from fedbeam.core.report.views import EVAL, View, all_metrics, titled
+from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS
+from fedbeam.core.rounds.stopping import lower_is_better
+
+WORST = 8
+CAUSES = 12
+
+
+def lead_metric(metrics: Sequence[str]) -> str | None:
+    """The metric that people judge by: the first that is better when higher, else the first."""
+    return min(metrics, key=lower_is_better, default=None)
+
+
+def spread(views: Sequence[View]) -> Section:
+    """Of held-out clients where there are any, and else of those that trained lately."""
+    sources = [
+        (view, "evaluation" if view.columns_of("evaluation") else "clients") for view in views
+    ]
+    known = {column for view, table in sources for column in view.columns_of(table)}
+    metric = lead_metric([name for name in all_metrics(views) if name in known])
+    if metric is None:
+        return Section("Across clients", [])
+    curves, bands, summary, worst, notes = [], [], [], [], []
+    for view, table in sources:
+        held_out = table == "evaluation"
+        last = view.last(EVAL + metric if held_out else metric)[1]
+        since = last if held_out else last - last // 10
+        scores = client_rows.latest_scores(view, table, metric, since)
+        if not (last and scores.num_rows):
+            continue
+        values, name = scores["value"].to_numpy(), view.name if len(views) > 1 else ""
+        ranks = np.linspace(0, 100, 101)
+        curves.append(Line(name, ranks, np.percentile(values, ranks), view.color))
+        summary.append(
+            [view.name, len(values), *np.percentile(values, [0, 10, 50, 90, 100]).tolist()]
+        )
+        band = client_rows.deciles(view, table, metric)
+        round, low, median, high = (column.to_numpy() for column in band.columns)
+        bands.append(Line(name, round, median, view.color, low=low, high=high))
+        worst.append(_worst(titled("Worst served", view, views), metric, scores))
+        rounds = f"round {last:,}" if since == last else f"rounds {since:,} to {last:,}"
+        notes.append(
+            f"Held-out clients, scored with the model of {rounds}."
+            if held_out
+            else f"Each client's latest turn in {rounds}, scored while it trained. For an "
+            "unbiased view, set evaluation.held_out_clients."
+        )
+    if not curves:
+        return Section("Across clients", [])
+    first = len(views) == 1
+    header = ["run", "clients", "least", "10%", "median", "90%", "most"][first:]
+    caption = "The median client, and the range of the middle 80%."
+    return Section(
+        "Across clients",
+        [
+            *map(Note, dict.fromkeys(notes)),
+            charts.lines(f"{metric}, from least to most", curves, "percentile of clients"),
+            charts.lines(f"{metric} of clients, by round", bands, "round", caption),
+            Table(f"{metric} across clients", header, [row[first:] for row in summary]),
+            *worst,
+        ],
+    )
+
+
+def _worst(title: str, metric: str, scores: pa.Table) -> Table:
+    rows = np.arange(min(WORST, scores.num_rows))
+    rows = scores.num_rows - 1 - rows if lower_is_better(metric) else rows
+    return Table.of(
+        title, scores.take(rows).rename_columns(["client", metric, "examples", "round"])
+    )
+
+
+def outcomes(views: Sequence[View]) -> Section:
+    found: list[Block] = []
+    causes: list[Block] = []
+    for view in views:
+        selected = int(view.total("selected"))
+        if view.total("failed"):
+            if view.rounds.num_rows > 1:
+                found.append(_by_round(titled("Clients in each round", view, views), view))
+            causes.append(_causes(titled("Failures by cause", view, views), view, "clients"))
+        elif selected:
+            text = f"All {selected:,} clients that were selected succeeded."
+            causes.append(Note(f"{view.name}: {text}" if len(views) > 1 else text))
+        if view.total("eval_failed") and view.columns_of("evaluation"):
+            causes.append(
+                _causes(titled("Failures in evaluation", view, views), view, "evaluation")
+            )
+    return Section("Outcomes", found + causes)
+
+
+def _by_round(title: str, view: View) -> Block:
+    rounds = view.values("round")
+    layers = [Line("succeeded", rounds, view.values("succeeded"), "#b9d7ea")] + [
+        Line(column.replace("_", " "), rounds, view.values(column), charts.color(index + 1))
+        for index, column in enumerate(FAILURE_COLUMNS.values())
+        if view.total(column)
+    ]
+    return charts.stacked(title, layers, "round")
+
+
+def _causes(title: str, view: View, table: str) -> Table:
+    causes = client_rows.failures(view, table)
+    total = causes["turns"].to_numpy().sum()
+    rows = [
+        [
+            cause["message"],
+            cause["turns"],
+            Cell(blocks.percent(cause["turns"] / total), "number"),
+            cause["error_status"]
+            .replace("ERROR_STATUS_UNSPECIFIED", "interrupted")
+            .lower()
+            .replace("_", " "),
+            cause["client"],
+        ]
+        for cause in causes.slice(0, CAUSES).to_pylist()
+    ]
+    rest = causes["turns"].to_numpy()[CAUSES:]
+    caption = f"{rest.sum():,} more failures have {len(rest):,} other causes." if len(rest) else ""
+    return Table(title, ["cause", "failures", "share", "status", "such as client"], rows, caption)

@@ -1,0 +1,18 @@
+"""The top of the report, as a fragment that a notebook shows for a result."""
+
+import os
+
+from fedbeam.core import files
+from fedbeam.core.report import answer, curves, page, products, sweep
+from fedbeam.core.report.views import open_views
+
+
+def html(folder: str | os.PathLike[str]) -> str:
+    """A run's or a sweep's result and main curves. It reads no per-client rows."""
+    folder = files.absolute(folder)
+    name = os.path.basename(folder)
+    if sweep.is_sweep(folder):
+        return page.render(name, "", sweep.sweep_sections(folder)[:1], whole=False)
+    views = open_views([folder])
+    sections = [answer.answer(views), products.analytics(views), curves.by_round(views, limit=3)]
+    return page.render(name, page.describe(views[0]), sections, whole=False)

@@ -1,0 +1,140 @@
+"""What only some folders hold: an analytics result and its error, and TFLite measurements."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.report import blocks, charts
+from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table
+from fedbeam.core.report.charts import Line
+from fedbeam.core.report.views import View, titled
+from fedbeam.core.results import tables
+
+_PERCENTILES = (50, 90, 95, 99)
+_ERRORS = {
+    "relative_error": "in all",
+    "bounding_error": "from bounding",
+    "dropped_error": "from dropped groups",
+    "noise_error": "from noise",
+}
+
+
+def analytics(views: Sequence[View]) -> Section:
+    found: list[Block] = []
+    for view in views:
+        if (result := view.run.result).num_columns:
+            found.append(Table.of(titled("result/", view, views), result))
+    return Section("Analytics", found)
+
+
+def analytics_error(views: Sequence[View]) -> Section:
+    found: list[Block] = []
+    for view in views:
+        errors = view.run.table("errors")
+        if not errors.num_rows:
+            continue
+        size = np.maximum(errors["magnitude"].to_numpy(), np.finfo(float).tiny)
+        for name in list(_ERRORS)[1:]:
+            share = pa.array(errors[name].to_numpy() / size)
+            errors = errors.set_column(errors.schema.get_field_index(name), name, share)
+        kept = [*_ERRORS, "groups", "groups_released"]
+        means = errors.group_by(["column", "epsilon"], use_threads=False).aggregate(
+            [(name, "mean") for name in kept]
+        )
+        means = means.sort_by([("column", "ascending"), ("epsilon", "ascending")]).to_pylist()
+        if len({row["epsilon"] for row in means}) > 1:
+            found.append(_error_chart(titled("Relative error by epsilon", view, views), means))
+        rows = [
+            [
+                row["column"],
+                row["epsilon"],
+                *(_share(row[f"{name}_mean"]) for name in _ERRORS),
+                Cell(f"{row['groups_released_mean']:,.0f} of {row['groups_mean']:,.0f}", "number"),
+            ]
+            for row in means
+        ]
+        header = ["column", "epsilon", *_ERRORS.values(), "groups released"]
+        caption = "Absolute errors over the exact total, as a mean over the draws of noise."
+        found.append(Table(titled("Relative error", view, views), header, rows, caption))
+    warning = Note("These errors are computed from the exact sums, and are not private.")
+    return Section("Analytics error", [warning, *found] if found else [])
+
+
+def _share(value: float | None) -> Cell | None:
+    return None if value is None or value > 1e12 else Cell(blocks.percent(value), "number")
+
+
+def _error_chart(title: str, means: list[dict]) -> Block:
+    series = []
+    for index, column in enumerate(dict.fromkeys(row["column"] for row in means)):
+        points = [(r["epsilon"], r["relative_error_mean"]) for r in means if r["column"] == column]
+        x, y = np.array(points, float).T
+        series.append(Line(column, x, y, charts.color(index)))
+    wide = charts.spans_decades(series[0].x, 15)
+    return charts.lines(title, series, "epsilon", log_x=wide, shares=True)
+
+
+def device(folders: Sequence[str]) -> Section:
+    """The `tflite/` and `export/` tables in the folders, at any depth."""
+    latencies, exports = [], []
+    for folder in folders:
+        start = os.path.dirname(folder) if len(folders) > 1 else folder
+        for table in dict.fromkeys(map(os.path.dirname, tables.parts(folder))):
+            parent, kind = os.path.split(table)
+            place = parent.removeprefix(start).strip("/")
+            if kind == "tflite":
+                rows = tables.read_table(table).to_pylist()
+                latencies += [row | {"name": _model_name(row, place, len(rows))} for row in rows]
+            elif kind == "export":
+                exports += [row | {"name": place} for row in tables.read_table(table).to_pylist()]
+    found = _latency(latencies[: blocks.MAX_ROWS]) if latencies else []
+    return Section("On the device", found + ([_export(exports)] if exports else []))
+
+
+def _model_name(row: dict, place: str, models: int) -> str:
+    return place if place and models == 1 else files.join(*row["model"].split("/")[-2:])
+
+
+def _size(row: dict) -> Cell:
+    return Cell(blocks.data_size(row["model_bytes"]), "number")
+
+
+def _latency(models: list[dict]) -> list[Block]:
+    times = [[row[f"latency_p{p}_ms"] for p in _PERCENTILES] for row in models]
+    series = [
+        Line(row["name"], np.array(_PERCENTILES, float), np.array(own), charts.color(index))
+        for index, (row, own) in enumerate(zip(models, times, strict=True))
+    ]
+    rows = [
+        [row["name"], *own, row["load_ms"], _size(row), row["max_error"]]
+        for row, own in zip(models, times, strict=True)
+    ]
+    header = ["model", *(f"p{p} ms" for p in _PERCENTILES), "load ms", "size", "largest error"]
+    caption = "Measured on the machine that ran the benchmark, which is not a phone."
+    return [
+        charts.lines("TFLite latency, in ms", series[:10], "percentile of runs", from_zero=True),
+        Table("TFLite benchmark", header, rows, caption),
+    ]
+
+
+def _export(exports: list[dict]) -> Table:
+    def lost(row: dict) -> Cell | None:
+        share = row["accuracy_lost"]
+        return None if share is None else Cell(f"{100 * share:.2f} points", "number")
+
+    rows = [
+        [
+            row["name"] or "export",
+            row["precision"],
+            _size(row),
+            lost(row),
+            row["max_error"],
+            f"{row['examples']:,} {row['data']} examples, round {row['round']:,}",
+        ]
+        for row in exports
+    ]
+    header = ["folder", "precision", "size", "accuracy lost", "largest error", "measured on"]
+    return Table("Against the Keras model", header, rows)

@@ -1,0 +1,159 @@
+"""A sweep's folder: the comparison of its settings, and the curves of its trials."""
+
+import glob
+import os
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.report import blocks, charts, curves
+from fedbeam.core.report.blocks import Block, Cell, Chart, Note, Section, Table, Tile, Tiles, number
+from fedbeam.core.report.charts import Line
+from fedbeam.core.report.clients import lead_metric
+from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys
+from fedbeam.core.results import record, tables
+from fedbeam.core.results.run import Run
+from fedbeam.core.rounds.stopping import lower_is_better
+
+MARKER = "sweep.json"
+MAX_DRAWN_TRIALS = 5
+"""Of each setting."""
+
+
+def is_sweep(folder: str) -> bool:
+    return files.stat(files.join(folder, MARKER)) is not None
+
+
+def trials(folder: str) -> list[str]:
+    found = files.match(files.join(glob.escape(folder), "trials", "*", record.NAME))
+    return [os.path.dirname(info.path) for info in found]
+
+
+def sweep_sections(folder: str) -> list[Section]:
+    views = [View(Run(trial), "") for trial in trials(folder)]
+    metrics = all_metrics(views)
+    comparison = tables.read_table(files.join(folder, "comparison"))
+    candidates = [EVAL + name for name in metrics] + metrics
+    scores = [name for name in candidates if f"{name}_mean" in comparison.column_names]
+    evaluated = [name for name in scores if name.startswith(EVAL)]
+    lead = lead_metric(evaluated or scores)
+    found: list[Block] = [Note("The sweep has no comparison yet.", "warn")]
+    if comparison.num_rows:
+        found = _comparison(comparison, lead, (evaluated or scores)[:5])
+    drawn, hidden = _by_setting(views, lead)
+    by_round = curves.by_round(drawn)
+    note = "A line for each trial, coloured by its setting."
+    note += f" {blocks.count(hidden, 'further setting')} not drawn." if hidden else ""
+    return [
+        Section("Sweep", found),
+        Section(by_round.title, [Note(note), *by_round.blocks] if by_round.blocks else []),
+        curves.by_time(drawn),
+    ]
+
+
+def _rank(value: float | None, lead: str) -> float:
+    """Sorts the best first, and those with no value last."""
+    if value is None or not np.isfinite(value):
+        return np.inf
+    return value if lower_is_better(lead) else -value
+
+
+def _by_setting(views: list[View], lead: str | None) -> tuple[list[View], int]:
+    """Some trials of the best settings, named and coloured by setting, and how many are left."""
+    keys = [key for key in differing_keys(views) if key != "seed"]
+    groups: dict[str, list[View]] = {}
+    for view in views:
+        name = ", ".join(f"{_short(key, keys)}={view.settings.get(key, 'unset')}" for key in keys)
+        groups.setdefault(name or "all trials", []).append(view)
+
+    def rank(name: str) -> float:
+        return (
+            float(np.mean([_rank(view.last(lead)[0], lead) for view in groups[name]]))
+            if lead
+            else 0
+        )
+
+    drawn = [
+        View(view.run, name, charts.color(index))
+        for index, name in enumerate(sorted(groups, key=rank)[: len(charts.COLORS)])
+        for view in groups[name][:MAX_DRAWN_TRIALS]
+    ]
+    return drawn, max(len(groups) - len(charts.COLORS), 0)
+
+
+def _short(key: str, keys: list[str]) -> str:
+    """The shortest ending of a key that no other key has."""
+    parts = key.split(".")
+    endings = (".".join(parts[-size:]) for size in range(1, len(parts)))
+    return next((e for e in endings if sum(f".{k}".endswith(f".{e}") for k in keys) == 1), key)
+
+
+def _comparison(table: pa.Table, lead: str | None, scores: list[str]) -> list[Block]:
+    names = table.column_names
+    measured = {f"{n[:-5]}{end}" for n in names if n.endswith("_mean") for end in ("_mean", "_std")}
+    keys = [name for name in names if name not in {"setting", "trials", "failed", *measured}]
+    rows = table.to_pylist()
+    total, failed = (sum(row[name] for row in rows) for name in ("trials", "failed"))
+    tiles = [Tile("trials", f"{total:,}", f"of {blocks.count(len(rows), 'setting')}")]
+    tiles += [Tile("trials failed", f"{failed:,}", tone="bad")] * bool(failed)
+    shown = scores + ["epsilon"] * ("epsilon_mean" in names)
+    drawn: list[Block] = []
+    if lead:
+        rows.sort(key=lambda row: _rank(row[f"{lead}_mean"], lead))
+        tiles.insert(0, Tile(f"best {lead}", _spread(rows[0], lead).text, _setting(rows[0], keys)))
+        if (epsilon := rows[0].get("epsilon_mean")) is not None:
+            tiles.insert(1, Tile("its epsilon", number(epsilon, 3)))
+        drawn += _charts(rows, keys, lead)
+    cells = [
+        [
+            *(row[key] for key in keys),
+            *(_spread(row, n) for n in shown),
+            row["trials"],
+            row["failed"],
+        ]
+        for row in rows[: 4 * blocks.MAX_ROWS]
+    ]
+    header = [*(_short(key, keys) for key in keys), *shown, "trials", "failed"]
+    caption = f"Mean ± standard deviation over trials. {len(cells):,} of {len(rows):,} settings."
+    return [Tiles(tiles), Table("Settings, best first", header, cells, caption), *drawn]
+
+
+def _setting(row: dict, keys: list[str], among: list[str] | None = None) -> str:
+    return ", ".join(f"{_short(key, among or keys)}={row[key]}" for key in keys)
+
+
+def _spread(row: dict, metric: str) -> Cell:
+    mean, deviation = row[f"{metric}_mean"], row.get(f"{metric}_std")
+    spread = f" ± {number(deviation, 2)}" if deviation and deviation > 1e-12 * abs(mean) else ""
+    return Cell(number(mean) + spread, "number")
+
+
+def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
+    """The lead metric against each numeric key, and against epsilon where that varies."""
+
+    def varies(column: str) -> bool:
+        given = {row.get(column) for row in rows if isinstance(row.get(column), int | float)}
+        return len({value for value in given if np.isfinite(value)}) > 1
+
+    def chart(column: str, title: str, axis: str, others: list[str]) -> Chart:
+        groups: dict[str, list[list[float]]] = {}
+        for row in rows:
+            if isinstance(row[column], int | float):
+                point = [row[column], row[f"{lead}_mean"], row.get(f"{lead}_std") or 0]
+                groups.setdefault(_setting(row, others, keys), []).append(point)
+        series = []
+        for index, (name, points) in enumerate(list(groups.items())[: len(charts.COLORS)]):
+            x, y, spread = np.array(sorted(points, key=lambda point: point[0]), float).T
+            series.append(Line(name, x, y, charts.color(index), low=y - spread, high=y + spread))
+        wide = charts.spans_decades(np.concatenate([line.x for line in series]), 30)
+        return charts.lines(f"{lead} by {title}", series, axis, log_x=wide)
+
+    found = [
+        chart(key, _short(key, keys), "its value", [other for other in keys if other != key])
+        for key in filter(varies, keys)
+    ][:5]
+    if varies("epsilon_mean"):
+        others = [key for key in keys if not key.startswith("privacy.")]
+        found.append(chart("epsilon_mean", "epsilon", "epsilon", others))
+    return found
