@@ -15,6 +15,7 @@ _MODULES = {
     "run_client": "single_client",
     "sweep": "sweeping",
     "report": "reporting",
+    "to_tensorboard": "reporting",
     "export": "exporting",
     "bench_tflite": "tflite_benchmark",
 }

@@ -45,12 +45,17 @@ def check_stores(task: Task, store: Store, test_store: Store | None) -> None:
 def _check_columns(task: Task, schema: pa.Schema) -> None:
     match kind_of(task):
         case "training":
-            from fedbeam.pipelines.fitting import check_columns as check
+            from fedbeam.pipelines.fitting import check_columns
+
+            check_columns(task, schema)
         case "plans":
-            from fedbeam.core.plans.checks import check_features as check
+            from fedbeam.core.plans.checks import check_features
+
+            check_features(task, schema)
         case _:
             from fedbeam.core.analytics.computation import check
-    check(task, schema)
+
+            check(task, schema)
 
 
 def selectors(task: Task) -> Sequence[bytes]:
@@ -71,15 +76,13 @@ def check_test_set(encoder: str, store: Store, runner: Runner) -> None:
 
 
 def _check_piece(piece: int, encoder_json: str, store: Store) -> None:
+    from fedbeam.core.features.cache import ExampleCache
     from fedbeam.core.features.encoder import Encoder
 
     encoder = Encoder.from_json(encoder_json)
-    rows = store.read(np.array([piece]), encoder.columns)
-    causes = rows.unreadable or rows.unparsable or encoder.encode(rows.table)[1]
-    if causes:
-        raise InputError(
-            f"evaluation.files has an example that cannot be used: {causes[min(causes)]}"
-        )
+    examples = ExampleCache(store, encoder.columns, encoder.encode, 0).get(np.array([piece]))
+    for _, cause in examples.failures.values():
+        raise InputError(f"evaluation.files has an example that cannot be used: {cause}")
 
 
 def check_metric_names(simulation: Simulation) -> None:

@@ -72,6 +72,11 @@ def _sweep(args: Namespace) -> None:
         raise ThresholdError("no setting meets the thresholds with every seed")
 
 
+def _report(args: Namespace) -> None:
+    """Write report.html for runs, which overlay, or for a sweep."""
+    print(pipelines.report(args.runs, args.output, args.tensorboard))
+
+
 def _export(args: Namespace) -> None:
     """Convert a run's model to TFLite, and measure what that loses."""
     pipelines.export(args.run, args.output, args.round, args.precision, args.examples)
@@ -115,6 +120,15 @@ COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
     "run": (_run, _TASK, True),
     "shard": (_shard, _TASK, True),
     "sweep": (_sweep, _TASK, True),
+    "report": (
+        _report,
+        {
+            "runs": {"nargs": "+", "metavar": "RUN"},
+            "--output": {"help": "a folder or an .html file; default: the first run's folder"},
+            "--tensorboard": {"metavar": "DIR", "help": "also write the metrics for TensorBoard"},
+        },
+        False,
+    ),
     "export": (
         _export,
         {

@@ -18,6 +18,8 @@ from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.rounds.simulation import evaluates_after
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
+_Grouped = tuple[int, Iterable[Any]]
+
 _STEP = -1
 """Sorts the waiting step before the groups of blocks."""
 
@@ -89,15 +91,15 @@ class _Exchange(beam.PTransform):
             step
             | "Cut" >> beam.FlatMap(_blocks)
             | "Scatter" >> beam.GroupByKey()
-            | "Run" >> beam.MapTuple(_run_block, job, evaluates, download)
+            | "Run" >> beam.Map(_run_block, job, evaluates, download)
             | "Gather" >> beam.GroupByKey()
-            | "Merge" >> beam.MapTuple(_merge_group, job, evaluates)
+            | "Merge" >> beam.Map(_merge_group, job, evaluates)
         )
         return (
             (step | "Wait" >> beam.Map(_waiting), groups)
             | beam.Flatten()
             | "Join" >> beam.GroupByKey()
-            | "Conclude" >> beam.MapTuple(_advance, job, evaluates)
+            | "Conclude" >> beam.Map(_advance, job, evaluates)
         )
 
 
@@ -117,14 +119,12 @@ def _waiting(step: driver.Step) -> tuple[int, Any]:
     return 0, (_STEP, step)
 
 
-def _run_block(
-    index: int, copies: Iterable[Any], job: Job, evaluates: bool, download: Tensors
-) -> tuple[int, Any]:
-    group, block = next(iter(copies))
+def _run_block(copies: _Grouped, job: Job, evaluates: bool, download: Tensors) -> tuple[int, Any]:
+    group, block = next(iter(copies[1]))
     result = job.simulation().phase(evaluates).run(download, block)
     if not evaluates:
         count_outcomes(result.outcomes)
-    return group, (index, result)
+    return group, (block.index, result)
 
 
 def _in_order(numbered: Iterable[tuple[int, Any]]) -> list[Any]:
@@ -132,12 +132,13 @@ def _in_order(numbered: Iterable[tuple[int, Any]]) -> list[Any]:
     return [value for _, value in sorted(dict(numbered).items())]
 
 
-def _merge_group(group: int, results: Iterable[Any], job: Job, evaluates: bool) -> tuple[int, Any]:
+def _merge_group(grouped: _Grouped, job: Job, evaluates: bool) -> tuple[int, Any]:
+    group, results = grouped
     return 0, (group, merging.merge_in_order(job.simulation().phase(evaluates), _in_order(results)))
 
 
-def _advance(_: int, numbered: Iterable[Any], job: Job, evaluates: bool) -> driver.Step:
-    step, *groups = _in_order(numbered)
+def _advance(grouped: _Grouped, job: Job, evaluates: bool) -> driver.Step:
+    step, *groups = _in_order(grouped[1])
     result = merging.merge_in_order(job.simulation().phase(evaluates), groups)
     return driver.advance(job, step, result)
 

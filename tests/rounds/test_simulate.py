@@ -122,7 +122,7 @@ def test_a_bad_row_in_the_test_set_is_refused_before_training(tmp_path):
     table = pq.read_table(tiny.write_task(tmp_path, CLIENTS)["data"]["files"]).slice(0, 2)
     pq.write_table(table.set_column(2, "y", [[1.0, None]]), tmp_path / "test.parquet")
     task = tiny.write_task(tmp_path, CLIENTS, evaluation={"files": str(tmp_path / "test.parquet")})
-    with pytest.raises(InputError, match="evaluation.files has an example"):
+    with pytest.raises(InputError, match="has an example that cannot"):
         simulate(task, tmp_path / "out")
 
 
