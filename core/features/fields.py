@@ -103,7 +103,10 @@ class Field:
 
     def _numbers(self, flat: Ragged, dtype: np.dtype, causes: Causes) -> np.ndarray:
         absent = np.nan if self.fill_numbers and not self.padded else 0
-        array = self._dense(values.numbers(flat.values), flat.lengths, absent)
+        if dtype.kind in "iu" and pa.types.is_integer(flat.values.type):
+            array = self._integers(flat, causes)
+        else:
+            array = self._dense(values.numbers(flat.values), flat.lengths, absent)
 
         def refuse(bad: np.ndarray, why: str) -> None:
             rows, steps = np.nonzero(bad)
@@ -130,13 +133,25 @@ class Field:
             refuse(array != np.floor(array), "and the model takes whole numbers")
         if self.bounds:
             low, high = self.bounds
-            outside = ((array < low) | (array > high)) & (array != self.ignored)
+            outside = (array < low) | (array > high)
+            if self.ignored is not None:
+                outside &= array != self.ignored
             refuse(outside, f"{OUT_OF_RANGE} of {low} to {high}")
         with np.errstate(invalid="ignore", over="ignore"):
             result = array.astype(dtype, copy=False)
         if dtype.kind == "f" and array.itemsize > dtype.itemsize:
             refuse(np.isinf(result), f"which is too large for {dtype}")
         return result
+
+    def _integers(self, flat: Ragged, causes: Causes) -> np.ndarray:
+        """Kept clear of NaN, as a float would round a 64-bit id."""
+        fill = round(self.fill_numbers[0]) if self.fill_numbers else 0
+        if flat.values.null_count and not self.fill_numbers:
+            self._blame_missing(causes, flat.rows()[values.nulls(flat.values)])
+        wide = flat.values.cast(pa.int64(), safe=False) if self.fill_numbers else flat.values
+        return self._dense(
+            wide.fill_null(fill).to_numpy(), flat.lengths, 0 if self.padded else fill
+        )
 
     def _text(self, flat: Ragged, causes: Causes) -> np.ndarray:
         text = flat.values if values.is_text(flat.values.type) else flat.values.cast(pa.string())

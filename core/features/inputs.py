@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 def settle(slot: Slot, drafts: Sequence[Draft]) -> None:
     """Lets the shape of an input or output decide the lengths that the task leaves open."""
     if slot.shape is None:
+        if len(drafts) == 1 and drafts[0].padded and drafts[0].method == "number":
+            drafts[0].step_size = _size((drafts[0].shape or ())[1:])
         return
     if len(drafts) == 1 and slot.shape and None not in slot.shape[1:]:
         draft = drafts[0]
@@ -40,7 +42,9 @@ def settle(slot: Slot, drafts: Sequence[Draft]) -> None:
             continue
         if draft.padded:
             draft.steps = draft.steps or room
-        elif draft.width != room and (values.flatten(draft.sample).lengths == room).any():
+        elif draft.width != room and (
+            draft.shape is None or room in values.flatten(draft.sample).lengths
+        ):
             draft.shape = (room,)
 
 

@@ -37,8 +37,14 @@ class Matching:
             _check_tokens(self._features[self._next_token])
         for draft in self._labels.values():
             draft.method = "index" if draft.is_plain_text else draft.method
+        everything = self._labels | self._features
+        self.needs_sample = any(d.shape is None or d.is_plain_text for d in everything.values())
 
         self._model = load_model(task.model)
+        if names := signature.declared_outputs(self._model):
+            label_forms(task.model, self._model, names)
+            if self._labels:
+                selection.assign(chosen.labels, names, labels.KEY)
         slots, self._structure = signature.input_slots(self._model) or _open_slots(chosen.features)
         groups = selection.assign(chosen.features, [slot.name for slot in slots], "model.features")
         self._inputs = [
@@ -51,10 +57,10 @@ class Matching:
             inputs.settle(slot, drafts)
             if all(draft.width for draft in drafts):
                 inputs.shape_for(slot, drafts, [draft.width or 0 for draft in drafts])
-        everything = self._labels | self._features
         share_out_scales([everything[column] for column in chosen.rules])
+        for column, draft in self._labels.items():  # A label may be a feature too.
+            draft.first_value = everything[column].first_value
         self.wants: dict[str, Want] = {c: w for c, d in everything.items() if (w := d.want())}
-        self.needs_sample = any(d.shape is None or d.is_plain_text for d in everything.values())
         if task.HasField("privacy"):
             for column in self.wants:
                 _refuse_to_fit(everything[column])

@@ -37,7 +37,8 @@ def isolating(
     work: Callable[[pa.Table], T], table: pa.Table
 ) -> tuple[list[tuple[range, T]], dict[int, str]]:
     """Runs `work`, halving the table where it raises. Gives the spans done, and the rows not."""
-    done, causes = [], {}
+    done = []
+    causes: dict[int, str] = {}
     pending = [range(table.num_rows)]
     while pending:
         span = pending.pop()

@@ -36,7 +36,7 @@ def _slots(tree: Any, leaves: Sequence[Slot], prefix: str) -> tuple[list[Slot], 
 def input_slots(model: keras.Model) -> tuple[list[Slot], Structure] | None:
     """The inputs in their flat order, and their nesting. None for an unbuilt model."""
     if getattr(model, "inputs", None):
-        tree = (getattr(model, "_functional", None) or model).input
+        tree = _graph(model).input
         leaves = [Slot(x.name, x.shape[1:], x.dtype) for x in keras.tree.flatten(tree)]
         if len(leaves) == 1 and not isinstance(tree, dict):
             return leaves, "x/" + leaves[0].name
@@ -51,7 +51,22 @@ def input_slots(model: keras.Model) -> tuple[list[Slot], Structure] | None:
 
 def output_slots(model: keras.Model, encoder: Encoder) -> tuple[list[Slot], Structure]:
     """The outputs for the encoder's inputs, in their flat order, and their nesting."""
-    tree = symbolic_outputs(model, encoder)
+    return _name_outputs(model, symbolic_outputs(model, encoder))
+
+
+def declared_outputs(model: keras.Model) -> list[str]:
+    """The outputs' names, if the model tells them without being called."""
+    if not getattr(model, "inputs", None):
+        return []
+    return [slot.name for slot in _name_outputs(model, _graph(model).output)[0]]
+
+
+def _graph(model: keras.Model) -> keras.Model:
+    """A Sequential model keeps its graph in a Functional one."""
+    return getattr(model, "_functional", None) or model
+
+
+def _name_outputs(model: keras.Model, tree: Any) -> tuple[list[Slot], Structure]:
     flat = keras.tree.flatten(tree)
     names = getattr(model, "output_names", None) or []
     if len(set(names)) != len(flat):
@@ -69,6 +84,9 @@ def embedding_rows(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray
     sizes = [sum(field.width for field in feed.fields) for feed in encoder.inputs]
     # Exact in float32, above any position, and spaced so that a shifted mark is no mark.
     marks = (1 << 22) + 3 * np.arange(sum(sizes))
+    # An input of 8 or 16 bits has a single mark, which counts only where nothing else is seen.
+    narrow = np.repeat([np.dtype(feed.dtype).itemsize <= 2 for feed in encoder.inputs], sizes)
+    marks[narrow] = np.repeat(127 - np.arange(len(sizes)), sizes)[narrow]
     rows = np.zeros(len(marks), np.int64)
     cuts = np.cumsum(sizes)[:-1]
     layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.Embedding)]
@@ -76,8 +94,9 @@ def embedding_rows(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray
     def spy(layer: keras.layers.Embedding) -> Any:
         def call(ids: Any, *args: Any, **kwargs: Any) -> Any:
             if not kwargs.get("reverse"):
-                seen = np.isin(marks, np.asarray(ids)) & ((rows == 0) | (rows > layer.input_dim))
-                rows[seen] = layer.input_dim
+                distinct = np.unique(ids)
+                seen = np.isin(marks, distinct) & (~narrow | (len(distinct) == 1))
+                rows[seen & ((rows == 0) | (rows > layer.input_dim))] = layer.input_dim
             return type(layer).call(layer, tf.zeros_like(ids), *args, **kwargs)
 
         return call
@@ -94,7 +113,7 @@ def embedding_rows(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray
             layer.call = spy(layer)
         try:
             model(encoder.model_inputs(inputs))
-        except tf.errors.OpError:  # Another layer refused a mark; what was seen until then holds.
+        except Exception:  # Another layer refused a mark; what was seen until then holds.
             pass
         finally:
             for layer in layers:

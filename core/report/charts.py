@@ -64,16 +64,19 @@ def lines(
         band = [edge[kept] for edge in (line.low, line.high) if edge is not None]
         x, y, *band = thin(line.x[kept], line.y[kept], *band)
         thinned |= len(x) < kept.sum()
-        few = len(x) <= 25
-        style = {"linestyle": (0, (1, 1.3)), "linewidth": 1.1} if line.dotted else {}
-        marker = "o" if (few and not line.dotted) or len(x) == 1 else ""
         axes.plot(
-            x, y, color=line.color, marker=marker, markersize=2.6, **{"linewidth": 1.4, **style}
+            x,
+            y,
+            color=line.color,
+            linestyle=":" if line.dotted else "-",
+            linewidth=1.4,
+            marker="o" if len(x) <= (1 if line.dotted else 25) else "",
+            markersize=2.6,
         )
-        if band and few:
-            axes.vlines(x, *band, color=line.color, linewidth=1, alpha=0.6)
+        if band and len(x) <= 8:
+            axes.vlines(x, band[0], band[1], color=line.color, linewidth=1, alpha=0.6)
         elif band:
-            axes.fill_between(x, *band, color=line.color, alpha=0.18, linewidth=0)
+            axes.fill_between(x, band[0], band[1], color=line.color, alpha=0.18, linewidth=0)
         drawn.append(y)
     for limit in limits:
         axes.axhline(limit, color=_INK, linewidth=0.8, linestyle=(0, (5, 3)))
@@ -160,7 +163,7 @@ def _logarithmic(axes: Axes, which: str) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _tick(value: float, _position: int) -> str:
+def _tick(value: float, _position: float) -> str:
     for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if max(unit, 1e4) <= abs(value) < 1e12:
             return f"{value / unit:.4g}{suffix}"

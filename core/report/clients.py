@@ -14,6 +14,7 @@ from fedbeam.core.rounds.stopping import lower_is_better
 
 WORST = 8
 CAUSES = 12
+_FAILURE_COLORS = ("#e69f00", "#b42318", "#882255", "#44474d", "#cc79a7")
 
 
 def lead_metric(metrics: Sequence[str]) -> str | None:
@@ -102,7 +103,7 @@ def outcomes(views: Sequence[View]) -> Section:
 def _by_round(title: str, view: View) -> Block:
     rounds = view.values("round")
     layers = [Line("succeeded", rounds, view.values("succeeded"), "#b9d7ea")] + [
-        Line(column.replace("_", " "), rounds, view.values(column), charts.color(index + 1))
+        Line(column.replace("_", " "), rounds, view.values(column), _FAILURE_COLORS[index])
         for index, column in enumerate(FAILURE_COLUMNS.values())
         if view.total(column)
     ]
@@ -127,4 +128,4 @@ def _causes(title: str, view: View, table: str) -> Table:
     ]
     rest = causes["turns"].to_numpy()[CAUSES:]
     caption = f"{rest.sum():,} more failures have {len(rest):,} other causes." if len(rest) else ""
-    return Table(title, ["cause", "failures", "share", "status", "such as client"], rows, caption)
+    return Table(title, ["cause", "failures", "share", "status", "e.g. client"], rows, caption)

@@ -133,7 +133,7 @@ def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
     """The lead metric against each numeric key, and against epsilon where that varies."""
 
     def varies(column: str) -> bool:
-        given = {row.get(column) for row in rows if isinstance(row.get(column), int | float)}
+        given = {row[column] for row in rows if isinstance(row.get(column), int | float)}
         return len({value for value in given if np.isfinite(value)}) > 1
 
     def chart(column: str, title: str, axis: str, others: list[str]) -> Chart:

@@ -137,7 +137,7 @@ def titled(title: str, view: View, views: Sequence[View]) -> str:
 
 
 def _flatten(mapping: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in mapping.items():
         if isinstance(value, dict) and value:
             flat |= _flatten(value, f"{prefix}{key}.")

@@ -106,6 +106,30 @@ def test_an_index_beyond_its_own_embedding_fails_the_row(tmp_path):
     assert causes[2] == "column 'i' holds 9, outside the model's range of 0 to 8"
 
 
+def test_an_input_of_bytes_is_held_to_its_embedding_and_its_type(tmp_path):
+    layers = [
+        keras.Input((1,), dtype="uint8"),
+        keras.layers.Embedding(9, 3),
+        keras.layers.Flatten(),
+    ]
+    encoder = fit(tmp_path, {"x": [0], "y": [0]}, keras.Sequential(layers))
+    assert sorted(encode(encoder, {"x": [8, 9, 256], "y": [0] * 3})[2]) == [1, 2]
+
+
+def test_a_null_beside_a_64_bit_id_does_not_round_it(tmp_path):
+    table = {"x": [2**60 + 1, None], "y": [0, 1]}
+    encoder = fit(
+        tmp_path, table, dense((1,), dtype="int64"), encode=[{"columns": "x", "fill": -1}]
+    )
+    assert encode(encoder, table)[0].tolist() == [[2**60 + 1], [-1]]
+
+
+def test_a_wrong_loss_is_found_before_any_row_is_read():
+    schema = pa.schema({"x": pa.list_(pa.float32()), "y": pa.string()})
+    with pytest.raises(InputError, match=r"model\.loss"):
+        check_columns(make_task(dense((3,)), loss="crossentropy"), schema)
+
+
 def test_ragged_lists_are_padded_when_the_task_or_the_model_says_so(tmp_path):
     table = {"x": [[1, 2, 3], [4], []], "y": [0, 1, 2]}
     given = fit(tmp_path / "a", table, embedding(2, 5), encode=[{"columns": "x", "length": 2}])
