@@ -1,5 +1,6 @@
 """Builds a task's store, unless a fresh one is there."""
 
+import dataclasses
 import logging
 import os
 import time
@@ -13,6 +14,7 @@ from fedbeam.core.stores import folders, recipe
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import yaml_proto
 from fedbeam.core.task.loading import Overrides, TaskSource, load_task
+from fedbeam.pipelines import checks
 from fedbeam.pipelines.runner import Runner
 from fedbeam.protos.dataset_options_pb2 import DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
@@ -36,14 +38,11 @@ def shard(
         raise InputError("say where the store goes: give --output, or set data.store")
     if not (data.files or data.collections or data.provider):
         raise InputError("there is nothing to shard: give data.files or data.provider")
-    selectors: Sequence[bytes] = ()
-    if data.provider and loaded.HasField("plan"):
-        from fedbeam.core.plans.loading import selectors as plan_selectors
-
-        selectors = plan_selectors(loaded)
     if not loaded.HasField("seed") and any(map(data.partition.HasField, recipe.RANDOM)):
         raise InputError("a random partition needs a seed, so that runs can reuse it: set seed")
-    return ensure_store(data, loaded.options.distribute_options, loaded.seed, "", runner, selectors)
+    return ensure_store(
+        data, loaded.options.distribute_options, loaded.seed, "", runner, checks.selectors(loaded)
+    )
 
 
 def ensure_store(
@@ -58,7 +57,10 @@ def ensure_store(
     if data.store and not (data.files or data.collections or data.provider):
         return _open(data)
     folder = files.absolute(data.store or folder)
-    return _ensure(recipe.for_task(data, distribute, seed, folder, selectors), folder, runner)
+    wanted = recipe.for_task(data, distribute, seed, folder, selectors)
+    if wanted.provider and runner.has_worker_processes:
+        wanted = dataclasses.replace(wanted, provider=wanted.provider.for_other_processes())
+    return _ensure(wanted, folder, runner)
 
 
 def ensure_test_store(patterns: Sequence[str], data: Data, folder: str, runner: Runner) -> Store:

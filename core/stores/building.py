@@ -10,8 +10,10 @@ SMALL_INPUT_FILES = 1000
 
 
 def is_small(recipe: Recipe) -> bool:
+    if recipe.provider:
+        return recipe.provider.shares == 1
     sizes = [file.size for some in recipe.files.values() for file in some]
-    return 0 < len(sizes) <= SMALL_INPUT_FILES and sum(sizes) <= SMALL_INPUT_BYTES
+    return len(sizes) <= SMALL_INPUT_FILES and sum(sizes) <= SMALL_INPUT_BYTES
 
 
 def build(edition: str, recipe: Recipe, scratch: str) -> str:

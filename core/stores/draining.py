@@ -1,7 +1,9 @@
 """Reads a user's providers, once, so that a simulation sees fixed examples and can be resumed."""
 
+import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedbeam.core import user_code
 from fedbeam.core.errors import InputError
@@ -11,13 +13,41 @@ KEY = "data.provider"
 MAX_CLIENT_BYTES = 1 << 30
 
 _RECORDS_AT_ONCE = 256
+_SHARES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What any worker needs to read `data.provider`."""
+
+    reference: str
+    selectors: Sequence[bytes]
+    limit: int
+    module_folders: Sequence[str]
+    shares: int = 1
+    """Among how many workers the clients are shared out. Each builds the mapping for itself."""
+    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(reference: str, selectors: Sequence[bytes], limit: int) -> "Source":
+        user_code.load(reference, KEY)
+        return Source(reference, list(dict.fromkeys(selectors)), limit, list(user_code.folders))
+
+    def for_other_processes(self) -> "Source":
+        sent = [self.reference] * user_code.is_object(self.reference)
+        objects = {reference: user_code.load(reference, KEY) for reference in sent}
+        return dataclasses.replace(self, shares=_SHARES, objects=objects)
 
 
 class Providers:
     """The mapping that `data.provider` names. A provider is looked up only to be read."""
 
-    def __init__(self, reference: str):
-        found = user_code.load(reference, KEY)
+    def __init__(self, source: Source):
+        user_code.adopt(source.objects)
+        for folder in source.module_folders:
+            user_code.search_in(folder)
+        self._limit = source.limit
+        found = user_code.load(source.reference, KEY)
         try:
             self._mapping = found() if callable(found) else found
         except Exception as error:
@@ -32,10 +62,10 @@ class Providers:
             raise InputError(f"{KEY}: client ids must differ as text, and must not be empty")
         self.ids = sorted(self._keys)
 
-    def drain(self, client: str, selector: bytes, limit: int) -> list[bytes] | str:
+    def drain(self, client: str, selector: bytes) -> list[bytes] | str:
         """All of a client's records for a selector or, if its code raises, the cause."""
         records: list[bytes] = []
-        size = 0
+        size, limit = 0, self._limit
         try:
             provider = self._mapping[self._keys[client]]
             if isinstance(provider, ExternalDatasetProvider):

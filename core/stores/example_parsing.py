@@ -123,11 +123,11 @@ class _Parsed:
             once = np.bincount(spans.parent, minlength=len(entries.row)) == 1
             self._unusual[entries.row[~once]] = True
         kind, size = lists.tag[values.parent], values.end - values.start
-        unfinished = (size > 0) & (self._data[values.end - 1] >= 128)
         self._unusual[lists.row[_repeats(lists.parent)]] = True
         self._unusual[values.row[_repeats(values.parent) & (kind != BYTES)]] = True
         self._unusual[values.row[(kind == FLOAT) & (size % 4 > 0)]] = True
-        self._unusual[values.row[(kind == INT64) & unfinished]] = True
+        ints = values.take((kind == INT64) & (size > 0))
+        self._unusual[ints.row[_bad_varints(self._data, ints)]] = True
 
         names = arrays.excerpts(self._data, keys.start, keys.end).dictionary_encode()
         codes = names.indices.to_numpy()
@@ -251,6 +251,19 @@ def _lengths(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         more = more[byte >= 128]
     value[more] = 1 << 40
     return value, after
+
+
+def _bad_varints(data: np.ndarray, packed: _Spans) -> np.ndarray:
+    """Which lists end within a number, or have one of more than ten bytes."""
+    bad = data[packed.end - 1] >= 128
+    long = np.flatnonzero((packed.end - packed.start > 10) & ~bad)
+    joined, bounds = arrays.bytes_of(arrays.excerpts(data, packed.start[long], packed.end[long]))
+    words = joined[: len(joined) // 4 * 4].view(np.uint32)
+    if (words & 0x80808080 == 0x80808080).any():  # Rules out most data, four bytes at a time.
+        last = np.flatnonzero(joined < 128)
+        overlong = last[np.diff(last, prepend=-1) > 10]
+        bad[long[np.searchsorted(bounds, overlong, side="right") - 1]] = True
+    return bad
 
 
 def _ints(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import example_parsing, schemas, text_files, text_types, tfrecord
+from fedbeam.core.stores import example_parsing, folders, schemas, text_files, text_types, tfrecord
 from fedbeam.core.stores.population import RECORD
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_data_pb2 import Data
@@ -56,26 +56,40 @@ class File:
         return stem if found else os.path.splitext(name)[0]
 
 
-def find(patterns: Sequence[str], data: Data, key: str, store: str = "") -> list[File]:
-    """The files that paths, globs and folders name, sorted by path. None lies in `store`."""
+def find(
+    patterns: Sequence[str], key: str, format: str = "", otherwise: str = "", store: str = ""
+) -> list[File]:
+    """The files that paths, globs and folders name, sorted by path, without a store's own.
+
+    Their format is `format`, or else what each name tells, or else `otherwise`.
+    """
     found = {}
+    own = (store + "/",) if store and folders.read_json(store, folders.POINTER) else ()
     for pattern in patterns:
-        root = re.split(r"/[^/]*[*?[]", pattern)[0]
         matched = files.match(pattern) or _below(pattern)
-        matched = [info for info in matched if not (store and info.path.startswith(store + "/"))]
+        matched = [info for info in matched if not info.path.startswith(own)]
         if not matched:
-            raise InputError(
-                f"{key}: no file {'matches' if glob.has_magic(pattern) else 'at'} {pattern}"
-            )
+            verb = "matches" if glob.has_magic(pattern) else "at"
+            raise InputError(f"{key}: no file {verb} {pattern}")
         for info in matched:
-            kind = data.format or _format(info.path, key)
-            folders = info.path.removeprefix(root).split("/")[:-1] if kind == "parquet" else []
-            pairs = (
-                map(urllib.parse.unquote, name.split("=", 1)) for name in folders if "=" in name
-            )
-            columns = tuple((name, value) for name, value in pairs)
+            ending = _ENDING.search(info.path)
+            kind = format or (_EXTENSIONS[ending[1].lower()] if ending else otherwise)
+            if not kind:
+                raise InputError(
+                    f"{key}: cannot tell the format of {info.path} from its name, which should end "
+                    "in .parquet, .tfrecord, .csv, .jsonl or .pb: set data.format, or use a glob "
+                    "that leaves this file out"
+                )
+            columns = _folder_columns(info.path, pattern) if kind == "parquet" else ()
             found[info.path] = File(info.path, info.size, version(info), kind, columns)
     return sorted(found.values())
+
+
+def _folder_columns(path: str, pattern: str) -> tuple[tuple[str, str], ...]:
+    """Folders above the pattern's first wildcard are the same for all files, and do not count."""
+    fixed = re.split(r"/[^/]*[*?]", pattern)[0].count("/") + 1
+    pairs = (name.partition("=") for name in path.split("/")[fixed:-1] if "=" in name)
+    return tuple((name, urllib.parse.unquote(value)) for name, _, value in pairs)
 
 
 def version(info: files.FileInfo) -> tuple[int, ...]:
@@ -88,15 +102,6 @@ def _below(folder: str) -> list[files.FileInfo]:
     """A folder's files, without the hidden ones and markers such as _SUCCESS."""
     start = len(folder.rstrip("/"))
     return [info for info in files.walk(folder) if not re.search("/[._]", info.path[start:])]
-
-
-def _format(path: str, key: str) -> str:
-    if ending := _ENDING.search(path):
-        return _EXTENSIONS[ending[1].lower()]
-    raise InputError(
-        f"{key}: cannot tell the format of {path} from its name; Parquet, TFRecord, CSV, JSON "
-        "Lines and Dataset protos are read: set data.format, or use a glob that leaves this file out"
-    )
 
 
 def read(file: File, data: Data) -> Iterator[tuple[bytes | None, pa.Table]]:
@@ -121,13 +126,15 @@ def read(file: File, data: Data) -> Iterator[tuple[bytes | None, pa.Table]]:
 
 @contextlib.contextmanager
 def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
-    with files.open_read(path) if files.is_remote(path) else pa.OSFile(path) as source:
-        try:
+    try:
+        with files.open_read(path) if files.is_remote(path) else pa.OSFile(path) as source:
             yield pq.ParquetFile(
                 source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"{path} is cut short, corrupt or not Parquet: {error}") from error
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(f"cannot read {path}: {os.strerror(error.errno or 0)}") from error
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(f"{path} is cut short, corrupt or not Parquet: {error}") from error
 
 
 def sample_parquet(file: File, row_groups: Sequence[int] | None = None) -> pa.Table:
@@ -137,6 +144,7 @@ def sample_parquet(file: File, row_groups: Sequence[int] | None = None) -> pa.Ta
 
 
 def _sample(parquet: pq.ParquetFile, file: File, row_groups: Sequence[int] | None) -> pa.Table:
+    schemas.check_names(parquet.schema_arrow.names, file.path)
     batch = next(parquet.iter_batches(_SAMPLE_ROWS, row_groups), None)
     table = _plain(pa.Table.from_batches([batch] if batch else [], parquet.schema_arrow), file)
     schemas.check_names(table.column_names, file.path)
@@ -205,7 +213,7 @@ def peek_schema(data: Data) -> pa.Schema | None:
             if data.store and not data.provider and not data.collections
             else None
         )
-    found = find(data.files, data, "data.files", data.store)
+    found = find(data.files, "data.files", data.format, store=data.store)
     first = max(found[:_PEEK_FILES], key=lambda file: file.size)
     small = len(found) <= _PEEK_FILES and sum(file.size for file in found) <= _PEEK_BYTES
     if first.format == "parquet":
@@ -232,7 +240,7 @@ def peek_schema(data: Data) -> pa.Schema | None:
 def read_table(path: str, key: str, text_columns: Sequence[str] = ()) -> pa.Table:
     """A small table that the task names at `key`, whole. Find columns with `find_column`."""
     data = Data(types=dict.fromkeys(text_columns, "text"))
-    [file, *others] = find([path], data, key)
+    [file, *others] = find([path], key)
     if others or file.format in RECORDS:
         raise InputError(f"{key} must be one Parquet, CSV or JSON Lines file; found {path}")
     tables = [table for _, table in read(file, data)]

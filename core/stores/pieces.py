@@ -23,8 +23,6 @@ from fedbeam.core.stores.recipe import Recipe
 PIECE_BYTES = 32 << 20
 
 _FILES_IN_A_SHARE = 1000
-_PROVIDER_SHARES = 16
-_PROVIDED_AT_ONCE = 4096
 
 
 class Key(NamedTuple):
@@ -100,7 +98,9 @@ class Receipt:
 
 
 def shares(recipe: Recipe) -> list[Share]:
-    found = [Share("", number) for number in range(_PROVIDER_SHARES) if recipe.data.provider]
+    found = (
+        [Share("", number) for number in range(recipe.provider.shares)] if recipe.provider else []
+    )
     for uri, listed in recipe.files.items():
         sizes = np.array([file.size for file in listed]) + PIECE_BYTES // _FILES_IN_A_SHARE
         bounds = arrays.cut(sizes, PIECE_BYTES).tolist()
@@ -111,8 +111,8 @@ def shares(recipe: Recipe) -> list[Share]:
 def split(share: Share, recipe: Recipe, scratch: str) -> Iterator[Piece | Receipt]:
     """The share's pieces, and then its receipt."""
     stage = _Stage(scratch)
-    if recipe.data.provider:
-        yield from _drain(share.first, recipe, stage)
+    if recipe.provider:
+        yield from _drain(share.first, recipe.provider, stage)
     for number, file in enumerate(share.files, share.first):
         try:
             stage.receipt.checksums[file.path] = _checksum(file.path)
@@ -160,25 +160,27 @@ def _row_groups(collection: Key, number: int, file: formats.File) -> Iterator[Pi
             yield Piece(collection, [span], list(range(first, last)))
 
 
-def _drain(number: int, recipe: Recipe, stage: "_Stage") -> Iterator[Piece]:
-    source = draining.Providers(recipe.data.provider)
+def _drain(number: int, source: draining.Source, stage: "_Stage") -> Iterator[Piece]:
+    mapping = draining.Providers(source)
     file = formats.File(draining.KEY, 0, (), "dataset")
-    stage.receipt.clients = clients = source.ids[number::_PROVIDER_SHARES]
-    for selector in recipe.selectors:
+    stage.receipt.clients = clients = mapping.ids[number :: source.shares]
+    for selector in source.selectors:
         key = _key("", selector)
         unreadable = stage.receipt.unreadable.setdefault(key, {})
         owners: list[str] = []
         records: list[bytes] = []
+        size = 0
         for client in clients:
-            found = source.drain(client, selector, recipe.data.max_examples_per_client)
+            found = mapping.drain(client, selector)
             if isinstance(found, str):
                 unreadable[client] = found
             else:
                 owners += [client] * len(found)
                 records += found
-            if len(records) >= _PROVIDED_AT_ONCE or client == clients[-1]:
+                size += sum(map(len, found)) + 64 * len(found)
+            if size >= PIECE_BYTES // 4 or client == clients[-1]:
                 yield from stage.add(key, number, file, formats.owned_records(owners, records))
-                owners, records = [], []
+                owners, records, size = [], [], 0
 
 
 class _Stage:

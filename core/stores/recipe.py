@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -9,9 +10,9 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedbeam.core import user_code
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.stores import folders, formats, text_types
+from fedbeam.core.stores.draining import Source
 from fedbeam.core.task import yaml_proto
 from fedbeam.protos.dataset_options_pb2 import AutoShardPolicy, DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
@@ -38,8 +39,7 @@ class Recipe:
     clients: int = 0
     """Their number, where the scheme numbers them."""
     seed: int = 0
-    selectors: Sequence[bytes] = ()
-    """What a provider is asked for."""
+    provider: Source | None = None
 
     @property
     def column(self) -> str:
@@ -54,14 +54,12 @@ class Recipe:
 
     def settings(self) -> dict[str, Any]:
         """Everything but the files that decides the store's content, as JSON."""
-        settings = yaml_proto.to_mapping(self.data) | {"scheme": self.scheme}
-        if self.data.provider:
-            settings["provider"] = user_code.fingerprint(self.data.provider, "data.provider")
-        return settings | {"clients": self.clients, "seed": self.seed}
+        own = {"scheme": self.scheme, "clients": self.clients, "seed": self.seed}
+        return yaml_proto.to_mapping(self.data) | own
 
     def edition_name(self) -> str:
         """The same for the same input. Nobody can tell when a provider's data has changed."""
-        if self.data.provider:
+        if self.provider:
             return secrets.token_hex(8)
         listed = {uri: [vars(file) for file in some] for uri, some in self.files.items()}
         text = json.dumps([folders.VERSION, _RULES, self.settings(), listed])
@@ -84,9 +82,8 @@ def for_task(
     """Checks the settings and lists the files. It reads none of them."""
     if data.provider:
         refuse_keys(data, ("provider", "store", "max_examples_per_client"), "with data.provider")
-        return Recipe(
-            _settings(data), {}, "named", selectors=list(dict.fromkeys(selectors)) or [b""]
-        )
+        source = Source.of(data.provider, selectors or [b""], data.max_examples_per_client)
+        return Recipe(Data(), {}, "named", provider=source)
     found = _find(data, store)
     kinds = {file.format for some in found.values() for file in some}
     _check_reading(data, kinds)
@@ -116,11 +113,14 @@ def for_task(
 def for_test_set(patterns: Sequence[str], data: Data, store: str) -> Recipe:
     """A central test set is read with the settings of the training files."""
     settings = _settings(data)
-    for key in "provider", "partition", "max_examples_per_client":
-        settings.ClearField(key)
+    settings.ClearField("partition")
     if data.partition.column:
         settings.partition.column = data.partition.column
-    return Recipe(settings, {"": formats.find(patterns, data, "evaluation.files", store)}, "test")
+    return Recipe(
+        settings,
+        {"": formats.find(patterns, "evaluation.files", otherwise=data.format, store=store)},
+        "test",
+    )
 
 
 def refuse_keys(data: Data, allowed: Sequence[str], context: str) -> None:
@@ -132,17 +132,18 @@ def refuse_keys(data: Data, allowed: Sequence[str], context: str) -> None:
 def _settings(data: Data) -> Data:
     settings = Data()
     settings.CopyFrom(data)
-    for key in "files", "collections", "store":
+    for key in "files", "collections", "store", "provider", "max_examples_per_client":
         settings.ClearField(key)
     return settings
 
 
 def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
-    found = {"": formats.find(data.files, data, "data.files", store)} if data.files else {}
+    find = functools.partial(formats.find, format=data.format, store=store)
+    found = {"": find(data.files, "data.files")} if data.files else {}
     for collection in data.collections:
         if collection.uri in found:
             raise InputError(f"data.collections names {collection.uri!r} twice")
-        found[collection.uri] = formats.find(collection.files, data, "data.collections", store)
+        found[collection.uri] = find(collection.files, "data.collections")
     if not found:
         raise InputError("the task has no data: give data.files, data.store or data.provider")
     for some in found.values():

@@ -147,7 +147,7 @@ def finish(
 
 def _precedence(key: Key, recipe: Recipe) -> tuple[int, bytes]:
     """The task's order. The first collection is the one that a store itself stands for."""
-    given = [*map(Key, recipe.files), *recipe.selectors]
+    given = [*map(Key, recipe.files), *(recipe.provider.selectors if recipe.provider else ())]
     wanted = key if key.selector is None else key.selector
     return given.index(wanted) if wanted in given else len(given), key.selector or b""
 

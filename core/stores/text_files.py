@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import json
 import logging
 import re
 import shutil
@@ -71,7 +72,8 @@ def _opened(path: str, data: Data, head: bool = False) -> Iterator[tuple[Any, st
         try:
             with files.open_read(path) as raw:
                 text = io.TextIOWrapper(pa.input_stream(raw, compression=codec), data.encoding)
-                copy.write(text.read(_HEAD_CHARACTERS).lstrip("\ufeff\n") + text.readline())
+                start = text.read(_HEAD_CHARACTERS).lstrip("\ufeff") + text.readline()
+                copy.write(start if start.strip() else "")
                 if not head:
                     shutil.copyfileobj(text, copy, 1 << 20)
             copy.flush()
@@ -179,13 +181,10 @@ def read_json(path: str, data: Data, as_text: list[str]) -> Iterator[pa.Table]:
     with _opened(path, data) as (connection, copy, size):
         if not size:
             return
-        found = connection.execute(
-            f"DESCRIBE FROM read_json(?, {_JSON_OPTIONS}, {_JSON_SURVEY})", [copy]
-        ).fetchall()
-        schemas.check_names([name for name, *_ in found], path)
+        found = _json_columns(connection, copy, path)
         named = set(map(schemas.fold, as_text))
         columns, untyped = {}, set()
-        for name, kind, *_ in found:
+        for name, kind in found.items():
             scalar = re.fullmatch(r'[A-Z" ]+', kind)
             own = kind in ("BIGINT", "DOUBLE", "BOOLEAN")
             if scalar and (not own or schemas.fold(name) in named):
@@ -197,3 +196,37 @@ def read_json(path: str, data: Data, as_text: list[str]) -> Iterator[pa.Table]:
         for batch in rows.to_arrow_reader(8192):
             fields = [schemas.untyped(f.name) if f.name in untyped else f for f in batch.schema]
             yield schemas.plain_table(pa.table(batch.columns, schema=pa.schema(fields)))
+
+
+def _json_columns(connection: Any, copy: str, path: str) -> dict[str, str]:
+    """The keys of all lines, each with DuckDB's type for its values."""
+    import duckdb
+
+    try:
+        query = f"DESCRIBE FROM read_json(?, {_JSON_OPTIONS}, {_JSON_SURVEY})"
+        found = {name: kind for name, kind, *_ in connection.execute(query, [copy]).fetchall()}
+    except duckdb.Error:
+        _name_bad_line(copy, path)
+        raise
+    schemas.check_names(list(found), path)
+    # Of keys that differ only in case, DuckDB renames the later, which then matches nothing.
+    folded = set(map(schemas.fold, found))
+    for name in found:
+        key, _, number = name.rpartition("_")
+        if number.isdecimal() and key not in found and schemas.fold(key) in folded:
+            query = f"SELECT count(#1) FROM read_json(?, columns = ?, {_JSON_OPTIONS})"
+            if connection.execute(query, [copy, {name: "JSON"}]).fetchall() == [(0,)]:
+                raise InputError(f"{path} spells the key {key!r} in more than one letter case")
+    return found
+
+
+def _name_bad_line(copy: str, path: str) -> None:
+    """DuckDB's own message gives the wrong line, or none."""
+    with open(copy, encoding="utf-8") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip() in ("[", "{"):  # One JSON document, whose lines mean nothing.
+                return
+            with contextlib.suppress(ValueError, RecursionError):
+                if not line.strip() or isinstance(json.loads(line), dict):
+                    continue
+            raise InputError(f"{path}: line {number:,} is not a JSON object: {line.strip()[:60]!r}")
