@@ -36,8 +36,9 @@ def to_tf_data(options: Options) -> Any:
     policy = ExternalStatePolicy.Name(options.external_state_policy)
     result.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy[policy]
     result.autotune.enabled = given.autotune
-    result.autotune.cpu_budget = given.autotune_cpu_budget or None
-    result.autotune.ram_budget = given.autotune_ram_budget or None
+    for name in "cpu_budget", "ram_budget":
+        if budget := getattr(given, f"autotune_{name}"):
+            setattr(result.autotune, name, budget)
     for name in _READ_AHEAD:
         setattr(result.experimental_optimization, name, False)
     for name in filter(given.HasField, SWITCHES):  # type: ignore[arg-type]

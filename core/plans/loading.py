@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import zlib
+from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
@@ -53,10 +54,22 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     )
 
 
-def is_example_query(plan: Plan) -> bool:
-    return plan.phase[0].client_phase.HasField("example_query_spec")
+def is_query_plan(path: str) -> bool:
+    """Whether its clients answer example queries, and run no graph."""
+    return load_plan(path).phase[0].client_phase.HasField("example_query_spec")
 
 
 def uses_tflite(plan: Plan, graph: str = "auto") -> bool:
     """Whether the TFLite client graph runs, given the task's `plan.graph`."""
     return graph == "tflite" or (graph == "auto" and bool(plan.client_tflite_graph_bytes))
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Puts the plan's path before the message of an InputError about its content."""
+    try:
+        yield
+    except InputError as error:
+        if os.fspath(path) in str(error):
+            raise
+        raise InputError(f"{path}: {error}") from error

@@ -12,7 +12,7 @@ from fedbeam.core.plans.graphs import MAIN, Graph, Output, data_inputs, node_nam
 from fedbeam.core.plans.tensors import Shape, Spec
 from fedbeam.core.tflite import flatbuffer
 from fedbeam.protos.graph_pb2 import GraphDef, NodeDef
-from fedbeam.protos.plan_pb2 import Plan
+from fedbeam.protos.plan_pb2 import CheckpointOp, Plan
 
 SAVES = ("SaveSlices", "SaveV2")
 """Both take a path, names, slices and then the tensors."""
@@ -177,3 +177,40 @@ def _variable_shape(graph: Graph, reference: str) -> Shape:
     """Plan builders name each variable after its checkpoint entry, so either name will do."""
     node = graph.source(MAIN, reference).node
     return tensors.shape_of(node.attr["shape"].shape) if node and node.op in VARIABLES else None
+
+
+def restore_ops(op: CheckpointOp) -> list[str]:
+    return [op.before_restore_op, op.saver_def.restore_op_name, op.after_restore_op]
+
+
+def save_ops(op: CheckpointOp) -> list[str]:
+    return [op.before_save_op, op.saver_def.save_tensor_name, op.after_save_op]
+
+
+def restored_by(graph: Graph, op: CheckpointOp) -> dict[str, Spec]:
+    return restored(graph, op.saver_def.filename_tensor_name, restore_ops(op))
+
+
+def state_specs(plan: Plan) -> dict[str, Spec]:
+    """What the server restores from its checkpoint."""
+    if not plan.phase[0].HasField("server_phase_v2"):
+        graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
+        return restored_by(graph, plan.server_savepoint)
+    phase = plan.phase[0].server_phase_v2
+    return restored(
+        graphs.parse(plan.server_graph_prepare_bytes.value, "prepare graph"),
+        phase.prepare_router.prepare_server_state_input_filepath_tensor_name,
+        phase.tensorflow_spec_prepare.target_node_names,
+    )
+
+
+def server_draws(plan: Plan) -> bool:
+    """Whether the server's update draws Gaussian noise."""
+    phase = plan.phase[0]
+    if phase.HasField("server_phase_v2"):
+        graph = graphs.parse(plan.server_graph_result_bytes.value, "result graph")
+        roots = list(phase.server_phase_v2.tensorflow_spec_result.target_node_names)
+    else:
+        graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
+        roots = [phase.server_phase.apply_aggregrated_updates_op]
+    return any("Normal" in node.op for _, node in graph.pruned(roots))

@@ -1,0 +1,73 @@
+"""What a run asks of its plans before any data is sharded."""
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.plans import loading, outline, state
+from fedbeam.core.plans.outline import Feature
+from fedbeam.core.plans.records import leaf_type
+from fedbeam.protos.plan_pb2 import Plan
+from fedbeam.protos.task_pb2 import Task
+
+
+def selectors(task: Task) -> list[bytes]:
+    """The serialized ExampleSelectors that the task's plans read."""
+    found = []
+    for source in (task.plan, task.evaluation.plan):
+        for path, graph in (source.file, source.graph), (source.eligibility.file, "auto"):
+            if path:
+                with loading.naming(path):
+                    found += plan_selectors(loading.load_plan(path), graph)
+    return list(dict.fromkeys(found))
+
+
+def plan_selectors(plan: Plan, graph: str = "auto") -> list[bytes]:
+    queries = plan.phase[0].client_phase.example_query_spec.example_queries
+    asked = [query.example_selector.SerializeToString(deterministic=True) for query in queries]
+    return asked or outline.selectors(outline.client_graph(plan, graph))
+
+
+def check_features(task: Task, schema: pa.Schema) -> None:
+    """An early look at the data's one collection. Named ones are checked once they are stored."""
+    plan = loading.load_plan(task.plan.file)
+    with loading.naming(task.plan.file):
+        graph = outline.client_graph(plan, task.plan.graph)
+        if len(outline.selectors(graph)) == 1 and task.data.files and not task.data.collections:
+            require_features([f for f in outline.features(graph) if f.selector is not None], schema)
+
+
+def require_features(features: list[Feature], schema: pa.Schema) -> None:
+    """Refuses data on which every client would fail."""
+    missing = [each for each in features if each.required and each.name not in schema.names]
+    if missing:
+        names = ", ".join(f"{each.name!r} ({each.spec})" for each in missing[:10])
+        hint = suggest(missing[0].name, schema.names)
+        raise InputError(f"the plan parses {names}, which no example in the data has; {hint}")
+    for feature in features:
+        if feature.name in schema.names:
+            column = leaf_type(schema.field(feature.name).type)
+            if not _feeds(column, feature.spec.dtype):
+                raise InputError(
+                    f"the plan parses {feature.name!r} as {feature.spec}, "
+                    f"but the data has it as {column}"
+                )
+
+
+def _feeds(column: pa.DataType, dtype: np.dtype) -> bool:
+    types = pa.types
+    if types.is_floating(column):
+        return dtype.kind == "f"
+    if types.is_integer(column):
+        return dtype.kind in "if"
+    texts = (types.is_string, types.is_large_string, types.is_binary, types.is_large_binary)
+    return dtype.hasobject or not any(test(column) for test in texts)
+
+
+def noise_multiplier(task: Task) -> float | None:
+    """The plan's own noise over its clip norm; None where the state does not show them."""
+    plan = loading.load_plan(task.plan.file)
+    initial = state.initial_state(task.plan, plan)
+    if not outline.server_draws(plan):
+        return None
+    return state.gaussian_noise_multiplier({n: initial[n] for n in outline.state_specs(plan)})

@@ -1,0 +1,167 @@
+"""Builds what a round runs from a task's plan and, if it has one, its evaluation plan."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core import files, randomness
+from fedbeam.core.errors import InputError, RunError
+from fedbeam.core.options import budgets
+from fedbeam.core.plans import checkpoints, checks, loading, outline, state, tensors
+from fedbeam.core.plans.client import Client
+from fedbeam.core.plans.eligibility import Gate
+from fedbeam.core.plans.inlining import NotLoweredError
+from fedbeam.core.plans.lowering import Lowered
+from fedbeam.core.plans.phase import PlanPhase
+from fedbeam.core.plans.records import PlanStore
+from fedbeam.core.plans.routing import ClientError
+from fedbeam.core.plans.server import Server
+from fedbeam.core.plans.server_v1 import ServerV1
+from fedbeam.core.plans.server_v2 import ServerV2
+from fedbeam.core.programs import choice
+from fedbeam.core.rounds.computation import Computation, Setting, Tensors, Workload
+from fedbeam.core.stores.population import Population
+from fedbeam.core.stores.store import Store
+from fedbeam.protos.dataset_options_pb2 import Options
+from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+from fedbeam.protos.plan_pb2 import Plan
+from fedbeam.protos.task_plan_pb2 import PlanSource
+
+_log = logging.getLogger(__name__)
+
+_TRIAL_CLIENTS = 16
+
+
+def build(setting: Setting) -> Computation:
+    task = setting.task
+    plan = _load_whole_plan(task.plan.file)
+    initial = state.initial_state(task.plan, plan)
+    notes: dict[str, Any] = {}
+    training, notes["plan"] = _phase(setting, "plan", task.plan, plan, initial, setting.population)
+    evaluation = None
+    if task.evaluation.HasField("plan"):
+        source, population = task.evaluation.plan, setting.evaluation_population
+        plan = _load_whole_plan(source.file)
+        own = state.initial_state(source, plan, initial)
+        evaluation, notes["evaluation_plan"] = _phase(
+            setting, "evaluation_plan", source, plan, own, population or setting.population
+        )
+        evaluation = dataclasses.replace(evaluation, prepare=_borrowing(source, plan, own))
+    download = training.broadcast(initial, 0)
+    size = sum(value.nbytes for value in download.values())
+    return Computation(
+        initial_state=lambda: dict(initial),
+        training=training,
+        evaluation=evaluation,
+        # A step takes some six operations for each four-byte weight and each example.
+        workload=Workload(size, training.upload_bytes, training.examples, 1.5 * size),
+        save=lambda final, folder: checkpoints.write_v1(files.join(folder, "server.ckp"), final),
+        notes=notes,
+    )
+
+
+def _borrowing(source: PlanSource, plan: Plan, own: Tensors) -> Callable[[Tensors], Tensors]:
+    names = list(outline.state_specs(plan) or own)
+    return lambda trained: state.overridden(source, own | trained, names)
+
+
+def _load_whole_plan(path: str) -> Plan:
+    plan = loading.load_plan(path)
+    phase = plan.phase[0]
+    if phase.client_phase.HasField("federated_compute_eligibility"):
+        raise InputError(f"{path} is an eligibility plan: give it as plan.eligibility.file")
+    if not (phase.HasField("server_phase") or phase.HasField("server_phase_v2")):
+        raise InputError(f"{path} has no server phase; `fedbeam run-client` runs a client alone")
+    return plan
+
+
+def build_server(plan: Plan, initial: Tensors, options: Options, source: PlanSource) -> Server:
+    if plan.phase[0].HasField("server_phase_v2"):
+        return ServerV2(plan, initial, options, source.allow_ops)
+    return ServerV1(plan, options, source.allow_ops)
+
+
+def _phase(
+    setting: Setting,
+    role: str,
+    source: PlanSource,
+    plan: Plan,
+    initial: Tensors,
+    population: Population,
+) -> tuple[PlanPhase, dict[str, str]]:
+    """Also returns the notes on the path that it takes."""
+    assert isinstance(population, Store)
+    options, seed = setting.task.options, randomness.subseed(setting.task.seed, role)
+    with loading.naming(source.file):
+        try:
+            client = Client(plan, options, source.graph, source.allow_ops)
+        except ClientError as error:
+            status = FLRunnerResult.ErrorStatus.Name(error.status)
+            raise InputError(f"every client would fail with {status}: {error}") from error
+        try:
+            server = build_server(plan, initial, options, source)
+            download = server.broadcast(initial, 0)
+        except RunError as error:
+            raise InputError(f"{error} (with {source.checkpoint or 'no checkpoint'})") from error
+        _check_download(client, download)
+        store = _checked_store(client, population)
+    gate = Gate(source, options, store, seed) if source.HasField("eligibility") else None
+    phase = PlanPhase(client, server, store, seed, gate, None, None, lambda same: same)
+    try:
+        with loading.naming(source.file):
+            phase, runner = _lower(phase, download, setting, setting.notes.get(role, {}))
+        stages = phase.lowered.pipeline.stages if phase.lowered else ()
+        steps = ", ".join(f"{stage.kind}({stage.count})" for stage in stages) or "no batching"
+        notes = {"path": "lowered", "reason": f"its input pipeline is known: {steps}", **runner}
+    except NotLoweredError as error:
+        notes = {"path": "whole graph", "reason": str(error)}
+    if role not in setting.notes:
+        who = f"The {role.replace('_', ' ')}'s {client.format} client"
+        _log.info("%s takes the %s path, as %s.", who, notes["path"], notes["reason"])
+    return phase, {"graph": client.format, **notes}
+
+
+def _check_download(client: Client, download: Tensors) -> None:
+    wanted = outline.restored(client.graph, client.input_path, client.graph.nodes[""])
+    dtypes = {name: tensors.Spec(spec.dtype) for name, spec in wanted.items()}
+    if problem := tensors.misfit(dtypes, download):
+        raise InputError(f"every client would fail, as the server's download {problem}")
+
+
+def _checked_store(client: Client, store: Store) -> Store:
+    features = outline.features(client.graph)
+    for selector in outline.selectors(client.graph):
+        collection = store.select(selector)
+        if collection.counts.any():
+            parsed = [feature for feature in features if feature.selector == selector]
+            checks.require_features(parsed, collection.schema)
+    return PlanStore(store.path, features)
+
+
+def _lower(
+    phase: PlanPhase, download: Tensors, setting: Setting, recorded: dict[str, str]
+) -> tuple[PlanPhase, dict[str, str]]:
+    options, server = setting.task.options, phase.server
+    vectorization = options.optimization_options.map_vectorization
+    if vectorization.HasField("enabled") and not vectorization.enabled:
+        raise NotLoweredError("map_vectorization.enabled is false")
+    if not (vectorization.enabled or choice.optimizes(options)):
+        raise NotLoweredError("apply_default_optimizations is false")
+    budget = budgets.cache_bytes(options) // (1 + setting.task.evaluation.HasField("plan"))
+    lowered = Lowered(
+        phase.client, server.upload_specs, server.terms, download, phase.store, budget
+    )
+    clients = np.arange(min(_TRIAL_CLIENTS, len(phase.store)))
+
+    def trial(runner: Any) -> None:
+        lowered.trace(runner, download)
+        lowered.run(runner, download, clients, phase.client_seeds(clients, 0))
+
+    name = choice.choose(lowered.runners, options, recorded.get("runner"), trial)
+    lowered.trace(lowered.runners[name], download)
+    return dataclasses.replace(phase, lowered=lowered, runner=lowered.runners[name]), {
+        "runner": name
+    }

@@ -1,0 +1,142 @@
+"""Recognises a chain of dataset ops, and works out without tf.data what it would read."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.plans import outline, tensors
+from fedbeam.core.plans.inlining import NotLoweredError, Op, Value
+from fedbeam.core.programs.batches import Batches
+
+_COUNTED = {"TakeDataset": "take", "SkipDataset": "skip", "RepeatDataset": "repeat"}
+_TRANSPARENT = ("PrefetchDataset", "OptionsDataset", "FinalizeDataset", "ModelDataset")
+DATASET_OPS = ("ExternalDataset", *_COUNTED, *_TRANSPARENT, *outline.MAPS, *outline.BATCHES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    kind: str
+    """take, skip, repeat or batch."""
+    count: int
+    drop_remainder: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class InputPipeline:
+    """A map changes no element's place, so the maps are kept apart from the stages."""
+
+    selector: bytes
+    stages: tuple[Stage, ...]
+    example_maps: list[Op]
+    batch_maps: list[Op]
+
+    @property
+    def batch_size(self) -> int | None:
+        """None where the plan steps through single examples."""
+        return next((stage.count for stage in self.stages if stage.kind == "batch"), None)
+
+    def batches(self, starts: np.ndarray, counts: np.ndarray) -> tuple[Batches, Batches]:
+        """What clients step on, and what they read: that also has what they skip or drop."""
+        distinct, which = np.unique(counts, return_inverse=True)
+        walks = [_walk(self.stages, count) for count in distinct.tolist()]
+        used, read = (_joined([walk[part] for walk in walks]).take(which) for part in (0, 1))
+        return _shifted(used, starts), _shifted(read, starts)
+
+    def work(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The steps that clients with so many examples take, and the examples that they read."""
+        distinct, which = np.unique(counts, return_inverse=True)
+        walks = [_walk(self.stages, count) for count in distinct.tolist()]
+        totals = np.array([(len(used.sizes), len(read.rows)) for used, read in walks], np.int64)
+        steps, examples = totals.reshape(-1, 2)[which].T
+        return steps, examples
+
+
+def constant(value: Value) -> np.ndarray | None:
+    op = value.op
+    return tensors.from_proto(op.node.attr["value"].tensor) if op.type == "Const" else None
+
+
+def recognise(dataset: Value) -> InputPipeline:
+    chain = [dataset.op]
+    while chain[0].type != "ExternalDataset":
+        if chain[0].type not in DATASET_OPS:
+            raise NotLoweredError(f"its input pipeline has {chain[0].type}")
+        chain.insert(0, chain[0].inputs[0].op)
+    stages: list[Stage] = []
+    maps: tuple[list[Op], list[Op]] = [], []
+    for op in chain:
+        batched = any(stage.kind == "batch" for stage in stages)
+        if op.type in outline.MAPS:
+            maps[batched].append(op)
+        elif op.type in _COUNTED:
+            stages.append(Stage(_COUNTED[op.type], _argument(op, 1)))
+        elif op.type in outline.BATCHES:
+            if batched or _argument(op, 1) < 1:
+                raise NotLoweredError("its input pipeline batches twice, or by less than 1")
+            stages.append(Stage("batch", _argument(op, 1), len(op.inputs) > 2 and _argument(op, 2)))
+    return InputPipeline(_argument(chain[0], 1), tuple(stages), *maps)
+
+
+def require_end(pipeline: InputPipeline) -> None:
+    endless = False
+    for stage in pipeline.stages:
+        endless |= stage.kind == "repeat" and stage.count < 0
+        endless &= stage.kind != "take" or stage.count < 0
+    if endless:
+        raise InputError("the plan reads a dataset that repeats for ever to its end")
+
+
+def _argument(op: Op, position: int) -> Any:
+    if (value := constant(op.inputs[position])) is None:
+        raise NotLoweredError(f"an argument of its {op.type} is not a constant")
+    return value.item()
+
+
+@functools.lru_cache(maxsize=4096)
+def _walk(stages: tuple[Stage, ...], count: int) -> tuple[Batches, Batches]:
+    """Follows one client's iterators, which are as lazy as tf.data's."""
+    read: list[int] = []
+
+    def elements(depth: int) -> Iterator[list[int]]:
+        if not depth:
+            for row in range(count):
+                read.append(row)
+                yield [row]
+            return
+        stage, source = stages[depth - 1], elements(depth - 1)
+        limit = None if stage.count < 0 else stage.count
+        if stage.kind == "take":
+            yield from itertools.islice(source, limit)
+        elif stage.kind == "skip" and limit is not None:
+            yield from itertools.islice(source, limit, None)
+        elif stage.kind == "batch":
+            while batch := [row for (row,) in itertools.islice(source, limit)]:
+                if len(batch) == limit or not stage.drop_remainder:
+                    yield batch
+        elif stage.kind == "repeat":
+            for _ in itertools.islice(itertools.count(), limit):
+                first = next(source := elements(depth - 1), None)
+                if first is None and limit is None:
+                    return
+                yield from itertools.chain([first] if first else [], source)
+
+    return _one_client(list(elements(len(stages)))), _one_client([read])
+
+
+def _one_client(steps: list[list[int]]) -> Batches:
+    rows = np.fromiter(itertools.chain.from_iterable(steps), np.int64)
+    return Batches(rows, np.fromiter(map(len, steps), np.int64), np.array([len(steps)]))
+
+
+def _joined(clients: list[Batches]) -> Batches:
+    parts = [(each.rows, each.sizes, each.steps) for each in clients or [_one_client([])]]
+    return Batches(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+
+def _shifted(batches: Batches, starts: np.ndarray) -> Batches:
+    return dataclasses.replace(batches, rows=batches.rows + np.repeat(starts, batches.examples))

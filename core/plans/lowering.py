@@ -1,0 +1,104 @@
+"""The lowered path: a block of a plan's clients in one call, on examples that are parsed once."""
+
+import dataclasses
+
+import numpy as np
+
+from fedbeam.core.aggregation.dense import Term
+from fedbeam.core.errors import InputError
+from fedbeam.core.features.cache import ExampleCache
+from fedbeam.core.plans import program
+from fedbeam.core.plans.client import Client
+from fedbeam.core.plans.decoding import SIZE
+from fedbeam.core.plans.inlining import NotLoweredError
+from fedbeam.core.plans.server import Sums
+from fedbeam.core.plans.tensors import Spec, misfit
+from fedbeam.core.programs.batches import offsets
+from fedbeam.core.programs.choice import PLAIN
+from fedbeam.core.programs.runner import BlockRunner, Work, cause
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.stores.population import RECORD, Population
+
+
+@dataclasses.dataclass(frozen=True)
+class Ran:
+    """The clients of a block that ran to the end. Each array has a row for each of them."""
+
+    positions: np.ndarray
+    example_count: np.ndarray
+    example_size_bytes: np.ndarray
+    non_finite: np.ndarray
+    sent: Tensors
+    """Each uploaded number or, where there are no `sums`, every uploaded tensor."""
+    sums: Sums | None
+
+
+class Lowered:
+    """Raises NotLoweredError. `download` is an example of those that it will be given."""
+
+    def __init__(
+        self,
+        client: Client,
+        specs: dict[str, Spec],
+        terms: list[Term] | None,
+        download: Tensors,
+        population: Population,
+        cache_bytes: int,
+    ) -> None:
+        self._terms = terms
+        self._download = {name: Spec.of(value) for name, value in download.items()}
+        self.download_bytes = sum(spec.nbytes for spec in self._download.values())
+        self._program = program.PlanProgram(client, specs, terms)
+        self.pipeline = self._program.pipeline
+        self.population = population.select(self.pipeline.selector)
+        self._cache = ExampleCache(self.population, [RECORD], self._program.decoder, cache_bytes)
+        self.runners = {
+            "xla": BlockRunner(self._program, self.pipeline.batch_size or 1),
+            PLAIN: BlockRunner(self._program),
+        }
+
+    def trace(self, runner: BlockRunner, download: Tensors) -> None:
+        """Finds out now whether the graph can be rebuilt with fixed shapes."""
+        none = np.zeros(0, np.int64)
+        try:
+            arrays, _ = self._program.decoder(self.population.read(none, [RECORD]).table)
+            del arrays[SIZE]
+            batches = self.pipeline.batches(none, none)[0]
+            runner.run(Work(download, arrays, batches, {program.SEED: none}))
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise NotLoweredError(
+                f"it cannot be traced with fixed shapes: {cause(error)}"
+            ) from error
+
+    def accepts(self, download: Tensors) -> bool:
+        return download.keys() == self._download.keys() and not misfit(self._download, download)
+
+    def run(
+        self, runner: BlockRunner, download: Tensors, clients: np.ndarray, seeds: np.ndarray
+    ) -> Ran:
+        """Leaves out each client that fails, or might: only the whole graph can say how."""
+        examples = self._cache.get(clients)
+        healthy = np.setdiff1d(np.arange(len(clients)), list(examples.failures))
+        used, read = self.pipeline.batches(examples.starts[healthy], examples.counts[healthy])
+        arrays = {name: values for name, values in examples.arrays.items() if name != SIZE}
+        done = runner.run(Work(download, arrays, used, {program.SEED: seeds[healthy]}))
+        kept = np.flatnonzero(done.rows.get(program.ACCEPTED, []))
+        sizes = np.diff(offsets(examples.arrays[SIZE][read.rows])[offsets(read.sizes)])
+        rows = {name: values[kept] for name, values in done.rows.items()}
+        sums = None
+        if self._terms is not None and len(kept):
+            sums = Sums(dict(zip(self._terms, done.total, strict=True)), len(kept))
+        return Ran(
+            healthy[kept],
+            read.sizes[kept],
+            sizes[kept],
+            rows.get(program.NON_FINITE, np.zeros(0, bool)),
+            {
+                n.removeprefix(program.SENT): v
+                for n, v in rows.items()
+                if n.startswith(program.SENT)
+            },
+            sums,
+        )

@@ -1,0 +1,74 @@
+"""The server's initial state: the checkpoint, checked against the plan, with the overrides."""
+
+import math
+
+import numpy as np
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.plans import checkpoints, loading, outline, tensors
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.protos.plan_pb2 import Plan
+from fedbeam.protos.task_plan_pb2 import PlanSource
+
+
+def initial_state(source: PlanSource, plan: Plan, trained: Tensors | None = None) -> Tensors:
+    """An evaluation plan reads the `trained` state; its own checkpoint adds what that lacks."""
+    with loading.naming(source.file):
+        specs = outline.state_specs(plan)
+    state = checkpoints.read_checkpoint(source.checkpoint) if source.checkpoint else {}
+    state |= trained or {}
+    if problem := tensors.misfit(specs, state):
+        if trained is not None:
+            raise InputError(f"{source.file} cannot evaluate this plan: its state {problem}")
+        if not source.checkpoint:
+            raise InputError(f"{source.file} needs an initial server state: give plan.checkpoint")
+        raise InputError(f"{source.checkpoint} is not a checkpoint of {source.file}: it {problem}")
+    return overridden(source, state, list(specs or state))
+
+
+def overridden(source: PlanSource, state: Tensors, names: list[str]) -> Tensors:
+    """`names` are the entries that the plan reads: a change to any other would have no effect."""
+    state = dict(state)
+    for override in source.overrides:
+        name = _resolve(override.name, names)
+        old, value = state[name], override.value
+        if old.dtype.hasobject or not _holds(old.dtype, value):
+            raise InputError(f"overrides: {name} is {tensors.Spec.of(old)}, so cannot be {value}")
+        state[name] = np.full_like(old, value)
+    return state
+
+
+def _holds(dtype: np.dtype, value: float) -> bool:
+    if dtype.kind == "f":
+        return math.isinf(value) or abs(value) <= float(np.finfo(dtype).max)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return value.is_integer() and low <= value <= high
+
+
+def _resolve(given: str, names: list[str]) -> str:
+    found = [given] if given in names else [name for name in names if name.endswith(f"/{given}")]
+    if len(found) > 1:
+        raise InputError(f"overrides: {given!r} could be any of {', '.join(found)}")
+    if not found:
+        known = names if "/" in given else [name.rpartition("/")[2] for name in names]
+        raise InputError(f"overrides: the plan reads no entry {given!r}; {suggest(given, known)}")
+    return found[0]
+
+
+def gaussian_noise_multiplier(state: Tensors) -> float | None:
+    """From TensorFlow Privacy's GaussianSumQuery states: each has `l2_norm_clip` and `stddev`.
+
+    Several queries on one cohort, such as an adaptive clip's count beside the update, act as one
+    whose multiplier is (sum of z^-2)^-1/2 (McMahan et al., 2018). None where there is no such
+    state, or there is also noise of another kind.
+    """
+    multipliers = []
+    for name, stddev in state.items():
+        if name.endswith("/stddev"):
+            clip = state.get(name.removesuffix("stddev") + "l2_norm_clip")
+            if clip is None or clip.size != 1 or stddev.size != 1 or not clip.item() > 0:
+                return None
+            multipliers.append(abs(stddev.item()) / clip.item())
+    if not multipliers:
+        return None
+    return sum(z**-2 for z in multipliers) ** -0.5 if all(multipliers) else 0.0
