@@ -124,7 +124,8 @@ def measure(python: str, name: str, folder: pathlib.Path, clients: int) -> dict[
     if status:
         sys.exit(f"{name} failed")
     seconds = round(time.perf_counter() - start, 1)
-    return {"case": name, "clients": clients, "seconds": seconds, "mb": usage.ru_maxrss // 1024}
+    used = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1), "mb": usage.ru_maxrss // 1024}
+    return {"case": name, "clients": clients, "seconds": seconds, **used}
 
 
 def main() -> None:

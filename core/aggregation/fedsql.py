@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 
 import numpy as np
 import pyarrow as pa
@@ -34,14 +34,20 @@ class Columnar:
     outputs: Sequence[TensorSpec]
     seed: int
 
+    def misfit(self, vectors: Mapping[str, Sized]) -> str:
+        """Why an upload's lengths do not suit the statistic, if they do not."""
+        lengths = {name: len(vectors[name]) for name in self.statistic.inputs}
+        if len(distinct := set(lengths.values())) > 1:
+            return f"the columns of a group-by must have one length; found {lengths}"
+        if distinct != {1} and isinstance(self.statistic, Quantile):
+            return f"a quantile takes one number from each client; found {lengths}"
+        return ""
+
     def accumulate(self, upload: Upload, client: int) -> Pile:
         tensors = {name: upload[name].ravel() for name in self.statistic.inputs}
-        lengths = {name: len(values) for name, values in tensors.items()}
-        rows = max(lengths.values())
-        if min(lengths.values()) != rows:
-            raise InputError(f"the columns of a group-by must have one length; found {lengths}")
-        if isinstance(self.statistic, Quantile) and rows != 1:
-            raise InputError(f"a quantile takes one number from each client; found {lengths}")
+        if cause := self.misfit(tensors):
+            raise InputError(cause)
+        rows = max(map(len, tensors.values()))
         columns = {name: pa.chunked_array([_arrow(values)]) for name, values in tensors.items()}
         return self.add(Uploads(columns, np.zeros(rows, np.int64), np.array([client], np.uint64)))
 
@@ -70,12 +76,12 @@ class Columnar:
         }
 
 
-def _arrow_type(dtype: np.dtype) -> pa.DataType:
+def arrow_type(dtype: np.dtype) -> pa.DataType:
     return pa.binary() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
 
 
 def _arrow(values: np.ndarray) -> pa.Array:
-    return pa.array(values, _arrow_type(values.dtype))
+    return pa.array(values, arrow_type(values.dtype))
 
 
 def _as_columns(config: Config) -> Config:
@@ -125,7 +131,7 @@ def _keys(config: Config) -> list[Column]:
     for key, output in zip(config.inputs, config.outputs, strict=True):
         config.require(key.shape == output.shape == (-1,), "keys of shape [-1]")
         config.require(key.dtype == output.dtype, "each key's output in the key's dtype")
-        keys.append(Column(key.name, output.name, _arrow_type(key.dtype)))
+        keys.append(Column(key.name, output.name, arrow_type(key.dtype)))
     return keys
 
 
@@ -142,7 +148,7 @@ def _sum(config: Config, uri: str) -> Column:
     names = ("linf", "l1", "l2") if uri == PRIVATE_SUM else ()
     limits = _numbers(config, config.parameters, *names)
     bounds = Bounds(**{n: limit for n, limit in zip(names, limits, strict=True) if limit > 0})
-    return Column(value.name, output.name, _arrow_type(output.dtype), bounds)
+    return Column(value.name, output.name, arrow_type(output.dtype), bounds)
 
 
 def group_by(config: Config, seed: int) -> list[Columnar]:

@@ -1,9 +1,15 @@
 """Builds the Computation of an `analytics` task, or of a plan that has an ExampleQuerySpec."""
 
+import numpy as np
 import pyarrow as pa
 
+from fedbeam.core.analytics import plan_clients
 from fedbeam.core.analytics.collecting import Collection, Question
+from fedbeam.core.analytics.example_queries import find_query
+from fedbeam.core.analytics.plan_phases import GraphPhase, IntrinsicsPhase
 from fedbeam.core.errors import InputError
+from fedbeam.core.plans.checkpoints import read_checkpoint
+from fedbeam.core.plans.loading import load_plan
 from fedbeam.core.rounds.computation import Computation, Setting, Workload
 from fedbeam.protos.task_pb2 import Task
 
@@ -12,26 +18,70 @@ _BYTES_PER_VALUE = 8
 
 def check(task: Task, schema: pa.Schema) -> None:
     """Raises InputError for any mistake that the task and the data's columns show."""
-    Question(task.analytics, schema)
+    if not task.HasField("plan"):
+        Question(task.analytics, schema)
+        return
+    phase = load_plan(task.plan.file).phase[0].client_phase
+    plan_clients.check_phase(phase, task.analytics)
+    if task.data.files and not task.data.collections:  # Otherwise the columns may be others.
+        for spec in phase.example_query_spec.example_queries:
+            find_query(spec, schema, task.analytics)
 
 
 def build(setting: Setting) -> Computation:
-    task, population = setting.task, setting.population
-    question = Question(task.analytics, population.schema)
-    phase = Collection(question, population, task.seed)
-    if phase.budget and task.training.HasField("early_stopping"):
+    return _of_plan(setting) if setting.task.HasField("plan") else _of_task(setting)
+
+
+def _workload(download_bytes: int, columns: int, rows: np.ndarray) -> Workload:
+    """An upload's size is not known until it is made: it is taken to have the mean of `rows`."""
+    return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows.mean()), np.asarray)
+
+
+def _refuse_early_stopping(task: Task) -> None:
+    if task.training.HasField("early_stopping"):
         raise InputError(
             "training.early_stopping voids the privacy guarantee, as `rounds/` is not private"
         )
+
+
+def _of_task(setting: Setting) -> Computation:
+    task, population = setting.task, setting.population
+    question = Question(task.analytics, population.schema)
+    phase = Collection(question, population, task.seed)
+    columns = ["contributors", "groups", "groups_released"]
+    if phase.budget:
+        _refuse_early_stopping(task)
+        columns += ["relative_error", "epsilon", "delta"]
     if not setting.notes:  # Workers and resumed runs get the notes, and need not try again.
         phase.try_out()
-    rows = population.counts.mean() if task.analytics.group_by else 1
-    workload = Workload(
-        download_bytes=len(task.analytics.client_sql.encode()),
-        upload_bytes=round(_BYTES_PER_VALUE * len(question.outputs) * rows),
-        examples=lambda counts: counts,
-    )
-    columns = ["contributors", "groups", "groups_released"]
-    columns += ["relative_error", "epsilon", "delta"] if phase.budget else []
+    rows = population.counts if task.analytics.group_by else np.ones(1)
+    workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
     notes = {"key_columns": list(task.analytics.group_by)}
     return Computation(phase.initial_state, phase, None, workload, phase.save, columns, notes=notes)
+
+
+def _of_plan(setting: Setting) -> Computation:
+    task = setting.task
+    plan = load_plan(task.plan.file)
+    phases = plan.phase[0]
+    clients = plan_clients.Clients(phases.client_phase, setting.population, task.analytics)
+    for key in ("graph", "eligibility"):
+        if task.plan.HasField(key):
+            raise InputError(f"plan.{key} has no effect, as the plan's clients run no graph")
+    if task.HasField("evaluation"):
+        raise InputError("evaluation has no effect, as the plan trains nothing: remove it")
+    initial = read_checkpoint(task.plan.checkpoint) if task.plan.checkpoint else {}
+    phase: IntrinsicsPhase | GraphPhase
+    if phases.HasField("server_phase_v2"):
+        phase = IntrinsicsPhase(task, plan, clients, initial)
+    elif phases.HasField("server_phase"):
+        phase = GraphPhase(task, plan, clients)
+    else:
+        raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
+    if phase.is_private:
+        _refuse_early_stopping(task)
+    elif task.analytics.HasField("errors"):
+        raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
+    workload = _workload(phases.client_phase.ByteSize(), len(clients.types), clients.counts)
+    notes = {"key_columns": phase.key_columns}
+    return Computation(lambda: initial, phase, None, workload, phase.save, notes=notes)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from google.protobuf.message import DecodeError
 
 from fedbeam.core.aggregation.statistic import Uploads
@@ -39,6 +40,24 @@ class _Failure:
     cause: str
 
 
+def find_query(
+    spec: ExampleQuerySpec.ExampleQuery, schema: pa.Schema, analytics: Analytics
+) -> tuple[Query, dict[str, int]] | None:
+    """The task's SQL for a query, if it has any, and where each vector is among its outputs."""
+    uri = spec.example_selector.collection_uri
+    if uri in analytics.collection_sql:
+        sql, key = analytics.collection_sql[uri], f"analytics.collection_sql.{uri}"
+    elif analytics.client_sql:
+        sql, key = analytics.client_sql, "analytics.client_sql"
+    else:
+        return None
+    if spec.direct_output_tensor_name or not spec.output_vector_specs:
+        raise InputError(f"{key} has no effect, as the plan reads no vector of {uri!r}")
+    query = prepare(sql, key, schema, analytics)
+    vectors = sorted({vector.vector_name for vector in spec.output_vector_specs.values()})
+    return query, {name: query.position(name, "the plan's vectors") for name in vectors}
+
+
 class ExampleQuery:
     """One of the plan's queries, with the collection that answers it."""
 
@@ -56,25 +75,13 @@ class ExampleQuery:
             raise InputError("the plan has an output vector with no data type")
         if spec.direct_output_tensor_name:
             self.types = {spec.direct_output_tensor_name: "bytes"}
-        uri = spec.example_selector.collection_uri
-        own = uri in analytics.collection_sql
-        sql = analytics.collection_sql[uri] if own else analytics.client_sql
-        key = f"analytics.collection_sql.{uri}" if own else "analytics.client_sql"
-        self.query: Query | None = None
-        if own or sql:
-            if not self._vectors:
-                raise InputError(f"{key} has no effect, as the plan uploads {uri!r} as it is")
-            self.query = query = prepare(sql, key, examples.schema, analytics)
-            self._outputs = {
-                vector: query.position(vector, "the plan's output_vector_specs")
-                for vector, _ in self._vectors.values()
-            }
+        self._sql = find_query(spec, examples.schema, analytics)
 
     def run(self, outcomes: Outcomes, uploads: list[Vectors], seed: int) -> None:
         """Adds to each client's upload and statistics, or fails the client."""
         positions = np.flatnonzero(outcomes.succeeded)
         clients = outcomes.clients[positions]
-        replies = self._from_sql(self.query, clients, seed) if self.query else self._stored(clients)
+        replies = self._from_sql(*self._sql, clients, seed) if self._sql else self._stored(clients)
         for position, reply in zip(positions.tolist(), replies, strict=True):
             if isinstance(reply, _Failure):
                 outcomes.fail(position, FLRunnerResult.EXAMPLE_ITERATOR_ERROR, reply.cause)
@@ -104,15 +111,17 @@ class ExampleQuery:
                 except DecodeError:
                     yield _Failure("the client's first record is not an ExampleQueryResult")
 
-    def _from_sql(self, query: Query, clients: np.ndarray, seed: int) -> list[_Reply | _Failure]:
+    def _from_sql(
+        self, query: Query, outputs: dict[str, int], clients: np.ndarray, seed: int
+    ) -> list[_Reply | _Failure]:
         block = BlockQuery(query, self.examples, clients, seed)
         counts = self.examples.counts[clients].tolist()
         answered = {
             position: self._reply_of_rows(columns, counts[position])
-            for piece in block.uploads(self._outputs)
+            for piece in block.uploads(outputs)
             for position, columns in _by_client(piece)
         }
-        no_rows: Vectors = {name: [] for name in self._outputs}
+        no_rows: Vectors = {name: [] for name in outputs}
         return [
             _Failure(block.failures[position])
             if position in block.failures
@@ -129,11 +138,12 @@ class ExampleQuery:
                 return _Failure(f"column {vector!r} has a NULL, which a vector cannot hold")
             if kind in ("int32", "int64", "bool"):  # Other clients' floats may have widened them.
                 values = [int(v) if type(v) is float and v.is_integer() else v for v in values]
+            held = getattr(result.vector_data.vectors[vector], f"{kind}_values")
+            held.SetInParent()
             try:
-                getattr(result.vector_data.vectors[vector], f"{kind}_values").value[:] = values
+                held.value.extend(values)
             except (TypeError, ValueError):
                 return _Failure(f"column {vector!r} has a value that is no {kind.upper()}")
-            getattr(result.vector_data.vectors[vector], f"{kind}_values").SetInParent()
         return self._reply(result, result.ByteSize())
 
     def _reply(self, result: ExampleQueryResult, size: int) -> _Reply | _Failure:

@@ -92,46 +92,55 @@ class BlockQuery:
         )
         full = apsw.memory_used() + _UPLOAD_BYTES_AT_ONCE
         counts: list[int] = []
+        uploaded = 0
         for (first, last), limit in zip(itertools.pairwise(offsets.tolist()), limits, strict=True):
             self._client, count = start + len(counts), 0
             if self._client not in self.failures:
                 cursor.execute(_LOAD, (first + 1, last))
-                count = self._attempt(database, upload, *limit)
+                # A cached statement counts the steps of earlier clients too: a fresh one decides.
+                for cached in (True, False):
+                    if not (cause := self._attempt(database, upload, cached, *limit)):
+                        count = database.changes()
+                        break
+                    # SQLite can report an interruption after it has committed the rows.
+                    cursor.execute("DELETE FROM _upload WHERE _rowid_ > ?", (uploaded,))
+                else:
+                    self.failures[self._client] = cause
             counts.append(count)
+            uploaded += count
             if apsw.memory_used() > full:
                 break
         return counts
 
     def _attempt(
-        self, database: apsw.Connection, upload: str, steps: int, memory: int, length: int
-    ) -> int:
-        """Runs the loaded client under its limits. A failure leaves no row behind."""
+        self,
+        database: apsw.Connection,
+        sql: str,
+        cached: bool,
+        steps: int,
+        memory: int,
+        length: int,
+    ) -> str:
+        """Runs the loaded client under its limits. Returns the cause, if it fails."""
+        self._rng = None
         database.set_progress_handler(_stop, steps)
         database.limit(apsw.SQLITE_LIMIT_LENGTH, length)
         outside = apsw.hard_heap_limit(apsw.memory_used() + memory)
         try:
-            try:
-                self._rng = None
-                database.execute(upload)
-            except apsw.InterruptError:
-                # A cached statement counts the steps of earlier clients too. A fresh one decides.
-                self._rng = None
-                database.execute(upload, can_cache=False)
-            return database.changes()
+            database.execute(sql, can_cache=cached)
         except apsw.InterruptError:
-            cause = f"{PAST_LIMIT} of {steps:,} steps (analytics.max_steps)"
+            return f"{PAST_LIMIT} of {steps:,} steps (analytics.max_steps)"
         except (MemoryError, apsw.NoMemError):
-            cause = f"{PAST_LIMIT} of {memory >> 20:,} MB (analytics.max_memory_mb)"
+            return f"{PAST_LIMIT} of {memory >> 20:,} MB (analytics.max_memory_mb)"
         except apsw.TooBigError:
-            cause = f"{PAST_LIMIT} of {length:,} bytes in one value"
+            return f"{PAST_LIMIT} of {length:,} bytes in one value"
         except apsw.Error as error:
-            cause = f"the query failed: {error}"
+            return f"the query failed: {error}"
         finally:
             apsw.hard_heap_limit(outside)
             database.limit(apsw.SQLITE_LIMIT_LENGTH, _INT32_MAX)
             database.set_progress_handler(None)
-        self.failures[self._client] = cause
-        return 0
+        return ""
 
     def _stream(self) -> np.random.Generator:
         self._rng = self._rng or randomness.stream(self._seed, "sql", int(self._keys[self._client]))

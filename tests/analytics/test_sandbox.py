@@ -95,6 +95,15 @@ def test_the_work_limit_does_not_depend_on_other_clients():
     largest = max(size for size, ok in zip(sizes, passed, strict=True) if ok)
     assert 10 < largest < 110
     assert passed == [size <= largest for size in sizes]
+    assert rows(found.result) == [(sum(size for size in sizes if size <= largest),)]
+
+
+@pytest.mark.parametrize("max_steps", range(10, 40, 3))
+def test_an_interruption_at_any_step_neither_doubles_nor_keeps_rows(max_steps):
+    sizes = [1, 2, 3] * 20
+    population = Clients(SCHEMA, [[("a", 1)] * size for size in sizes])
+    found = run(population, task("SELECT size AS v FROM examples", max_steps=max_steps))
+    assert sum(found.result["v"].to_pylist()) == found.outcomes.example_count.sum()
 
 
 def test_large_uploads_are_taken_in_pieces(monkeypatch):

@@ -1,0 +1,89 @@
+"""The client phase of a plan that has an ExampleQuerySpec."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbeam.core.analytics import running
+from fedbeam.core.analytics.example_queries import ExampleQuery, Vectors
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.stores.population import Population
+from fedbeam.protos.plan_pb2 import ClientPhase
+from fedbeam.protos.task_analytics_pb2 import Analytics
+
+_PLAN_KEYS = ("client_sql", "collection_sql", "errors", "now", "max_steps", "max_memory_mb")
+_DTYPES = {"float": "float32", "double": "float64", "bytes": "object", "string": "object"}
+
+
+def check_phase(phase: ClientPhase, analytics: Analytics) -> None:
+    """Refuses a plan that every device would, and task keys that would have no effect."""
+    if not phase.HasField("example_query_spec"):
+        raise InputError(
+            "`analytics` has no effect, as the plan has no ExampleQuerySpec: remove it"
+        )
+    queries = phase.example_query_spec.example_queries
+    if not queries or not phase.HasField("federated_example_query"):
+        raise InputError(
+            "an ExampleQuerySpec needs a query, and the federated_example_query router"
+        )
+    routes = phase.federated_example_query.aggregations
+    for query in queries:
+        for name in filter(None, [*query.output_vector_specs, query.direct_output_tensor_name]):
+            route = routes[name].WhichOneof("protocol_config") if name in routes else None
+            if route in (None, "secure_aggregation"):
+                raise InputError(f"the plan's vector {name!r} has no checkpoint aggregation entry")
+    uris = {query.example_selector.collection_uri for query in queries}
+    for uri in sorted(analytics.collection_sql.keys() - uris):
+        hint = suggest(uri, uris)
+        raise InputError(f"analytics.collection_sql: the plan reads no collection {uri!r}; {hint}")
+    if analytics.client_sql and uris <= analytics.collection_sql.keys():
+        raise InputError("analytics.client_sql has no effect, as each collection has its own SQL")
+    has_sql = analytics.client_sql or analytics.collection_sql
+    for field, _ in analytics.ListFields():
+        if field.name not in _PLAN_KEYS:
+            raise InputError(f"analytics.{field.name} has no effect, as the plan decides that")
+        if field.name != "errors" and not has_sql:
+            raise InputError(f"analytics.{field.name} has no effect, as there is no SQL")
+
+
+class Clients:
+    def __init__(self, phase: ClientPhase, population: Population, analytics: Analytics) -> None:
+        check_phase(phase, analytics)
+        self._queries = [
+            ExampleQuery(
+                spec, population.select(spec.example_selector.SerializeToString()), analytics
+            )
+            for spec in phase.example_query_spec.example_queries
+        ]
+        self.keys = population.keys
+        self.types = {name: kind for each in self._queries for name, kind in each.types.items()}
+        self.dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in self.types.items()}
+        self.counts = np.sum([query.examples.counts for query in self._queries], 0)
+        self._sizes = np.sum([query.examples.sizes for query in self._queries], 0)
+
+    def require(self, name: str, dtype: np.dtype) -> None:
+        """The server would reject every upload, were this input missing or of another dtype."""
+        if name not in self.dtypes:
+            hint = suggest(name, self.dtypes)
+            raise InputError(f"the plan's server reads {name!r}, which no query uploads; {hint}")
+        if self.dtypes[name] != dtype:
+            raise InputError(
+                f"the plan uploads {name!r} as {self.types[name].upper()}, "
+                f"but its server reads it as {'string' if dtype.hasobject else dtype}"
+            )
+
+    def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
+        return running.cut(self.counts, self._sizes, clients)
+
+    def run(self, clients: np.ndarray, seed: int) -> tuple[Outcomes, dict[int, Vectors]]:
+        """The outcomes, and the upload of each client that succeeded, by its position."""
+        outcomes = Outcomes.success(clients)
+        uploads: list[Vectors] = [{} for _ in clients]
+        for query in self._queries:
+            query.run(outcomes, uploads, seed)
+        return outcomes, {at: uploads[at] for at in np.flatnonzero(outcomes.succeeded).tolist()}
+
+    def tensors(self, upload: Vectors) -> Tensors:
+        return {name: np.array(values, self.dtypes[name]) for name, values in upload.items()}
