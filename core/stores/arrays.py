@@ -25,6 +25,11 @@ def cut(sizes: np.ndarray, target: int) -> np.ndarray:
     return np.append(starts, len(sizes))
 
 
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """An argsort of natural numbers. NumPy sorts those of up to 16 bits by radix."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array; not a copy if it already is one."""
     if isinstance(column, pa.Array):

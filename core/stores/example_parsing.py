@@ -21,6 +21,7 @@ BYTES, FLOAT, INT64 = 0x0A, 0x12, 0x1A
 
 _FIRST, _SECOND = 0x0A, 0x12  # The tags of length-delimited fields 1 and 2.
 _TYPES = {BYTES: pa.string(), FLOAT: pa.float32(), INT64: pa.int64()}
+_IS_KIND = np.isin(np.arange(256), list(_TYPES))
 _BYTES_AT_ONCE = 8 << 20
 
 
@@ -72,16 +73,11 @@ def _in_batches(records: pa.Array) -> Iterator[tuple[int, "_Parsed"]]:
 
 
 class _Spans(NamedTuple):
-    """Length-delimited fields, in the order of their bytes."""
+    """Byte ranges in ascending order, each with the row of its record."""
 
     row: np.ndarray
-    parent: np.ndarray
-    tag: np.ndarray
     start: np.ndarray
     end: np.ndarray
-
-    def take(self, which: np.ndarray) -> "_Spans":
-        return _Spans(*(values[which] for values in self))
 
 
 class _Parsed:
@@ -111,23 +107,31 @@ class _Parsed:
     def _walk(self, records: pa.Array) -> None:
         self._data, offsets = arrays.bytes_of(records)
         self._unusual = np.zeros(self.rows, bool)
-        rows = np.arange(self.rows)
-        examples = _Spans(rows, rows, rows, offsets[:-1], offsets[1:])
-        entries = self._fields(self._fields(examples, _FIRST), _FIRST)
-        pairs = self._fields(entries, _FIRST, _SECOND)
-        keys, features = pairs.take(pairs.tag == _FIRST), pairs.take(pairs.tag == _SECOND)
-        lists = self._fields(features, BYTES, FLOAT, INT64)
-        values = self._fields(lists, _FIRST)
+        examples = _Spans(np.arange(self.rows), offsets[:-1], offsets[1:])
+        entries, _ = self._repeated(self._repeated(examples)[0])
 
-        for spans in keys, features:
-            once = np.bincount(spans.parent, minlength=len(entries.row)) == 1
-            self._unusual[entries.row[~once]] = True
-        kind, size = lists.tag[values.parent], values.end - values.start
-        self._unusual[lists.row[_repeats(lists.parent)]] = True
-        self._unusual[values.row[_repeats(values.parent) & (kind != BYTES)]] = True
-        self._unusual[values.row[(kind == FLOAT) & (size % 4 > 0)]] = True
-        ints = values.take((kind == INT64) & (size > 0))
-        self._unusual[ints.row[_bad_varints(self._data, ints)]] = True
+        # An entry is a key and a Feature, which is empty or holds one list.
+        key_tag, keys = self._field(entries)
+        feature_tag, features = self._field(entries._replace(start=keys.end))
+        kinds, lists = self._field(features)
+        empty = features.start == features.end
+        lists.start[empty] = lists.end[empty] = features.end[empty]
+        kinds[empty] = 0
+        usual = (key_tag == _FIRST) & (feature_tag == _SECOND) & (features.end == entries.end)
+        usual &= (lists.end == entries.end) & (empty | _IS_KIND[kinds])
+        if not usual.all():
+            self._unusual[entries.row[~usual]] = True
+            entries, keys, lists = (_Spans(*(v[usual] for v in s)) for s in (entries, keys, lists))
+            kinds = kinds[usual]
+
+        # A list holds any number of byte strings, or all of its numbers packed in one field.
+        values, counts = self._repeated(lists)
+        kind = np.repeat(kinds, counts)
+        self._unusual[entries.row[(counts > 1) & (kinds != BYTES)]] = True
+        self._unusual[values.row[(kind == FLOAT) & ((values.end - values.start) & 3 > 0)]] = True
+        ints = np.flatnonzero((kind == INT64) & (values.start < values.end))
+        bad = _bad_varints(self._data, values.start[ints], values.end[ints])
+        self._unusual[values.row[ints[bad]]] = True
 
         names = arrays.excerpts(self._data, keys.start, keys.end).dictionary_encode()
         codes = names.indices.to_numpy()
@@ -137,38 +141,39 @@ class _Parsed:
                 self._codes[name.decode()] = code
             except UnicodeDecodeError:
                 self._unusual[keys.row[codes == code]] = True
-        if self._unusual.any():
-            return
-        # Now entries, keys and features correspond one to one.
-        self._entry_rows, self._values = entries.row, values
-        self._kinds, self._first, self._count = np.zeros((3, len(codes)), np.int64)
-        counts = np.bincount(values.parent, minlength=len(lists.row))
-        self._kinds[lists.parent] = lists.tag
-        self._first[lists.parent] = arrays.offsets_of(counts)[:-1]
-        self._count[lists.parent] = counts
-        self._by_name = np.argsort(codes, kind="stable")
+        self._entry_rows, self._kinds, self._values = entries.row, kinds, values
+        self._first, self._count = arrays.offsets_of(counts), counts
+        self._by_name = arrays.stable_order(codes)
         self._bounds = arrays.offsets_of(np.bincount(codes))
 
-    def _fields(self, messages: _Spans, *tags: int) -> _Spans:
-        """The messages' fields. A record with another tag, or an overrun, is marked as unusual."""
+    def _field(self, messages: _Spans) -> tuple[np.ndarray, _Spans]:
+        """The tag and the content of each message's first field, taken as length-delimited."""
+        length, start = _lengths(self._data, messages.start + 1)
+        tags = self._data.take(messages.start, mode="clip")
+        return tags, _Spans(messages.row, start, start + length)
+
+    def _repeated(self, messages: _Spans) -> tuple[_Spans, np.ndarray]:
+        """The values of field 1, and how many each message has. Any other field is unusual."""
         parent = np.flatnonzero(messages.start < messages.end)
-        at = messages.start[parent]
-        found = [(parent[:0], self._data[:0], at[:0], at[:0])]
-        expected = np.zeros(256, bool)
-        expected[list(tags)] = True
+        rest, steps = _Spans(*(v[parent] for v in messages)), []
+        counts = np.zeros(len(messages.row), np.int64)
         while len(parent):
-            tag, limit = self._data[at], messages.end[parent]
-            length, start = _lengths(self._data, at + 1)
-            end = start + length
-            if not (good := expected[tag] & (end <= limit)).all():
-                self._unusual[messages.row[parent[~good]]] = True
-                parent, tag, start, end, limit = (v[good] for v in (parent, tag, start, end, limit))
-            found.append((parent, tag, start, end))
-            more = end < limit
-            parent, at = parent[more], end[more]
-        parent, tag, start, end = map(np.concatenate, zip(*found, strict=True))
-        spans = _Spans(messages.row[parent], parent, tag, start, end)
-        return spans.take(np.argsort(start, kind="stable")) if len(found) > 2 else spans
+            tags, found = self._field(rest)
+            if not (good := (tags == _FIRST) & (found.end <= rest.end)).all():
+                self._unusual[rest.row[~good]] = True
+                found.start[~good] = found.end[~good] = rest.end[~good]
+            steps.append((parent, found))
+            counts[parent] = len(steps)
+            more = np.flatnonzero(found.end < rest.end)
+            parent, rest = parent[more], _Spans(rest.row[more], found.end[more], rest.end[more])
+        if len(steps) == 1:
+            return steps[0][1], counts
+        offsets = arrays.offsets_of(counts)
+        start, end = np.empty((2, offsets[-1]), np.int64)
+        for step, (parent, found) in enumerate(steps):
+            places = offsets[parent] + step
+            start[places], end[places] = found.start, found.end
+        return _Spans(np.repeat(messages.row, counts), start, end), counts
 
     def _entries(self, name: str) -> np.ndarray:
         """The entries with that name and a list in them. Of two in a record, the last counts."""
@@ -199,9 +204,11 @@ class _Parsed:
                         found.binary.add(name)
                 elif kind == FLOAT:
                     several = end - start > 4
-                else:  # Some byte before the last ends a number.
-                    places = np.minimum(start[:, None] + np.arange(10), end[:, None] - 1)
-                    several = (self._data[places] < 128) & (places < end[:, None] - 1)
+                else:  # The first number ends before the list does.
+                    several = np.zeros(len(start), bool)
+                    for place in range(min(10, (end - start).max(initial=0) - 1)):
+                        inside = start + place < end - 1
+                        several |= inside & (self._data.take(start + place, mode="clip") < 128)
                 if several.any():
                     found.lists.add((name, kind))
         return found
@@ -233,10 +240,6 @@ class _Parsed:
         return values.take(pa.array(starts[:-1], mask=lengths == 0))
 
 
-def _repeats(parents: np.ndarray) -> np.ndarray:
-    return np.diff(parents, prepend=-1) == 0
-
-
 def _lengths(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The varint at each position, huge if it runs past five bytes, and the position after it."""
     byte = data.take(at, mode="clip")
@@ -253,11 +256,11 @@ def _lengths(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return value, after
 
 
-def _bad_varints(data: np.ndarray, packed: _Spans) -> np.ndarray:
+def _bad_varints(data: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """Which lists end within a number, or have one of more than ten bytes."""
-    bad = data[packed.end - 1] >= 128
-    long = np.flatnonzero((packed.end - packed.start > 10) & ~bad)
-    joined, bounds = arrays.bytes_of(arrays.excerpts(data, packed.start[long], packed.end[long]))
+    bad = data[end - 1] >= 128
+    long = np.flatnonzero((end - start > 10) & ~bad)
+    joined, bounds = arrays.bytes_of(arrays.excerpts(data, start[long], end[long]))
     words = joined[: len(joined) // 4 * 4].view(np.uint32)
     if (words & 0x80808080 == 0x80808080).any():  # Rules out most data, four bytes at a time.
         last = np.flatnonzero(joined < 128)

@@ -112,9 +112,12 @@ def _download(run: list[Page]) -> list[bytes]:
     return [span[page.offset - start :][: page.length] for page in run]
 
 
-def decode(schema: pa.Schema, contents: Sequence[bytes]) -> pa.Table:
-    """The rows of those pages, one after another."""
-    return pa.ipc.open_stream(b"".join([schema.serialize().to_pybytes(), *contents])).read_all()
+def decode(schema: pa.Schema, contents: Sequence[bytes], names: Sequence[str]) -> pa.Table:
+    """Those columns of those pages, one page after another."""
+    fields = sorted(map(schema.get_field_index, names))
+    stream = b"".join([schema.serialize().to_pybytes(), *contents])
+    options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+    return pa.ipc.open_stream(stream, options=options).read_all().select(names)
 
 
 def read(schema: pa.Schema, pages: Sequence[Page]) -> pa.Table:

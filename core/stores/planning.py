@@ -75,7 +75,7 @@ class Plan:
             found = surveying.keys(table, recipe, survey, done)
             labels = pc.index_in(found, self.labels).to_numpy()
             counts = np.bincount(labels, minlength=len(seen))
-            rows[np.argsort(labels, kind="stable")] = arrays.ranges(seen, counts)
+            rows[arrays.stable_order(labels)] = arrays.ranges(seen, counts)
             seen += counts
             return ids.numbered(self.deal.clients(labels, rows))
         if self.deal:

@@ -49,6 +49,10 @@ class Population(Protocol):
     def schema(self) -> pa.Schema:
         """The examples' columns, without RECORD."""
 
+    @property
+    def copied(self) -> bool:
+        """Whether every client has the same rows, as under the shard policy OFF."""
+
     def read(self, clients: np.ndarray, columns: Sequence[str]) -> ClientRows:
         """Reads those clients, in that order, and little else."""
 

@@ -80,7 +80,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
         return pa.binary()
     if types.is_fixed_size_list(kind):
         return pa.list_(_plain(kind.value_type), kind.list_size)
-    if arrays.is_list(kind):
+    if arrays.is_list(kind) or types.is_list_view(kind) or types.is_large_list_view(kind):
         return pa.list_(_plain(kind.value_type))
     if types.is_struct(kind):
         return pa.struct([(field.name, _plain(field.type)) for field in kind])

@@ -46,7 +46,7 @@ def scatter(survey: Survey, plan: Plan, scratch: str) -> Iterator[tuple[int, Run
     for batch, table in enumerate(plan.route(survey)):
         _, places = ids.rank(pa.chunked_array([plan.splitters, *table[schemas.CLIENT].chunks]))
         cuts = len(plan.splitters)
-        parts = np.searchsorted(places[:cuts], places[cuts:], side="right").astype(np.uint16)
+        parts = np.searchsorted(places[:cuts], places[cuts:], side="right")
         counts = np.bincount(parts)
         numbers = np.flatnonzero(counts)
         written = pages.write(scratch, _sorted(table, parts), arrays.offsets_of(counts[numbers]))
@@ -58,8 +58,7 @@ def _sorted(table: pa.Table, keys: np.ndarray) -> pa.Table:
     """Rows with equal keys keep their order."""
     if (keys[1:] >= keys[:-1]).all():
         return table
-    narrow = keys.astype(np.min_scalar_type(keys.max()))  # NumPy sorts 16 bits by radix.
-    return table.take(np.argsort(narrow, kind="stable"))
+    return table.take(arrays.stable_order(keys))
 
 
 def gather(

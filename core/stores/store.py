@@ -29,7 +29,7 @@ PLACE = ("part", "offset", "length", "checksum", "page_rows", "row")
 """The index's columns that locate a client: its page, and its first row in that page."""
 
 _BYTES_AT_ONCE = 16 << 20
-_SLICE_BYTES = 1 << 16  # Runs of rows this large are handed out as they lie, without a copy.
+_SLICE_BYTES = 1 << 14  # Runs with this much in each column are handed out without a copy.
 
 
 class Store:
@@ -47,6 +47,7 @@ class Store:
         self._parts = [files.join(self.path, part["name"]) for part in self._about["parts"]]
         self._others: dict[int, Store] = {}
         self.schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._about["schema"])))
+        self.copied: bool = self._about["copied"]
         self.has_records: bool = self._about["records"]
         """Whether the input was serialized records, and not a table."""
 
@@ -170,7 +171,9 @@ class Store:
 
     def read(self, clients: np.ndarray, columns: Sequence[str]) -> ClientRows:
         clients = np.asarray(clients, np.int64)
-        fields = pa.schema([self.schema.field(name) for name in columns if name != RECORD])
+        fields = pa.schema(
+            [self.schema.field(name) for name in dict.fromkeys(columns) if name != RECORD]
+        )
         for field in fields:
             schemas.require_certain(field)
         stored = schemas.RECORDS if self.has_records else self.schema
@@ -212,7 +215,7 @@ class Store:
             for at in np.flatnonzero(~whole[page]).tolist():
                 unreadable[int(asked[first + at])] = f"{paths[page[at]]} is missing or damaged"
                 counts[asked[first + at]] = 0
-            table = pages.decode(stored, list(filter(None, contents))).select(names)
+            table = pages.decode(stored, list(filter(None, contents)), names)
             starts = arrays.offsets_of(page_rows[one] * whole)[page] + row[first:last]
             tables.append(_rows(table, starts, counts[asked[first:last]]))
         return pa.concat_tables(tables or [stored.empty_table().select(names)]), counts, unreadable
@@ -226,7 +229,8 @@ def _rows(table: pa.Table, starts: np.ndarray, counts: np.ndarray) -> pa.Table:
     runs = np.flatnonzero(np.append(True, starts[1:] != (starts + counts)[:-1]))
     if table.column(0).num_chunks > 1:
         table = table.combine_chunks()
-    if len(runs) > 1 and table.nbytes * counts.sum() < _SLICE_BYTES * len(runs) * table.num_rows:
+    size = table.get_total_buffer_size() * counts.sum() / table.num_rows
+    if len(runs) > 1 and size < _SLICE_BYTES * len(runs) * table.num_columns:
         return table.take(arrays.ranges(starts, counts))
     lengths = np.add.reduceat(counts, runs)
     return pa.concat_tables(map(table.slice, starts[runs].tolist(), lengths.tolist()))

@@ -53,8 +53,8 @@ def survey(piece: Piece, recipe: Recipe) -> Survey:
                 cells.add(text_types.survey(table, name, piece.locate, done))
         if recipe.scheme in ("column", "named"):
             step = max(1, piece.rows // _SAMPLES)
-            sampled = np.arange(0, table.num_rows, step)
-            found.clients += keys(table, recipe, found, done).take(sampled).to_pylist()
+            sampled = table.take(np.arange(0, table.num_rows, step))
+            found.clients += keys(sampled, recipe, found, done, step).to_pylist()
         elif recipe.column:
             counted = pc.value_counts(keys(table, recipe, found, done))
             if len(counted) > partitions.MAX_LABELS:
@@ -76,8 +76,8 @@ def _key_column(schema: pa.Schema, recipe: Recipe, piece: Piece) -> str:
     )
 
 
-def keys(table: pa.Table, recipe: Recipe, found: Survey, done: int) -> pa.Array:
-    """Each row's client id or label, as text. `done` rows of the piece precede the table."""
+def keys(table: pa.Table, recipe: Recipe, found: Survey, done: int, step: int = 1) -> pa.Array:
+    """Each row's client id or label, as text. Row i is the piece's row `done + i * step`."""
     if recipe.scheme == "named":
         return arrays.whole(table[schemas.CLIENT])
     piece, causes = found.piece, dict[int, str]()
@@ -109,7 +109,7 @@ def keys(table: pa.Table, recipe: Recipe, found: Survey, done: int) -> pa.Array:
             row, f"has {'several values' if counts[row] else 'no value'} in {name!r}"
         )
         raise InputError(
-            f"{recipe.column_key}: {piece.locate(done + row)} {cause}, "
+            f"{recipe.column_key}: {piece.locate(done + row * step)} {cause}, "
             "so it cannot be given to a client"
         )
     return values

@@ -45,19 +45,26 @@ class Reading:
 
     def misfit(self, values: pa.Array) -> str | None:
         """One of the values that cannot be read in this way, if there is one."""
-        for some in values[:16], values:
-            matches = pc.match_substring_regex(some, f"^({self.pattern})$")
-            if matches.false_count:
-                return some[pc.index(matches, False).as_py()].as_py()
+        if (value := first(values, f"^({self.pattern})$", matching=False)) is not None:
+            return value
         if self.kind == "integer":
-            for value in values.filter(pc.greater_equal(pc.binary_length(values), _INT64_DIGITS)):
+            for long in values.filter(pc.greater_equal(pc.binary_length(values), _INT64_DIGITS)):
                 try:
-                    self.parse(pa.array([value]))
+                    self.parse(pa.array([long]))
                 except pa.ArrowInvalid:
-                    return value.as_py()
+                    return long.as_py()
         elif pa.types.is_temporal(self.type) and (dates := self.parse(values)).null_count:
             return values.filter(dates.is_null())[0].as_py()
         return None
+
+
+def first(values: pa.Array, pattern: str, matching: bool = True) -> str | None:
+    """The first value that matches, or that does not. It is usually among the first few."""
+    for some in values[:16], values[16:]:
+        at = pc.index(pc.match_substring_regex(some, pattern), matching).as_py() if some else -1
+        if at >= 0:
+            return some[at].as_py()
+    return None
 
 
 def without_missing(cells: pa.Array) -> pa.Array:

@@ -5,6 +5,7 @@ values among them, stays text and carries a doubt, which is an error for any tas
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from fedbeam.protos.task_data_pb2 import Data
 
 KINDS = ("text", "integer", "number", "boolean", "date", "timestamp")
 
+_NUMBERS = ("integer", "number")
 _PLAIN_INTEGER = r"^-?(0|[1-9]\d{0,17})$"
 _SIGNS = {
     "code": text_readings.CODE,
@@ -84,26 +86,27 @@ def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int =
     if not len(values):
         return found
 
+    @functools.cache
     def cell(value: str) -> tuple[Cell, int]:
         row = pc.index(cells, value).as_py()
         return Cell(value, locate(done + row)), row
 
-    integers = _all_match(values, _PLAIN_INTEGER)
+    integers = text_readings.first(values, _PLAIN_INTEGER, matching=False) is None
     for at, reading in enumerate(READINGS):
-        if integers and reading.kind in ("integer", "number"):
+        if integers and reading.kind in _NUMBERS:
             continue
-        if (misfit := reading.misfit(values)) is not None:
+        if (misfit := values[0].as_py() if integers else reading.misfit(values)) is not None:
             found.misfits[at], found.first_rows[at] = cell(misfit)
-    if len(found.misfits) == len(READINGS):
+    if integers:
+        return found
+    kinds = {reading.kind for at, reading in enumerate(READINGS) if at not in found.misfits}
+    if not kinds:
         found.typed = pc.match_substring_regex(present, text_readings.LOOKS_TYPED).true_count
-    for sign, pattern in _SIGNS.items() if found.typed and not integers else ():
-        if (at := pc.index(pc.match_substring_regex(values, pattern), True).as_py()) >= 0:
-            found.signs[sign], _ = cell(values[at].as_py())
+    signs = ["order"] if "timestamp" in kinds else ["mark", "comma", "code"] if found.typed else []
+    for sign in signs:
+        if (value := text_readings.first(values, _SIGNS[sign])) is not None:
+            found.signs[sign], _ = cell(value)
     return found
-
-
-def _all_match(values: pa.Array, pattern: str) -> bool:
-    return not any(pc.match_substring_regex(v, pattern).false_count for v in (values[:16], values))
 
 
 def decide(
@@ -188,7 +191,7 @@ def _decide(
         )
     # The narrowest reading in each convention that fits.
     choices = {READINGS[at].convention: at for at in reversed(fits)}
-    numbers = READINGS[fits[0]].kind in ("integer", "number")
+    numbers = READINGS[fits[0]].kind in _NUMBERS
     if not kind and numbers and _holds_codes(column, READINGS[fits[0]].kind):
         return Decision(text)
     chosen = fits[0]

@@ -104,6 +104,7 @@ def _write_index(edition: str, contents: Contents, identity: dict[str, Any]) -> 
         "uri": contents.uri,
         "selector": None if contents.selector is None else contents.selector.hex(),
         "records": contents.records,
+        "copied": contents.copied,
         "schema": base64.b64encode(contents.schema.serialize()).decode(),
         "examples": int(columns["count"].sum()),
         "digest": pages.digest(

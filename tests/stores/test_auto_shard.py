@@ -62,6 +62,6 @@ def test_with_too_few_files_file_is_an_error_and_auto_says_data(paths, tmp_path,
 
 def test_off_stores_no_copies(paths, tmp_path):
     store = by_fedbeam(tmp_path, paths, "OFF", 1000)
-    assert store.counts.tolist() == [sum(SIZES)] * 1000
+    assert store.copied and store.counts.tolist() == [sum(SIZES)] * 1000
     stored = sum(part.stat().st_size for part in pathlib.Path(store.path).glob("*.arrows"))
     assert stored < 2 * store.sizes[0]

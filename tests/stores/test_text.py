@@ -44,7 +44,8 @@ def column(tmp_path, cells, separator=",", **data):
         (gzip.compress(CLEAN.encode()), {"name": "it's [a] *.csv.gz"}),
         (CLEAN, {"name": "export", "format": "csv"}),
         (
-            '{"user": 7, "x": 1234.5, "day": "2024-01-15"}\n\n{"day": "2024-02-03", "user": "007"}\n'
+            '{"user": 7, "x": 1234.5, "day": "2024-01-15"}\n\n'
+            '{"day": "2024-02-03", "user": "007"}\n'
             '{"user": "7", "x": "-2", "day": "2024-12-25"}',
             {"name": "a.jsonl"},
         ),
