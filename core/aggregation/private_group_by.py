@@ -105,8 +105,10 @@ class PrivateGroupBy(GroupBy):
             shown = candidates[kept]
             table = self._output(total.take(shown), [pa.array(sums[kept]) for sums in noisy])
             deviations = [
-                _deviation(column, table, groups, shown, *parts)
-                for column, *parts in zip(self.sums, mechanisms, exact, bounded, strict=True)
+                _deviation(column, table, groups, shown, noise, truth, sums)
+                for column, noise, truth, sums in zip(
+                    self.sums, mechanisms, exact, bounded, strict=True
+                )
             ]
             yield Release(table if self._knows_keys else self._shuffled(table, draw), deviations)
 

@@ -160,7 +160,7 @@ class Collection:
                 for part, old, new in zip(self._parts, totals, total.piles, strict=True)
             ]
         metrics = {
-            "contributors": np.count_nonzero(counted),
+            "contributors": int(np.count_nonzero(counted)),
             **self._answer(totals, round).metrics(),
         }
         metrics |= dataclasses.asdict(self.budget) if self.budget else {}

@@ -1,5 +1,6 @@
 """Builds the Computation of an `analytics` task, or of a plan that has an ExampleQuerySpec."""
 
+import apsw
 import numpy as np
 import pyarrow as pa
 
@@ -8,9 +9,10 @@ from fedbeam.core.analytics.collecting import Collection, Question
 from fedbeam.core.analytics.example_queries import find_query
 from fedbeam.core.analytics.plan_phases import GraphPhase, IntrinsicsPhase
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans.checkpoints import read_checkpoint
 from fedbeam.core.plans.loading import load_plan
+from fedbeam.core.plans.state import initial_state
 from fedbeam.core.rounds.computation import Computation, Setting, Workload
+from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_pb2 import Task
 
 _BYTES_PER_VALUE = 8
@@ -56,7 +58,7 @@ def _of_task(setting: Setting) -> Computation:
         phase.try_out()
     rows = population.counts if task.analytics.group_by else np.ones(1)
     workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
-    notes = {"key_columns": list(task.analytics.group_by)}
+    notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
     return Computation(phase.initial_state, phase, None, workload, phase.save, columns, notes=notes)
 
 
@@ -64,13 +66,13 @@ def _of_plan(setting: Setting) -> Computation:
     task = setting.task
     plan = load_plan(task.plan.file)
     phases = plan.phase[0]
-    clients = plan_clients.Clients(phases.client_phase, setting.population, task.analytics)
-    for key in ("graph", "eligibility"):
-        if task.plan.HasField(key):
-            raise InputError(f"plan.{key} has no effect, as the plan's clients run no graph")
+    assert isinstance(setting.population, Store)
+    clients = plan_clients.Clients(task, phases.client_phase, setting.population)
+    if task.plan.HasField("graph"):
+        raise InputError("plan.graph has no effect, as the plan's clients run no graph")
     if task.HasField("evaluation"):
         raise InputError("evaluation has no effect, as the plan trains nothing: remove it")
-    initial = read_checkpoint(task.plan.checkpoint) if task.plan.checkpoint else {}
+    initial = initial_state(task.plan, plan)
     phase: IntrinsicsPhase | GraphPhase
     if phases.HasField("server_phase_v2"):
         phase = IntrinsicsPhase(task, plan, clients, initial)

@@ -16,7 +16,8 @@ from fedbeam.core.analytics.query import Query, prepare
 from fedbeam.core.analytics.running import BlockQuery
 from fedbeam.core.errors import InputError
 from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.stores.population import RECORD, Population
+from fedbeam.core.stores.population import RECORD
+from fedbeam.core.stores.store import Store
 from fedbeam.protos.example_query_pb2 import ExampleQueryResult
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.plan_pb2 import ExampleQuerySpec
@@ -62,7 +63,7 @@ class ExampleQuery:
     """One of the plan's queries, with the collection that answers it."""
 
     def __init__(
-        self, spec: ExampleQuerySpec.ExampleQuery, examples: Population, analytics: Analytics
+        self, spec: ExampleQuerySpec.ExampleQuery, examples: Store, analytics: Analytics
     ) -> None:
         self._spec, self.examples = spec, examples
         self._vectors = {
@@ -76,10 +77,17 @@ class ExampleQuery:
         if spec.direct_output_tensor_name:
             self.types = {spec.direct_output_tensor_name: "bytes"}
         self._sql = find_query(spec, examples.schema, analytics)
+        if not (self._sql or examples.has_records or spec.direct_output_tensor_name):
+            raise InputError(
+                f"the plan's query of {spec.example_selector.collection_uri!r} finds a table, and "
+                "no ExampleQueryResult records: give its SQL as analytics.client_sql"
+            )
 
     def run(self, outcomes: Outcomes, uploads: list[Vectors], seed: int) -> None:
         """Adds to each client's upload and statistics, or fails the client."""
         positions = np.flatnonzero(outcomes.succeeded)
+        if not len(positions):
+            return
         clients = outcomes.clients[positions]
         replies = self._from_sql(*self._sql, clients, seed) if self._sql else self._stored(clients)
         for position, reply in zip(positions.tolist(), replies, strict=True):

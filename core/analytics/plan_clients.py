@@ -7,11 +7,13 @@ import numpy as np
 from fedbeam.core.analytics import running
 from fedbeam.core.analytics.example_queries import ExampleQuery, Vectors
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.randomness import subseed
+from fedbeam.core.rounds.computation import Block, Tensors
 from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.stores.population import Population
+from fedbeam.core.stores.store import Store
 from fedbeam.protos.plan_pb2 import ClientPhase
 from fedbeam.protos.task_analytics_pb2 import Analytics
+from fedbeam.protos.task_pb2 import Task
 
 _PLAN_KEYS = ("client_sql", "collection_sql", "errors", "now", "max_steps", "max_memory_mb")
 _DTYPES = {"float": "float32", "double": "float64", "bytes": "object", "string": "object"}
@@ -49,15 +51,20 @@ def check_phase(phase: ClientPhase, analytics: Analytics) -> None:
 
 
 class Clients:
-    def __init__(self, phase: ClientPhase, population: Population, analytics: Analytics) -> None:
-        check_phase(phase, analytics)
+    def __init__(self, task: Task, phase: ClientPhase, store: Store) -> None:
+        check_phase(phase, task.analytics)
         self._queries = [
             ExampleQuery(
-                spec, population.select(spec.example_selector.SerializeToString()), analytics
+                spec, store.select(spec.example_selector.SerializeToString()), task.analytics
             )
             for spec in phase.example_query_spec.example_queries
         ]
-        self.keys = population.keys
+        self._seed, self._gate = task.seed, None
+        if task.plan.HasField("eligibility"):
+            from fedbeam.core.plans.eligibility import Gate  # Imports TensorFlow.
+
+            self._gate = Gate(task.plan, task.options, store, task.seed)
+        self.keys = store.keys
         self.types = {name: kind for each in self._queries for name, kind in each.types.items()}
         self.dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in self.types.items()}
         self.counts = np.sum([query.examples.counts for query in self._queries], 0)
@@ -77,12 +84,14 @@ class Clients:
     def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
         return running.cut(self.counts, self._sizes, clients)
 
-    def run(self, clients: np.ndarray, seed: int) -> tuple[Outcomes, dict[int, Vectors]]:
+    def run(self, block: Block) -> tuple[Outcomes, dict[int, Vectors]]:
         """The outcomes, and the upload of each client that succeeded, by its position."""
-        outcomes = Outcomes.success(clients)
-        uploads: list[Vectors] = [{} for _ in clients]
+        outcomes = Outcomes.success(block.clients)
+        if self._gate:
+            self._gate.screen(outcomes, block.round)
+        uploads: list[Vectors] = [{} for _ in block.clients]
         for query in self._queries:
-            query.run(outcomes, uploads, seed)
+            query.run(outcomes, uploads, subseed(self._seed, "queries", block.round))
         return outcomes, {at: uploads[at] for at in np.flatnonzero(outcomes.succeeded).tolist()}
 
     def tensors(self, upload: Vectors) -> Tensors:

@@ -49,8 +49,8 @@ class BlockQuery:
         """The outputs at those positions, by name, for the clients that succeed, in pieces."""
         quick = None if self.failures else simple.run(self._query, self._columns, self._offsets)
         if quick:
-            columns, owners = quick
-            yield Uploads({name: columns[at] for name, at in outputs.items()}, owners, self._keys)
+            results, owners = quick
+            yield Uploads({name: results[at] for name, at in outputs.items()}, owners, self._keys)
             return
         start = 0
         while start < len(self._keys):
@@ -146,10 +146,11 @@ class BlockQuery:
         self._rng = self._rng or randomness.stream(self._seed, "sql", int(self._keys[self._client]))
         return self._rng
 
-    def _random(self) -> int:
+    def _random(self, *_: object) -> int:
         return int(self._stream().integers(-(2**63) + 1, 2**63))
 
-    def _random_blob(self, size: object) -> bytes:
+    def _random_blob(self, *arguments: object) -> bytes:
+        (size,) = arguments
         length = max(size, 1) if isinstance(size, int | float) else 1
         if length > _SMALLEST_VALUE_LIMIT:
             raise apsw.TooBigError

@@ -47,8 +47,8 @@ def _parse(query: Query) -> tuple[list[_Item], list[str]] | None:
             return None
         if bare and bare.isdigit() and len(bare) < 19:
             items.append(_Item("constant", bare))
-        elif (name := argument or bare) in columns or name == "*":
-            items.append(_Item(function or "column", columns.get(name, name)))
+        elif (name := argument or bare or "") in columns or name == "*":
+            items.append(_Item(function or "column", columns.get(name, "*")))
         else:
             return None
     return (items, [columns[key] for key in keys]) if columns.keys() >= set(keys) else None

@@ -40,6 +40,9 @@ def check_keys(analytics: Analytics) -> None:
     if not private:
         return
     privacy = analytics.privacy
+    _refuse(
+        privacy.delta and not analytics.sum, "privacy.delta has no effect, as quantiles need none"
+    )
     for key, given, wanted in (
         ("bounds", privacy.bounds, analytics.sum),
         ("domain", privacy.domain, analytics.group_by if privacy.domain else ()),

@@ -212,7 +212,8 @@ def test_a_server_phase_of_the_first_version_restores_each_upload(tmp_path):
         (make_plan(), {"client_sql": "SELECT text FROM examples"}, "gives no column 'count'"),
         (make_plan(), {"collection_sql": {"app:/word": SQL}}, "did you mean 'app:/words'"),
         (make_plan(), {"client_sql": SQL, "sum": "count"}, "sum has no effect"),
-        (make_plan(), {"errors": {"draws": 2}}, "no private aggregation"),
+        (make_plan(), {"errors": {"draws": 2}}, "finds a table"),
+        (make_plan(), {"client_sql": SQL, "errors": {"draws": 2}}, "no private aggregation"),
         (make_plan(queries=[query(WORDS | {"n": ("count", "INT64")})]), None, "as INT64, but"),
         (make_plan(queries=[query({"w": WORDS["w"]})]), None, "'n', which no query uploads"),
         (make_plan(queries=[query({}, direct_output_tensor_name="x")]), None, "aggregation entry"),
@@ -220,5 +221,14 @@ def test_a_server_phase_of_the_first_version_restores_each_upload(tmp_path):
     ],
 )
 def test_a_mistake_stops_the_run_before_it_starts(tmp_path, plan, analytics, cause):
+    examples = pa.table({"text": ["x"], "times": [1]}) if analytics else [result(["x"], [1])]
     with pytest.raises(InputError, match=cause):
-        run(tmp_path, plan, {"a": pa.table({"text": ["x"], "times": [1]})}, analytics=analytics)
+        run(tmp_path, plan, {"a": examples}, analytics=analytics)
+
+
+def test_overrides_change_the_parameters(tmp_path):
+    plan, state = private_plan()
+    overrides = [{"name": "epsilon", "value": 1e20}, {"name": "linf", "value": 4}]
+    clients = {"a": [result(["x"], [5])]}
+    found = run(tmp_path, plan, clients, state=state, source={"overrides": overrides})
+    assert rows(found.result) == [("x", 4, 5)]
