@@ -1,6 +1,6 @@
 """A plan's client phase, run whole, with the outcomes that a device reports."""
 
-import dataclasses
+import re
 from collections.abc import Collection
 
 from fedbeam.core.errors import InputError
@@ -8,7 +8,7 @@ from fedbeam.core.lifting.lift import lift
 from fedbeam.core.options import external_state
 from fedbeam.core.plans import datasets, graphs, loading, routing, sessions, tensors
 from fedbeam.core.plans.graphs import MAIN, Graph, node_name
-from fedbeam.core.plans.routing import ClientError
+from fedbeam.core.plans.routing import ClientError, Contribution
 from fedbeam.core.plans.sessions import GraphError, tensor_name
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.stores import providers
@@ -16,27 +16,8 @@ from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.plan_pb2 import Plan
 
-
-@dataclasses.dataclass(frozen=True)
-class Contribution:
-    """What a client that ran to the end has made and read."""
-
-    checkpoint: Tensors | None
-    """The output file, if the plan wrote one."""
-    outputs: Tensors
-    """The fetched tensors, by the names of the output specs."""
-    example_count: int
-    example_size_bytes: int
-
-    @property
-    def upload(self) -> Tensors:
-        """Both, as the server looks them up."""
-        sent = {upload_name(name): value for name, value in self.outputs.items()}
-        return (self.checkpoint or {}) | sent
-
-
-def upload_name(tensor: str) -> str:
-    return tensor.removesuffix(":0")
+# It has a number that depends on what the process ran before.
+_DATASET_PLACE = re.compile(r"Error in user-defined function passed to .*? with iterator: \S+ ")
 
 
 class Client:
@@ -93,7 +74,7 @@ class Client:
                 checkpoint = session.host.files[b"output"]
         except GraphError as error:
             if meter.failure is None:
-                raise _broken(str(error)) from error
+                raise _broken(_DATASET_PLACE.sub("", str(error))) from error
             status = FLRunnerResult.EXAMPLE_ITERATOR_ERROR
             if isinstance(meter.failure, datasets.CANCELLED):
                 status = FLRunnerResult.ERROR_STATUS_UNSPECIFIED

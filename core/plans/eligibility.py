@@ -6,8 +6,8 @@ from google.protobuf.message import DecodeError
 from fedbeam.core import randomness
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import checkpoints, graphs, hosting, loading, server
-from fedbeam.core.plans.client import Client, Contribution
-from fedbeam.core.plans.routing import ClientError, invalid
+from fedbeam.core.plans.client import Client
+from fedbeam.core.plans.routing import ClientError, Contribution, invalid
 from fedbeam.core.plans.sessions import Sessions
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.rounds.outcomes import Outcomes

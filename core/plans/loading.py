@@ -70,6 +70,6 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if os.fspath(path) in str(error):
-            raise
-        raise InputError(f"{path}: {error}") from error
+        if os.fspath(path) not in str(error):
+            error.args = (f"{path}: {error}",)
+        raise

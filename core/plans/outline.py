@@ -129,6 +129,11 @@ def entry_names(graph: Graph, scope: str, node: NodeDef) -> list[str] | None:
     return [name.decode(errors="replace") for name in names.flat]
 
 
+def entry_types(node: NodeDef) -> list[np.dtype]:
+    types = node.attr["T" if node.op == "SaveSlices" else "dtypes"].list.type
+    return list(map(tensors.numpy_type, types))
+
+
 def restored(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
     """What running `roots` reads from the file that is fed to `path`."""
     needed, found = graph.needed(roots), {}
@@ -138,11 +143,9 @@ def restored(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
             value = graph.source(MAIN, node.input[1])
             receivers[value.node and value.node.name, value.port] = node.input[0]
     for scope, node, names in _accesses(graph, ["RestoreV2"], path, needed):
-        for port, (name, dtype) in enumerate(
-            zip(names, node.attr["dtypes"].list.type, strict=False)
-        ):
+        for port, (name, dtype) in enumerate(zip(names, entry_types(node), strict=False)):
             variable = receivers.get((node.name, port), name) if scope == MAIN else name
-            found[name] = Spec(tensors.numpy_type(dtype), _variable_shape(graph, variable))
+            found[name] = Spec(dtype, _variable_shape(graph, variable))
     return found
 
 
@@ -150,15 +153,14 @@ def saved(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
     """What running `roots` writes to the file that is fed to `path`."""
     found = {}
     for scope, node, names in _accesses(graph, SAVES, path, graph.needed(roots)):
-        types = node.attr["T" if node.op == "SaveSlices" else "dtypes"].list.type
-        for name, dtype, reference in zip(names, types, node.input[3:], strict=False):
+        for name, dtype, reference in zip(names, entry_types(node), node.input[3:], strict=False):
             value, variable = graph.source(scope, reference), name
             if value.node and value.op == "ReadVariableOp":
                 variable = value.node.input[0]
             elif value.node and value.op == "RestoreV2":
                 entries = entry_names(graph, value.scope, value.node)
                 variable = entries[value.port] if entries else name
-            found[name] = Spec(tensors.numpy_type(dtype), _variable_shape(graph, variable))
+            found[name] = Spec(dtype, _variable_shape(graph, variable))
     return found
 
 

@@ -8,11 +8,12 @@ from tensorflow.python.framework import op_def_registry
 
 from fedbeam.core.aggregation.dense import Term
 from fedbeam.core.plans import inlining, input_pipeline, loops, outline, replay, seeding, tensors
-from fedbeam.core.plans.client import Client, upload_name
+from fedbeam.core.plans.client import Client
 from fedbeam.core.plans.decoding import Decoder
 from fedbeam.core.plans.graphs import MAIN, node_name
 from fedbeam.core.plans.inlining import NotLoweredError, Op, Value
 from fedbeam.core.plans.replay import Draws
+from fedbeam.core.plans.routing import upload_name
 from fedbeam.core.plans.tensors import Spec
 from fedbeam.core.programs.program import Nest, Turn, Values
 

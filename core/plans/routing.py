@@ -1,12 +1,36 @@
-"""What a device checks of a client phase before it loads the graph."""
+"""What a device checks of a client phase before it loads the graph, and how its run can end."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import tensors
+from fedbeam.core.rounds.computation import Tensors
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.plan_pb2 import ClientPhase
 from fedbeam.protos.tensor_pb2 import DT_STRING, TensorSpecProto
+
+
+@dataclasses.dataclass(frozen=True)
+class Contribution:
+    """What a client that ran to the end has made and read."""
+
+    checkpoint: Tensors | None
+    """The output file, if the plan wrote one."""
+    outputs: Tensors
+    """The fetched tensors, by the names of the output specs."""
+    example_count: int
+    example_size_bytes: int
+
+    @property
+    def upload(self) -> Tensors:
+        """Both, as the server looks them up."""
+        sent = {upload_name(name): value for name, value in self.outputs.items()}
+        return (self.checkpoint or {}) | sent
+
+
+def upload_name(tensor: str) -> str:
+    return tensor.removesuffix(":0")
 
 
 class ClientError(InputError):

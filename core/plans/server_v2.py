@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from fedbeam.core.aggregation import intrinsics
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import graphs, hosting, routing, server, tensors
-from fedbeam.core.plans.client import upload_name
+from fedbeam.core.plans.routing import upload_name
 from fedbeam.core.plans.server import Sums, Upload
 from fedbeam.core.plans.sessions import Sessions
 from fedbeam.core.plans.tensors import Spec
@@ -47,7 +47,7 @@ class _Step:
         )
 
     def run(self, files: dict[bytes, Tensors | None], seed: int) -> tuple[list[Tensors], Tensors]:
-        """`files` go to the paths in order. Returns them as they are afterwards, and the outputs."""
+        """`files` go to the paths in order. Returns what they then hold, and the outputs."""
         feeds: dict[str, object] = dict(zip(self._paths, files, strict=True))
         feeds |= {name: tensors.from_proto(v) for name, v in self._spec.constant_inputs.items()}
         with (

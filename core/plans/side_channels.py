@@ -6,7 +6,7 @@ A round's cohort is one shard, so that the answer does not depend on how it is c
 import numpy as np
 
 from fedbeam.core.plans import tensors
-from fedbeam.core.plans.client import upload_name
+from fedbeam.core.plans.routing import upload_name
 from fedbeam.core.plans.tensors import Spec
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.protos.plan_pb2 import CheckpointOp, SideChannel

@@ -1,0 +1,123 @@
+"""Explains a plan, without TensorFlow."""
+
+import collections
+from typing import Any
+
+from fedbeam.core.plans import checks, graphs, loading, outline, tensors
+from fedbeam.core.plans.graphs import MAIN, Graph
+from fedbeam.core.plans.tensors import Spec
+from fedbeam.core.stores.providers import parse_selector
+from fedbeam.protos.plan_pb2 import ExampleQuerySpec, ExampleSelector, Plan
+
+
+def describe_plan(path: str) -> dict[str, Any]:
+    """Plain JSON values. Byte counts leave out strings, and are None where a shape is unknown."""
+    plan = loading.load_plan(path)
+    phase = plan.phase[0]
+    servers = {"server_phase_v2": "ServerPhaseV2", "server_phase": "ServerPhase"}
+    with loading.naming(path):
+        selectors = [parse_selector(ExampleSelector, s) for s in checks.plan_selectors(plan)]
+        described: dict[str, Any] = {
+            "path": path,
+            "router": phase.client_phase.WhichOneof("io_router"),
+            "server": next((name for key, name in servers.items() if phase.HasField(key)), None),  # type: ignore[arg-type]
+            "collections": [selector.collection_uri for selector in selectors],
+        }
+        if phase.client_phase.HasField("example_query_spec"):
+            described["vectors"] = _vectors(phase.client_phase.example_query_spec)
+        else:
+            described |= _client(plan)
+        if described["server"]:
+            described |= _server(plan)
+    return described
+
+
+def _vectors(spec: ExampleQuerySpec) -> dict[str, str]:
+    kinds = ExampleQuerySpec.OutputVectorSpec.DataType
+    return {
+        name: f"{vector.vector_name} as {kinds.Name(vector.data_type)}"
+        for query in spec.example_queries
+        for name, vector in sorted(query.output_vector_specs.items())
+    }
+
+
+def _client(plan: Plan) -> dict[str, Any]:
+    graph, sizes = outline.client_graph(plan), {}
+    if plan.client_graph_bytes.value:
+        sizes["GraphDef"] = len(plan.client_graph_bytes.value)
+    if plan.client_tflite_graph_bytes:
+        sizes["TFLite"] = len(plan.client_tflite_graph_bytes)
+    download, upload = _exchanged(plan, graph)
+    ops = collections.Counter(
+        node.op for _, node in graph if node.op not in ("Const", "Placeholder")
+    )
+    batches = outline.batch_sizes(graph)
+    return {
+        "client_graph_bytes": sizes,
+        "features": {
+            feature.name: f"{feature.spec}{'' if feature.required else ', optional'}"
+            for feature in outline.features(graph)
+        },
+        "batch_size": batches[0] if len(set(batches)) == 1 else batches or None,
+        "download": _listed(download),
+        "download_bytes": _bytes(download),
+        "upload": _listed(upload),
+        "upload_bytes": _bytes(upload),
+        "ops": dict(sorted(ops.items())),
+    }
+
+
+def _exchanged(plan: Plan, client: Graph) -> tuple[dict[str, Spec], dict[str, Spec]]:
+    """The client graph has the names and types. The server's variables also have the shapes."""
+    phase, download, upload = plan.phase[0], {}, {}
+    for ops, found in (["RestoreV2"], download), (outline.SAVES, upload):
+        for scope, node in client.find(ops):
+            names, dtypes = outline.entry_names(client, scope, node), outline.entry_types(node)
+            found |= {name: Spec(dtype) for name, dtype in zip(names or (), dtypes, strict=False)}
+    for spec in phase.client_phase.tensorflow_spec.output_tensor_specs:
+        upload[spec.name] = Spec(tensors.numpy_type(spec.dtype), tensors.shape_of(spec.shape))
+    if phase.HasField("server_phase_v2"):
+        server = phase.server_phase_v2
+        graph = graphs.parse(plan.server_graph_prepare_bytes.value, "prepare graph")
+        path = server.prepare_router.prepare_output_filepath_tensor_name
+        download |= outline.saved(graph, path, graph.nodes[MAIN])
+        configs = list(server.aggregations)
+        for config in configs:
+            configs.extend(config.inner_aggregations)
+            for spec in (
+                a.input_tensor for a in config.intrinsic_args if a.HasField("input_tensor")
+            ):
+                upload[spec.name] = Spec(
+                    tensors.numpy_type(spec.dtype), tensors.shape_of(spec.shape)
+                )
+    elif phase.HasField("server_phase"):
+        graph, op = (
+            graphs.parse(plan.server_graph_bytes.value, "server graph"),
+            phase.server_phase.write_client_init,
+        )
+        download |= outline.saved(graph, op.saver_def.filename_tensor_name, outline.save_ops(op))
+        upload |= outline.restored_by(graph, phase.server_phase.read_update)
+    return download, upload
+
+
+def _server(plan: Plan) -> dict[str, Any]:
+    phase = plan.phase[0]
+    described: dict[str, Any] = {"state": _listed(outline.state_specs(plan))}
+    if phase.HasField("server_phase_v2"):
+        server = phase.server_phase_v2
+        uris = collections.Counter(config.intrinsic_uri for config in server.aggregations)
+        described["intrinsics"] = dict(uris)
+        metrics = [spec.name for spec in server.tensorflow_spec_result.output_tensor_specs]
+    else:
+        metrics = [metric.stat_name for metric in (*plan.metrics, *phase.server_phase.metrics)]
+    metrics = [name.removesuffix(":0") for name in metrics]
+    return described | {"metrics": metrics, "server_adds_noise": outline.server_draws(plan)}
+
+
+def _listed(specs: dict[str, Spec]) -> dict[str, str]:
+    return {name: str(spec) for name, spec in specs.items()}
+
+
+def _bytes(specs: dict[str, Spec]) -> int | None:
+    known = all(spec.size is not None for spec in specs.values())
+    return sum(spec.nbytes for spec in specs.values()) if known else None
