@@ -32,7 +32,7 @@ def read_trace(task: Task) -> pa.Table:
     path = task.fleet.trace
     if not files.stat(path):
         raise InputError(f"{KEY}: {path} is not a file")
-    (file,) = formats.find([path], Data(), KEY)
+    (file,) = formats.find([path], KEY, otherwise="csv")
     if file.size > MAX_BYTES:
         raise InputError(f"{KEY}: {path} is larger than the limit of {MAX_BYTES >> 30} GiB")
     return _read(file, task.data.decimal or None, task.data.encoding)
