@@ -30,13 +30,13 @@ class Shard(beam.PTransform):
         self._recipe, self._folder = recipe, files.absolute(folder)
         self.edition = files.join(self._folder, recipe.edition_name())
         self.scratch = files.join(self.edition, f"scratch-{uuid.uuid4().hex}")
-        """It is needed until the job has ended, in case the last step is retried."""
+        """A job that fails leaves it behind."""
 
     def expand(self, begin: Any) -> Any:
         folders.claim(self._folder)
         edition, scratch = self.edition, self.scratch
         if building.is_small(self._recipe):
-            build = beam.Map(lambda _, *task: building.build(*task), edition, self._recipe, scratch)
+            build = beam.Map(lambda _, *task: _build(*task), edition, self._recipe, scratch)
             return begin | beam.Impulse() | "Build" >> build
         # The list of files may be long, so only the last step gets it.
         recipe = dataclasses.replace(self._recipe, files=dict.fromkeys(self._recipe.files, ()))
@@ -73,7 +73,22 @@ class Shard(beam.PTransform):
                 beam.pvalue.AsIter(parts),
                 beam.pvalue.AsIter(split[_RECEIPTS]),
             )
+            | "Settle" >> beam.Reshuffle()  # Commit cannot be retried after this.
+            | "CleanUp" >> beam.Map(_clean_up, scratch)
         )
+
+
+def _build(edition: str, recipe: Recipe, scratch: str) -> str:
+    own = f"{scratch}-{uuid.uuid4().hex}"  # Another attempt may be running.
+    try:
+        return building.build(edition, recipe, own)
+    finally:
+        files.delete_folder(own)
+
+
+def _clean_up(edition: str, scratch: str) -> str:
+    files.delete_folder(scratch)
+    return edition
 
 
 def _split(share: pieces.Share, recipe: Recipe, scratch: str) -> Iterator[Any]:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from google.protobuf.message import DecodeError
 
-from fedbeam.core.stores import arrays
+from fedbeam.core.stores import arrays, schemas
 
 BYTES, FLOAT, INT64 = 0x0A, 0x12, 0x1A
 """The tags of a Feature's three kinds of list."""
@@ -50,9 +50,10 @@ class FeatureSurvey:
         return pa.schema(fields)
 
 
-def survey(records: pa.Array) -> FeatureSurvey:
+def survey(records: pa.Array, path: str = "the data") -> FeatureSurvey:
     total = FeatureSurvey()
     for _, parsed in _in_batches(records):
+        schemas.check_width(max(len(parsed.codes), len(total.records)), path)
         total.add(parsed.survey())
     return total
 
@@ -135,10 +136,10 @@ class _Parsed:
 
         names = arrays.excerpts(self._data, keys.start, keys.end).dictionary_encode()
         codes = names.indices.to_numpy()
-        self._codes: dict[str, int] = {}
+        self.codes: dict[str, int] = {}
         for code, name in enumerate(names.dictionary.to_pylist()):
             try:
-                self._codes[name.decode()] = code
+                self.codes[name.decode()] = code
             except UnicodeDecodeError:
                 self._unusual[keys.row[codes == code]] = True
         self._entry_rows, self._kinds, self._values = entries.row, kinds, values
@@ -177,9 +178,9 @@ class _Parsed:
 
     def _entries(self, name: str) -> np.ndarray:
         """The entries with that name and a list in them. Of two in a record, the last counts."""
-        if name not in self._codes:
+        if name not in self.codes:
             return np.zeros(0, np.int64)
-        code = self._codes[name]
+        code = self.codes[name]
         entries = self._by_name[self._bounds[code] : self._bounds[code + 1]]
         entries = entries[np.diff(self._entry_rows[entries], append=-1) != 0]
         return entries[self._kinds[entries] > 0]
@@ -190,7 +191,7 @@ class _Parsed:
 
     def survey(self) -> FeatureSurvey:
         found = FeatureSurvey()
-        for name in self._codes:
+        for name in self.codes:
             named = self._entries(name)
             for kind in np.unique(self._kinds[named]).tolist():
                 entries = named[self._kinds[named] == kind]

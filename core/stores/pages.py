@@ -131,4 +131,4 @@ def read(schema: pa.Schema, pages: Sequence[Page]) -> pa.Table:
 
 
 def digest(checksums: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(checksums)).hexdigest()[:16]
+    return hashlib.sha256(checksums.tobytes()).hexdigest()[:16]

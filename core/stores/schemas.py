@@ -87,9 +87,13 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def check_width(columns: int, path: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{path} has more columns than the limit of {MAX_COLUMNS:,}")
+
+
 def check_names(names: list[str], path: str) -> None:
-    if len(names) > MAX_COLUMNS:
-        raise InputError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}")
+    check_width(len(names), path)
     seen = {RECORD, CLIENT}
     for name in names:
         if name in seen:

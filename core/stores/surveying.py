@@ -44,7 +44,8 @@ def survey(piece: Piece, recipe: Recipe) -> Survey:
     done = 0
     for table in piece.tables(sorted(needed)) if needed or records else ():
         if records:
-            found.features.add(example_parsing.survey(arrays.whole(table[RECORD])))
+            path = piece.spans[0].file.path
+            found.features.add(example_parsing.survey(arrays.whole(table[RECORD]), path))
         for name in untyped:
             cells = found.cells.setdefault(name, text_types.ColumnSurvey())
             if schemas.fold(name) == schemas.fold(recipe.data.partition.column):

@@ -27,6 +27,7 @@ SEMICOLONS = b"fedbeam.semicolons"
 
 MAX_LINE_BYTES = 16 << 20
 MAX_JSON_DEPTH = 16
+MAX_JSON_KEYS = 5000
 
 _CODECS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
 _TOTAL = re.compile("(Grand )?[Tt]otals?:?|TOTAL:?|Sum:?")
@@ -39,8 +40,8 @@ _CSV_OPTIONS = (
 )
 _JSON_OPTIONS = f"records = true, maximum_object_size = {MAX_LINE_BYTES}"
 _JSON_SURVEY = (
-    "sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0, "
-    f"maximum_depth = {MAX_JSON_DEPTH}"
+    "sample_size = -1, field_appearance_threshold = 0, "
+    f"map_inference_threshold = -1, maximum_depth = {MAX_JSON_DEPTH}"
 )
 
 
@@ -97,6 +98,7 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
         [(delimiter, escape, width)] = connection.execute(
             f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, {_CSV_OPTIONS})", [copy]
         ).fetchall()
+        schemas.check_width(width, path)
         rows = connection.sql(
             f"FROM read_csv(?, delim = ?, escape = ?, columns = ?, auto_detect = false, skip = 0, "
             f"{_CSV_OPTIONS})",
@@ -115,7 +117,7 @@ def _below_header(
     for batch in batches:
         cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
         filled = np.stack([_holds(pc.not_equal(column, "")) for column in cells])
-        wanted = filled.any(axis=0)
+        wanted = np.logical_or.reduce(filled)
         if not wanted.any():
             continue
         if not header:
@@ -125,6 +127,8 @@ def _below_header(
             wanted[:row] = False
             header = {int(at): cells[at][row].as_py() for at in np.flatnonzero(filled[:, row])}
             schemas.check_names(list(header.values()), path)
+            if len(cells) == 1 and re.search("[,;\t]", header[0]):  # DuckDB found no dialect.
+                raise InputError(f"{path} is cut short within quotes, or has a stray quote")
         repeats = np.flatnonzero(wanted)  # Files that were joined keep their headers.
         for at, name in header.items():
             if len(repeats):
@@ -203,6 +207,14 @@ def _json_columns(connection: Any, copy: str, path: str) -> dict[str, str]:
     import duckdb
 
     try:
+        # DuckDB's survey takes time in proportion to lines times keys.
+        [(keys,)] = connection.execute(
+            "SELECT count(DISTINCT key) FROM (SELECT unnest(regexp_extract_all(json, ?)) AS key "
+            f"FROM (FROM read_json_objects(?, maximum_object_size = {MAX_LINE_BYTES}) LIMIT 20000))",
+            [r'"[^"\\]*"\s*:', copy],
+        ).fetchall()
+        if keys > MAX_JSON_KEYS:
+            raise InputError(f"{path} has more different keys than the limit of {MAX_JSON_KEYS:,}")
         query = f"DESCRIBE FROM read_json(?, {_JSON_OPTIONS}, {_JSON_SURVEY})"
         found = {name: kind for name, kind, *_ in connection.execute(query, [copy]).fetchall()}
     except duckdb.Error:
@@ -226,7 +238,11 @@ def _name_bad_line(copy: str, path: str) -> None:
         for number, line in enumerate(lines, 1):
             if line.strip() in ("[", "{"):  # One JSON document, whose lines mean nothing.
                 return
-            with contextlib.suppress(ValueError, RecursionError):
+            try:
                 if not line.strip() or isinstance(json.loads(line), dict):
                     continue
+            except RecursionError:
+                raise InputError(f"{path}: line {number:,} is nested too deeply") from None
+            except ValueError:
+                pass
             raise InputError(f"{path}: line {number:,} is not a JSON object: {line.strip()[:60]!r}")

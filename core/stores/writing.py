@@ -5,7 +5,7 @@ import dataclasses
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from fedbeam.core.stores.store import PLACE, Store
 _PAGE_BYTES = 4096
 _PAGE_BYTES_PER_COLUMN = 512
 
-Examples = pa.Table | Sequence[bytes]
+Examples: TypeAlias = pa.Table | Sequence[bytes]
 
 
 @dataclasses.dataclass(frozen=True)

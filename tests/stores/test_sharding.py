@@ -67,7 +67,7 @@ def test_the_transform_works_in_a_users_pipeline(table, tmp_path, tiny_pieces):
         assert_that(rows, equal_to([2500]))
 
     Runner().run("count", count)
-    assert len(Store(folder)) == 51
+    assert len(Store(folder)) == 51 and not editions(pathlib.Path(Store(folder).path))
 
 
 def test_a_fresh_store_is_reused_and_a_stale_one_never(csv, tmp_path):

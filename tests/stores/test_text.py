@@ -134,7 +134,10 @@ def test_json_keeps_lists_flattens_objects_and_allows_sparse_keys(tmp_path):
         (CLEAN + ",1,2024-01-01\n", {}, "a.csv, row 4 has no value in 'user'"),
         (CLEAN + "8,1", {}, "row 4 has 2 fields and the header has 3"),
         (CLEAN + "8,1,5,2024-01-01\n", {}, "row 4 has 4 fields"),
-        (CLEAN + '8,1,"2024', {}, "a.csv"),
+        (CLEAN + '8,1,"2024', {}, "a.csv is cut short within quotes"),
+        (CLEAN * 9000 + '8,1,"2024', {}, "a.csv.* quote"),
+        ("".join(f'{{"k{n}": 1}}\n' for n in range(5001)), {"name": "a.json"}, "limit of 5,000"),
+        ('{"a": ' + "[" * 9000 + "]" * 9000 + "}", {"name": "a.json"}, "nested too deeply"),
         (CLEAN + "Total,1232.5,\n", {}, "row 4, 'Total', is a total"),
         ("user,x,x\n1,2,3\n", {}, "'x' appears twice"),
         ("user,x\n", {}, "no examples in .*a.csv"),
@@ -154,6 +157,7 @@ def test_json_keeps_lists_flattens_objects_and_allows_sparse_keys(tmp_path):
             "more than one letter case",
         ),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_faulty_file_is_refused_by_name(tmp_path, content, data, message):
     with pytest.raises(InputError, match=message):
