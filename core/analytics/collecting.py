@@ -27,7 +27,7 @@ from fedbeam.protos.task_analytics_pb2 import Analytics
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_CLIENTS = 64
+_TRIAL_CLIENTS, _TRIAL_ROWS = 64, 100_000
 _COUNTED, _ROUND = "counted", "round"
 
 
@@ -94,9 +94,12 @@ class Collection:
 
     def try_out(self) -> None:
         """Runs a few clients until one succeeds, to find what parsing the query could not."""
-        holders = np.flatnonzero(self._population.counts)
-        causes = []
-        for client in holders[:: max(len(holders) // _TRIAL_CLIENTS, 1)]:
+        counts, causes = self._population.counts, []
+        holders = np.flatnonzero(counts)
+        sample = holders[:: max(len(holders) // _TRIAL_CLIENTS, 1)]
+        for client in sorted(sample, key=counts.__getitem__):
+            if counts[client] > _TRIAL_ROWS:
+                return
             collected, failures = self._collect(np.array([client]))
             if not failures:
                 for part, pile in zip(self._parts, collected, strict=True):

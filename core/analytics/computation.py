@@ -67,7 +67,12 @@ def _of_plan(setting: Setting) -> Computation:
     plan = load_plan(task.plan.file)
     phases = plan.phase[0]
     assert isinstance(setting.population, Store)
-    clients = plan_clients.Clients(task, phases.client_phase, setting.population)
+    screen = None
+    if task.plan.HasField("eligibility"):
+        from fedbeam.core.plans.eligibility import Gate  # Imports TensorFlow.
+
+        screen = Gate(task.plan, task.options, setting.population, task.seed).screen
+    clients = plan_clients.Clients(phases.client_phase, setting.population, task.analytics, screen)
     if task.plan.HasField("graph"):
         raise InputError("plan.graph has no effect, as the plan's clients run no graph")
     if task.HasField("evaluation"):

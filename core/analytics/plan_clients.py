@@ -1,19 +1,17 @@
 """The client phase of a plan that has an ExampleQuerySpec."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fedbeam.core.analytics import running
 from fedbeam.core.analytics.example_queries import ExampleQuery, Vectors
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.randomness import subseed
-from fedbeam.core.rounds.computation import Block, Tensors
+from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.plan_pb2 import ClientPhase
 from fedbeam.protos.task_analytics_pb2 import Analytics
-from fedbeam.protos.task_pb2 import Task
 
 _PLAN_KEYS = ("client_sql", "collection_sql", "errors", "now", "max_steps", "max_memory_mb")
 _DTYPES = {"float": "float32", "double": "float64", "bytes": "object", "string": "object"}
@@ -51,20 +49,21 @@ def check_phase(phase: ClientPhase, analytics: Analytics) -> None:
 
 
 class Clients:
-    def __init__(self, task: Task, phase: ClientPhase, store: Store) -> None:
-        check_phase(phase, task.analytics)
+    """`screen` fails the clients that are not eligible in a round."""
+
+    def __init__(
+        self,
+        phase: ClientPhase,
+        store: Store,
+        analytics: Analytics,
+        screen: Callable[[Outcomes, int], None] | None = None,
+    ) -> None:
+        check_phase(phase, analytics)
         self._queries = [
-            ExampleQuery(
-                spec, store.select(spec.example_selector.SerializeToString()), task.analytics
-            )
+            ExampleQuery(spec, store.select(spec.example_selector.SerializeToString()), analytics)
             for spec in phase.example_query_spec.example_queries
         ]
-        self._seed, self._gate = task.seed, None
-        if task.plan.HasField("eligibility"):
-            from fedbeam.core.plans.eligibility import Gate  # Imports TensorFlow.
-
-            self._gate = Gate(task.plan, task.options, store, task.seed)
-        self.keys = store.keys
+        self.keys, self._screen = store.keys, screen
         self.types = {name: kind for each in self._queries for name, kind in each.types.items()}
         self.dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in self.types.items()}
         self.counts = np.sum([query.examples.counts for query in self._queries], 0)
@@ -84,14 +83,16 @@ class Clients:
     def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
         return running.cut(self.counts, self._sizes, clients)
 
-    def run(self, block: Block) -> tuple[Outcomes, dict[int, Vectors]]:
+    def run(
+        self, clients: np.ndarray, seed: int, round: int = 1
+    ) -> tuple[Outcomes, dict[int, Vectors]]:
         """The outcomes, and the upload of each client that succeeded, by its position."""
-        outcomes = Outcomes.success(block.clients)
-        if self._gate:
-            self._gate.screen(outcomes, block.round)
-        uploads: list[Vectors] = [{} for _ in block.clients]
+        outcomes = Outcomes.success(clients)
+        if self._screen:
+            self._screen(outcomes, round)
+        uploads: list[Vectors] = [{} for _ in clients]
         for query in self._queries:
-            query.run(outcomes, uploads, subseed(self._seed, "queries", block.round))
+            query.run(outcomes, uploads, seed)
         return outcomes, {at: uploads[at] for at in np.flatnonzero(outcomes.succeeded).tolist()}
 
     def tensors(self, upload: Vectors) -> Tensors:

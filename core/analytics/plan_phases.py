@@ -84,7 +84,7 @@ class IntrinsicsPhase:
 
     def run(self, download: Tensors, block: Block) -> BlockResult:
         aggregation = self._aggregation(download, block.round)
-        outcomes, uploads = self._clients.run(block)
+        outcomes, uploads = self._clients.run(block.clients, self._seed(block.round), block.round)
         keys = self._clients.keys[block.clients]
         total, together = None, _tabular(aggregation, uploads)
         if together:
@@ -217,7 +217,7 @@ class GraphPhase:
             subseed(self._task.seed, "plan", block.round),
             self._clients.keys[block.clients],
         )
-        outcomes, uploads = self._clients.run(block)
+        outcomes, uploads = self._clients.run(block.clients, seed, block.round)
         sent = (Upload(at, int(keys[at]), self._clients.tensors(uploads[at])) for at in uploads)
         partial, rejected = self._server.collect(download, None, sent, seed, block.index)
         _reject(outcomes, rejected)

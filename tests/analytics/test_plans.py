@@ -7,12 +7,12 @@ import pyarrow as pa
 import pytest
 
 from fedbeam.core.aggregation import fedsql
-from fedbeam.core.errors import InputError
+from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.plans import checkpoints
 from fedbeam.core.stores.writing import write_store
 from fedbeam.pipelines import simulate
 from fedbeam.protos.example_query_pb2 import ExampleQueryResult
-from fedbeam.protos.plan_pb2 import Plan
+from fedbeam.protos.plan_pb2 import Plan, TaskEligibilityInfo
 from tests.aggregation.configs import DOUBLE, INT32, INT64, STRING, column, config, spec
 from tests.analytics.harness import rows
 
@@ -170,6 +170,24 @@ def test_a_result_graph_gets_the_aggregate(tmp_path):
     assert found.rounds["tenfold"].to_pylist() == [30]
     assert checkpoints.read_checkpoint(tmp_path / "out" / "server.ckp") == {"tenfold": 30}
     assert rows(found.result) == [("x", 1), ("y", 2)]
+
+
+def test_an_eligibility_plan_comes_first(tmp_path):
+    import tensorflow as tf
+
+    info = TaskEligibilityInfo(task_weights=[{"task_name": "words", "weight": 1}])
+    with tf.Graph().as_default() as graph:
+        tf.constant(info.SerializeToString(), name="info")
+    client = {
+        "tensorflow_spec": {"output_tensor_specs": [spec("info:0", STRING)]},
+        "federated_compute_eligibility": {"task_eligibility_info_tensor_name": "info:0"},
+    }
+    gate = Plan(phase=[{"client_phase": client}])
+    gate.client_graph_bytes.value = graph.as_graph_def().SerializeToString()
+    (tmp_path / "gate.pb").write_bytes(gate.SerializeToString())
+    source = {"eligibility": {"file": tmp_path / "gate.pb", "task_name": "other"}}
+    with pytest.raises(RunError, match=r"no client contributed.*not 'other'"):
+        run(tmp_path, make_plan(), {"a": [result(["x"], [1])]}, source=source)
 
 
 def test_a_server_phase_of_the_first_version_restores_each_upload(tmp_path):
