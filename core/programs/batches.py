@@ -37,6 +37,15 @@ class Batches:
         rows = ranges(offsets(self.sizes)[steps], self.sizes[steps])
         return Batches(self.rows[rows], self.sizes[steps], self.steps[clients])
 
+    def then(self, other: "Batches") -> "Batches":
+        """Each client reads its batches here, and then its batches in `other`."""
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        count = len(self.steps)
+        both = Batches(*map(np.concatenate, pairs)).take(
+            np.arange(2 * count).reshape(2, -1).T.ravel()
+        )
+        return Batches(both.rows, both.sizes, self.steps + other.steps)
+
     @property
     def examples(self) -> np.ndarray:
         """How many examples each client reads."""
@@ -48,7 +57,8 @@ class Reading:
     """`shuffle().batch(batch_size).repeat(epochs).take(max_steps)`, in tf.data's words."""
 
     batch_size: int
-    epochs: int = 1
+    epochs: int | np.ndarray = 1
+    """One number, or one for each client."""
     max_steps: int | None = None
 
     def steps(self, counts: np.ndarray) -> np.ndarray:

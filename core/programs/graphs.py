@@ -1,7 +1,8 @@
 """Building and calling TensorFlow graphs with the least cost for each call."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import tensorflow as tf
 
 from fedbeam.core.programs.examples import ALIGNMENT
 from fedbeam.core.programs.program import Nest
+
+# Neither Keras nor a plan's importer may be traced from two threads at once.
+_tracing = threading.RLock()
 
 
 def tensor(array: np.ndarray) -> tf.Tensor:
@@ -50,31 +54,72 @@ def loop(
     return tf.nest.pack_sequence_as(carried, tf.nest.flatten(flat)[1:])
 
 
+def needed(ops: Sequence[tf.Operation], results: Sequence[tf.Tensor]) -> list[tf.Operation]:
+    """Those of `ops`, which are in the order of their making, that have an effect on anything."""
+    wanted = {value.op for value in results}
+    kept = []
+    for op in reversed(ops):
+        if op in wanted or op.op_def.is_stateful:
+            kept.append(op)
+            wanted.update((value.op for value in op.inputs), op.control_inputs)
+    return kept[::-1]
+
+
+def called(node: Any, graph: tf.Graph) -> list[Any]:
+    """The FunctionDefs that a NodeDef calls, such as the body of a loop."""
+    names = [value.func.name for value in node.attr.values() if value.HasField("func")]
+    return [graph._get_function(name).cached_definition for name in names]
+
+
+def flops(graph: tf.Graph) -> float:
+    """Roughly the arithmetic of a graph whose shapes are static. Loops are not entered."""
+    total = 0
+    for op in graph.get_operations():
+        sizes = [value.shape.num_elements() or 0 for value in (*op.outputs[:1], *op.inputs[:2])]
+        if op.type.startswith(("Conv", "Depthwise")) and len(sizes) == 3 and sizes[0]:
+            total += 2 * sizes[0] * sizes[2] // op.outputs[0].shape[-1]
+        elif "MatMul" in op.type or op.type == "Einsum":
+            total += 2 * math.isqrt(math.prod(sizes))
+    return total
+
+
 class Traced:
     """`function(fixed, varying)` from NumPy arrays to NumPy arrays, traced at the first call.
 
     The arrays of `fixed` keep their shapes. Those of `varying` may change their first dimension.
     """
 
-    def __init__(self, function: Callable[[Nest, Nest], Nest]) -> None:
+    def __init__(self, function: Callable[[Nest, Nest], Nest], xla: bool = False) -> None:
         self._function = function
-        self._lock = threading.Lock()
+        self._xla = xla
         self._traced: Any = None
+        self._structure: Nest = None
+
+    def trace(self, fixed: Nest, varying: Nest) -> Any:
+        """The concrete function. Its arguments and results are flat."""
+        with _tracing:
+            if self._traced is None:
+                signature = [_spec(array, False) for array in tf.nest.flatten(fixed)]
+                signature += [_spec(array, True) for array in tf.nest.flatten(varying)]
+
+                def flat(*values: tf.Tensor) -> list[tf.Tensor]:
+                    result = self._function(*tf.nest.pack_sequence_as((fixed, varying), values))
+                    self._structure = tf.nest.map_structure(lambda _: 0, result)
+                    return tf.nest.flatten(result)
+
+                function = tf.function(flat, autograph=False, jit_compile=self._xla or None)
+                self._traced = function.get_concrete_function(*signature)
+                fixed = varying = None  # The trace outlives the first block's arrays.
+            return self._traced
 
     def __call__(self, fixed: Nest, varying: Nest) -> Nest:
-        fixed, varying = tf.nest.map_structure(tensor, (fixed, varying))
-        with self._lock:
-            if self._traced is None:
-                loose = tf.nest.map_structure(
-                    lambda value: tf.TensorSpec([None, *value.shape[1:]], value.dtype), varying
-                )
-                function = tf.function(self._function, autograph=False)
-                self._traced = function.get_concrete_function(specs(fixed), loose)
-        outputs = self._traced(fixed, varying)
-        return tf.nest.map_structure(
-            lambda value: np.asarray(value.numpy(), _dtype(value)), outputs
-        )
+        traced = self._traced or self.trace(fixed, varying)
+        outputs = traced(*map(tensor, tf.nest.flatten((fixed, varying))))
+        arrays = [np.asarray(value.numpy(), value.dtype.as_numpy_dtype) for value in outputs]
+        return tf.nest.pack_sequence_as(self._structure, arrays)
 
 
-def _dtype(value: tf.Tensor) -> Any:
-    return object if value.dtype == tf.string else None
+def _spec(array: np.ndarray, varies: bool) -> tf.TensorSpec:
+    array = np.asarray(array)
+    dtype = tf.string if array.dtype.kind in "OS" else array.dtype
+    return tf.TensorSpec([None, *array.shape[1:]] if varies else array.shape, dtype)

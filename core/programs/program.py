@@ -10,6 +10,9 @@ Values = dict[str, tf.Tensor]
 Nest = Any
 """Tensors in lists, tuples and dicts."""
 
+REAL = "real"
+"""In a padded batch: a float32 for each row, which is 1, or 0 where the row only fills up."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Turn:

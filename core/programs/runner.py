@@ -1,20 +1,24 @@
 """Runs a block of clients in one call: a loop over clients, and in it a loop over steps."""
 
 import dataclasses
+import logging
 import re
-from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.programs import graphs
+from fedbeam.core.programs import graphs, xla
 from fedbeam.core.programs.batches import Batches, offsets
 from fedbeam.core.programs.program import ClientProgram, Nest, Turn, Values
+
+_log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 
 # A message that quotes a record which is not UTF-8 reaches Python as a UnicodeDecodeError.
 CLIENT_ERRORS = (tf.errors.OpError, UnicodeDecodeError)
+
+_REJECTED = "XLA could not compile the step"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,28 +56,48 @@ class BlockRunner:
     """Traces a program on first use and never again. Safe to call from several threads.
 
     With `xla_batch`, steps on batches of exactly that size are compiled by XLA, unless the step
-    has an operation that XLA lacks, runs slowly or does not check: see `graphs.obstacle`.
+    has an operation that XLA lacks, runs slowly or does not check.
     """
 
     def __init__(self, program: ClientProgram, xla_batch: int | None = None) -> None:
         self._program = program
         self._xla_batch = xla_batch
         self._call = graphs.Traced(self._block)
+        self._plain = BlockRunner(program) if xla_batch else None
+        self._obstacle: str | None = None
+
+    def obstacle(self, work: Work) -> str | None:
+        """Why steps that were to be compiled are not. Traces, from the work's shapes alone."""
+        self._call.trace(*self._inputs(work))
+        return self._obstacle
 
     def run(self, work: Work) -> Done:
         """A client on which TensorFlow fails is left out, and the others run as if alone."""
+        if self._plain and self._obstacle is _REJECTED:
+            return self._plain.run(work)
         try:
             return Done(*self._attempt(work), {})
-        except CLIENT_ERRORS:
-            errors = self._blame(work, np.arange(len(work)))
+        except tf.errors.ResourceExhaustedError:
+            raise  # The machine's fault, not a client's: the answer must not depend on it.
+        except CLIENT_ERRORS as error:
+            if self._plain and not self._obstacle:
+                done = self._plain.run(work)
+                if not done.errors:
+                    _log.debug("XLA rejected the step: %s", error)
+                    self._obstacle = _REJECTED
+                return done
+        errors = self._blame(work, np.arange(len(work)))
         healthy = np.setdiff1d(np.arange(len(work)), list(errors))
         total, rows = self._attempt(work.take(healthy))
         return Done(total, spread(rows, healthy, len(work)), errors)
 
-    def _attempt(self, work: Work) -> tuple[Nest, Arrays]:
+    def _inputs(self, work: Work) -> tuple[Nest, Nest]:
         batches = work.batches
         reading = (batches.rows, offsets(batches.sizes), offsets(batches.steps))
-        total, rows = self._call(work.download, (work.arrays, work.own, reading))
+        return work.download, (work.arrays, work.own, reading)
+
+    def _attempt(self, work: Work) -> tuple[Nest, Arrays]:
+        total, rows = self._call(*self._inputs(work))
         return total, rows if len(work) else {}
 
     def _blame(self, work: Work, clients: np.ndarray) -> dict[int, str]:
@@ -83,7 +107,7 @@ class BlockRunner:
             try:
                 self._attempt(work.take(part))
             except tf.errors.ResourceExhaustedError:
-                raise  # The machine's fault, not a client's: the answer must not depend on it.
+                raise
             except CLIENT_ERRORS as error:
                 errors |= self._blame(work, part) if len(part) > 1 else {int(part[0]): cause(error)}
         return errors
@@ -102,8 +126,9 @@ class BlockRunner:
             mine = {name: values[index] for name, values in own.items()}
             turn = Turn(download, mine, read(first, last))
             state = program.start(turn)
-            step = self._stepper(turn, state, arrays)
-            state = graphs.loop(first, last, state, lambda at, s: step(s, read(at, at + 1)))
+            state = graphs.loop(
+                first, last, state, lambda i, s: self._step(turn, s, read(i, i + 1))
+            )
             upload, row = program.finish(turn, state)
             return program.fold(total, upload), row
 
@@ -126,11 +151,36 @@ class BlockRunner:
         }
         return total, stacked
 
-    def _stepper(self, turn: Turn, state: Nest, arrays: Values) -> Callable[[Nest, Values], Nest]:
-        def plain(state: Nest, batch: Values) -> Nest:
+    def _step(self, turn: Turn, state: Nest, batch: Values) -> Nest:
+        def plain() -> Nest:
             return graphs.shaped_like(state, self._program.step(turn, state, batch))
 
-        return plain
+        @tf.function(autograph=False, jit_compile=True)
+        def compiled(state: Nest, batch: Values) -> tuple[Nest, tf.Tensor]:
+            return xla.prepared(lambda: self._program.step(turn, state, batch))
+
+        if not self._xla_batch:
+            return plain()
+        full = {
+            name: tf.TensorSpec([self._xla_batch, *values.shape[1:]], values.dtype)
+            for name, values in batch.items()
+        }
+        try:
+            for value in tf.nest.flatten((state, full)):
+                if value.dtype == tf.string or not value.shape.is_fully_defined():
+                    raise xla.Unsuited("it takes a string, or a tensor whose shape varies")
+            traced = compiled.get_concrete_function(graphs.specs(state), full)
+        except xla.Unsuited as reason:
+            self._obstacle = str(reason)
+            return plain()
+
+        def fast() -> Nest:
+            after, valid = traced(state, batch)
+            tf.raw_ops.Assert(condition=valid, data=[valid])
+            return graphs.shaped_like(state, after)
+
+        size = tf.shape(next(iter(batch.values())))[0]
+        return tf.cond(size == self._xla_batch, fast, plain)
 
 
 def spread(rows: Arrays, clients: np.ndarray, count: int) -> Arrays:

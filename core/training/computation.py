@@ -1,0 +1,148 @@
+"""Builds a Keras task's computation."""
+
+import dataclasses
+import functools
+import logging
+
+import keras
+import numpy as np
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.core.features.cache import ExampleCache
+from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.models.loading import load_model, save_model
+from fedbeam.core.options.budgets import cache_bytes
+from fedbeam.core.programs import choice
+from fedbeam.core.rounds.computation import Computation, Setting, Tensors, Workload
+from fedbeam.core.stages.pipeline import build_aggregator
+from fedbeam.core.stores.population import Population
+from fedbeam.core.training import weights
+from fedbeam.core.training.evaluation import Evaluation
+from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.objective import Objective
+from fedbeam.core.training.survey import Survey, survey
+from fedbeam.core.training.tables import Tables
+from fedbeam.core.training.training import Training
+from fedbeam.protos.task_pb2 import Task
+
+_log = logging.getLogger(__name__)
+
+MODEL_FILE = "model.keras"
+
+_LEAST_SPARSE_TABLE = 1 << 17
+_FLOPS_PER_DENSE_VALUE = 50
+"""The time of a step's passes over one value of a table, as arithmetic."""
+
+
+def build(setting: Setting) -> Computation:
+    """Traces the programs, so a model that does not fit its task fails here, as an InputError."""
+    task = setting.task
+    check(task)
+    encoder = Encoder.from_json(setting.encoder)
+    model = load_model(task.model, encoder, task.seed)
+    objective = Objective(task.model, model, encoder)
+    facts = survey(objective, training=True)
+    transposes = choice.optimizes(task.options) and not task.training.client_step
+    layout = weights.Layout(model, facts.assigned, transposes)
+    if not layout.trained:
+        raise InputError("model.keras: the model has no trainable weights")
+    aggregator = build_aggregator(setting, layout.size, layout.dtype)
+    sparse = _sparse_tables(task, facts) if aggregator.linear else {}
+
+    def cache_of(population: Population, share: float) -> ExampleCache:
+        budget = int(cache_bytes(task.options) * share)
+        return ExampleCache(population, encoder.columns, encoder.encode, budget)
+
+    tests = setting.evaluation_population
+    apart = tests is not None and tests is not setting.population
+    cache = cache_of(setting.population, 0.75 if apart else 1)
+    flips = task.aggregation.attack.flip_labels
+    local = LocalTraining(task.training, objective, layout, sparse, flips)
+    training = Training(setting, cache, local, aggregator, facts)
+
+    evaluation = None
+    if tests is not None:
+        tunes = task.evaluation.fine_tune_epochs > 0
+        config = type(task.training)()
+        config.CopyFrom(task.training)
+        if config.algorithm != "fedprox":  # The others need the server, or take no local steps.
+            config.algorithm = "fedavg"
+        local = LocalTraining(config, objective, layout, sparse if tunes else {})
+        if not (tunes or facts.pads):
+            facts = dataclasses.replace(facts, pads=survey(objective, training=False).pads)
+        evaluation = Evaluation(
+            setting, tests, cache_of(tests, 0.25) if apart else cache, local, facts
+        )
+
+    phases = [phase for phase in (training, evaluation) if phase]
+    for phase in phases:
+        _log.debug("%s takes the path %s %s", phase.name, phase.path.name, phase.path.reason)
+    vector_bytes = layout.trained_size * layout.dtype.itemsize
+    control_bytes = vector_bytes if task.training.algorithm == "scaffold" else 0
+    return Computation(
+        initial_state=training.initial_state,
+        training=training,
+        evaluation=evaluation,
+        workload=Workload(
+            download_bytes=sum(v.nbytes for v in layout.initial_state().values()) + control_bytes,
+            upload_bytes=aggregator.upload_bytes + control_bytes,
+            examples=training.reading.examples,
+            flops_per_example=3 * facts.flops,
+        ),
+        save=functools.partial(_save, setting),
+        columns=training.columns,
+        notes={p.name: {"path": p.path.name, "reason": p.path.reason} for p in phases},
+    )
+
+
+def check(task: Task) -> None:
+    """Refuses the keys of `training` that would have no effect."""
+    config, algorithm = task.training, task.training.algorithm
+    if config.HasField("mu") != (algorithm == "fedprox"):
+        raise InputError(
+            "training.mu is needed for fedprox"
+            if algorithm == "fedprox"
+            else f"training.mu has no effect under {algorithm}: set training.algorithm to fedprox"
+        )
+    if config.straggler_share and config.epochs == 1:
+        raise InputError("training.straggler_share has no effect unless training.epochs is above 1")
+    if algorithm == "fedsgd":
+        given = {
+            "epochs": config.epochs > 1,
+            "client_step": config.client_step,
+            "client_optimizer.momentum": config.client_optimizer.momentum,
+        }
+        for key in filter(given.get, given):
+            raise InputError(f"training.{key} has no effect under fedsgd, which takes one step")
+
+
+def model_at(source: Setting | Task, state: Tensors, encoder: str = "") -> keras.Model:
+    """The task's model with a state's weights. An unbuilt model needs the fitted `encoder`."""
+    task, encoder = (
+        (source.task, source.encoder) if isinstance(source, Setting) else (source, encoder)
+    )
+    model = load_model(task.model, Encoder.from_json(encoder) if encoder else None, task.seed)
+    names = weights.state_names(state)
+    model.set_weights([state[names[weights.key(i)]] for i in range(len(names))])
+    return model
+
+
+def _save(setting: Setting, state: Tensors, folder: str) -> None:
+    encoder = Encoder.from_json(setting.encoder)
+    save_model(model_at(setting, state), encoder, files.join(folder, MODEL_FILE))
+
+
+def _sparse_tables(task: Task, facts: Survey) -> Tables:
+    """Those worth narrowing, provided that a row which a client never reads does not move."""
+    config, optimizer = task.training, task.training.client_optimizer
+    decays = optimizer.l2 or optimizer.weight_decay or optimizer.name == "adamw"
+    dense = decays or config.client_step or config.algorithm == "scaffold"
+    if dense or not choice.optimizes(task.options):
+        return {}
+    least = max(_LEAST_SPARSE_TABLE, facts.flops * config.batch_size / _FLOPS_PER_DENSE_VALUE)
+    return {
+        name: layer
+        for name, layer in facts.tables.items()
+        if np.prod(layer.weights[0].shape) >= least
+    }

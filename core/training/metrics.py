@@ -1,0 +1,177 @@
+"""Finds the Keras metrics that a task names, for each of the model's outputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.utils.naming import to_snake_case
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.features.selection import plain
+from fedbeam.core.models.loading import summarize
+from fedbeam.core.models.losses import label_forms
+from fedbeam.protos.task_model_pb2 import Model
+
+_ACCURACIES = {
+    "sparse": keras.metrics.SparseCategoricalAccuracy,
+    "categorical": keras.metrics.CategoricalAccuracy,
+    "binary": keras.metrics.BinaryAccuracy,
+}
+_ALIASES = {"mse": "meansquarederror", "mae": "meanabsoluteerror", "acc": "accuracy"}
+_THRESHOLDED = ("confusion_metrics", "f_score_metrics", "accuracy_metrics", "iou_metrics")
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """A Keras metric on one output."""
+
+    column: str
+    output: int
+    metric: keras.Metric
+    sigmoid: bool = False
+    """The output is a logit, and the metric's default threshold is for a probability."""
+
+    def build(self, labels: tf.TensorSpec, outputs: tf.TensorSpec) -> None:
+        """Some metrics make their variables only when they first see a batch.
+
+        Refuses one whose state is not a sum, since that could not be merged over clients.
+        """
+        if isinstance(self.metric, keras.metrics.Mean):
+            return
+        batch = [tf.ones(spec.shape, spec.dtype) for spec in (labels, outputs)]
+        batch[0] *= int(labels.dtype.is_floating)  # Class 0 is the one that always exists.
+        self.update(batch[0], batch[1], None)
+        self.metric.reset_state()
+        states = []
+        for _ in range(3):
+            states.append([variable.numpy() for variable in self.metric.variables])
+            self.update(batch[0], batch[1], None)
+        self.metric.reset_state()
+        for blank, once, twice in zip(*states, strict=True):
+            if not np.allclose(twice - once, once - blank, equal_nan=True):
+                raise InputError(
+                    f"model.metrics: the variables of {self.column} are not sums over examples, "
+                    "so they cannot be added up over clients"
+                )
+
+    def update(self, labels: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> None:
+        by_element = type(self.metric).__module__.endswith("confusion_metrics")
+        if weights is not None and by_element and weights.shape.rank < outputs.shape.rank:
+            weights = weights[..., None]
+        try:
+            self.metric.update_state(
+                labels, tf.sigmoid(outputs) if self.sigmoid else outputs, weights
+            )
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            raise InputError(
+                f"model.metrics: {self.column} does not fit labels of shape {labels.shape[1:]} and "
+                f"outputs of shape {outputs.shape[1:]}: {summarize(error)}"
+            ) from error
+
+    def results(self) -> dict[str, tf.Tensor]:
+        """A column for each value: `f1_score_0`, `f1_score_1`, ... where there are several."""
+        result = self.metric.result()
+        named = result.items() if isinstance(result, dict) else [("", result)]
+        columns = {}
+        for part, value in named:
+            name = f"{self.column}_{part}" if part else self.column
+            values = tf.unstack(tf.reshape(value, [-1]))
+            names = [f"{name}_{i}" for i in range(len(values))] if len(values) > 1 else [name]
+            columns |= dict(zip(names, values, strict=True))
+        return columns
+
+
+def find_metrics(
+    config: Model, model: keras.Model, outputs: Sequence[str], losses: Sequence[Any]
+) -> list[Metric]:
+    """The task's metrics, or else the compiled ones; and `accuracy` for each classification."""
+    wanted = [plain(value) for value in config.metrics] or _compiled(model, outputs)
+    for given in wanted:
+        if isinstance(given, dict) and given.get("output", outputs[0]) not in outputs:
+            name = str(given["output"])
+            raise InputError(
+                f"model.metrics: no output is named {name!r}; {suggest(name, outputs)}"
+            )
+    found: dict[str, Metric] = {}
+    forms = label_forms(config, model, outputs)
+    for index, (output, loss) in enumerate(zip(outputs, losses, strict=True)):
+        kind = forms[index].kind
+        logits = kind == "binary" and getattr(loss, "_fn_kwargs", {}).get("from_logits", False)
+        mine = [
+            _metric(given, kind)
+            for given in wanted
+            if not isinstance(given, dict) or given.get("output", output) == output
+        ]
+        if kind in _ACCURACIES and all(metric.name != "accuracy" for metric, _ in mine):
+            mine.insert(0, _metric("accuracy", kind))
+        for metric, by_default in mine:
+            column = f"{output}_{metric.name}" if len(outputs) > 1 else metric.name
+            if column in found or metric.name == "loss":
+                raise InputError(
+                    f"model.metrics: two columns would be named {column!r}: give one a `column`"
+                )
+            sigmoid = logits and by_default and type(metric).__module__.endswith(_THRESHOLDED)
+            found[column] = Metric(column, index, metric, sigmoid)
+    return list(found.values())
+
+
+def _compiled(model: keras.Model, outputs: Sequence[str]) -> list[Any]:
+    config = model._compile_config.config if model.compiled else {}
+    wanted = []
+    for given in filter(None, (config.get("metrics"), config.get("weighted_metrics"))):
+        if not isinstance(given, dict):
+            nested = len(outputs) > 1 and len(given) == len(outputs)
+            given = (
+                dict(zip(outputs, given, strict=True)) if nested else dict.fromkeys(outputs, given)
+            )
+        for output, metrics in given.items():
+            wanted += [{"name": m, "output": output} for m in keras.tree.flatten(metrics) if m]
+    return wanted
+
+
+def _metric(given: Any, kind: str) -> tuple[keras.Metric, bool]:
+    """A fresh metric, and whether it was named with no word on thresholds or logits."""
+    arguments = dict(given) if isinstance(given, dict) else {"name": given}
+    name, column = arguments.pop("name", ""), arguments.pop("column", None)
+    arguments.pop("output", None)
+    if isinstance(name, keras.Metric):
+        return type(name).from_config(name.get_config()), False
+    if callable(name):
+        return keras.metrics.MeanMetricWrapper(name, name=name.__name__), False
+    known = {n.lower(): getattr(keras.metrics, n) for n in dir(keras.metrics) if n[0].isupper()}
+    word = str(name).lower().replace("_", "")
+    word = _ALIASES.get(word, word)
+    if word == "accuracy" and kind in ("regression", "custom"):
+        return keras.metrics.MeanMetricWrapper(_accuracy_by_shape, name=column or word), False
+    # The task's numbers are all floats, and some arguments must be integers.
+    whole = {"k", "top_k", "class_id", "axis", "ignore_class", "target_class_ids"}
+    for argument, value in arguments.items():
+        if argument in whole or argument.startswith("num_"):
+            arguments[argument] = keras.tree.map_structure(int, value)
+    try:
+        make = _ACCURACIES[kind] if word == "accuracy" else known.get(word)
+        metric = make(**arguments) if make else keras.metrics.get(name)
+    except (ValueError, TypeError) as error:
+        hint = summarize(error) if make else suggest(str(name), dir(keras.metrics))
+        raise InputError(f"model.metrics: cannot use {name!r}; {hint}") from error
+    if not isinstance(metric, keras.Metric):
+        metric = keras.metrics.MeanMetricWrapper(metric)
+    # Keras numbers default names by how many the process has made, so they are not used.
+    metric.name = column or ("accuracy" if word == "accuracy" else _snake_case(str(name)))
+    return metric, not arguments.keys() & {"threshold", "thresholds", "from_logits"}
+
+
+def _snake_case(name: str) -> str:
+    return name if name.islower() else to_snake_case(name)
+
+
+def _accuracy_by_shape(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    """Keras's rule, for a loss that does not say what the labels are."""
+    if outputs.shape[-1] == 1:
+        return keras.metrics.binary_accuracy(labels, outputs)
+    if labels.shape[1:] == outputs.shape[1:]:
+        return keras.metrics.categorical_accuracy(labels, outputs)
+    return keras.metrics.sparse_categorical_accuracy(labels, outputs)

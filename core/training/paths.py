@@ -1,0 +1,99 @@
+"""The rule that picks how blocks are run. It looks only at the task, the model and the data."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from fedbeam.core.programs import choice
+from fedbeam.core.programs.batches import Reading
+from fedbeam.core.programs.compiled import CompiledRunner
+from fedbeam.core.programs.program import ClientProgram
+from fedbeam.core.programs.runner import BlockRunner, Work
+from fedbeam.protos.dataset_options_pb2 import Options
+
+COMPILED_BLOCK = "compiled_block"
+COMPILED_STEP = "compiled_step"
+
+FLOPS_PER_SECOND = 5e10
+PLAIN_STEP_SECONDS = 2e-4
+"""What TensorFlow's executor spends on a step of a small model, beside its arithmetic."""
+COMPILED_STEP_SECONDS = 5e-6
+
+Runner = BlockRunner | CompiledRunner
+
+
+@dataclasses.dataclass(frozen=True)
+class Demands:
+    """What a program asks of a runner."""
+
+    reading: Reading
+    counts: np.ndarray
+    """The examples of every client that it may run for."""
+    flops: float
+    """For each example that it reads."""
+    pads: bool
+    row_bytes: int = 0
+
+    @property
+    def batch_size(self) -> int:
+        """The largest that there will be."""
+        return int(min(self.reading.batch_size, self.counts.max(initial=1)))
+
+    def seconds(self, counts: np.ndarray, padded: bool) -> np.ndarray:
+        """A rough estimate for each client."""
+        steps = self.reading.steps(counts)
+        rows = steps * self.batch_size if padded else self.reading.examples(counts)
+        overhead = COMPILED_STEP_SECONDS if padded else PLAIN_STEP_SECONDS
+        return (steps + 1) * overhead + rows * self.flops / FLOPS_PER_SECOND
+
+
+@dataclasses.dataclass(frozen=True)
+class Path:
+    name: str
+    reason: str
+    runner: Runner
+
+
+def choose_path(
+    program: ClientProgram,
+    demands: Demands,
+    options: Options,
+    recorded: str | None,
+    sample: Callable[[bool], Work],
+) -> Path:
+    """`sample(real)` gives a block's work: of a few real clients, or of none, for its shapes."""
+    vectorization = options.optimization_options.map_vectorization
+    timed, shapes = vectorization.use_choose_fastest, sample(False)
+    runners: dict[str, Runner] = {}
+    reason: str | None
+    if vectorization.HasField("enabled") and not vectorization.enabled:
+        reason = "map_vectorization.enabled is false"
+    elif not (choice.optimizes(options) or vectorization.enabled):
+        reason = "apply_default_optimizations is false"
+    elif not demands.pads:
+        reason = "its batches cannot be padded"
+    elif not (timed or vectorization.enabled or _padding_pays(demands)):
+        reason = "its batches would be mostly padding"
+    else:
+        compiled = CompiledRunner(program, demands.batch_size, demands.row_bytes)
+        if not (reason := compiled.obstacle(shapes)):
+            runners[COMPILED_BLOCK] = compiled
+    if choice.optimizes(options) and (timed or not runners):
+        stepwise = BlockRunner(program, demands.batch_size)
+        if obstacle := stepwise.obstacle(shapes):
+            reason = obstacle
+        runners[choice.PLAIN if obstacle else COMPILED_STEP] = stepwise
+    plain = runners.setdefault(choice.PLAIN, BlockRunner(program))
+    if len(runners) == 1:
+        plain.obstacle(shapes)  # A mistake in a user's code shows now, and not in a round.
+    if timed:
+        name = choice.choose(runners, options, recorded, lambda runner: runner.run(sample(True)))
+        return Path(name, "it was timed as the fastest", runners[name])
+    name = next(iter(runners))
+    return Path(name, reason or "", runners[name])
+
+
+def _padding_pays(demands: Demands) -> bool:
+    padded, exact = (demands.seconds(demands.counts, pad).sum() for pad in (True, False))
+    return bool(padded <= 1.5 * exact)

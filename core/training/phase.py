@@ -1,0 +1,178 @@
+"""What training and evaluation share: running a block, and reporting its loss and metrics."""
+
+import abc
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core import randomness
+from fedbeam.core.algorithms.optimizer_settings import resolve
+from fedbeam.core.algorithms.schedules import learning_rate
+from fedbeam.core.features.cache import ExampleCache
+from fedbeam.core.programs import blocks, graphs
+from fedbeam.core.programs.batches import Batches
+from fedbeam.core.programs.examples import Examples
+from fedbeam.core.programs.runner import Done, Work
+from fedbeam.core.rounds.computation import Block, BlockResult, Setting, Tensors
+from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.stores.population import Population
+from fedbeam.core.training import paths
+from fedbeam.core.training.local import RATE, LocalTraining
+from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+
+_BYTES_PER_SECOND = 1e9
+_TRIAL_CLIENTS = 16
+
+
+@dataclasses.dataclass
+class Partial:
+    sums: Tensors
+    """Arrays that add up over blocks."""
+    lists: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    """Lists that are joined, in the order of the blocks."""
+
+
+class KerasPhase(abc.ABC):
+    """A `Phase` but for `conclude`."""
+
+    name: str
+    """Labels its random streams and its notes."""
+    non_finite: str
+    """The cause in the row of a client whose numbers are not finite."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        population: Population,
+        cache: ExampleCache,
+        local: LocalTraining,
+        program: Any,
+        demands: paths.Demands,
+        metrics: list[str],
+    ) -> None:
+        self._task, self._population, self._cache = setting.task, population, cache
+        self._layout, self._program, self._demands = local.layout, program, demands
+        self._metrics = metrics
+        self._specs = local.objective.encoder.specs
+        self._optimizer = resolve(setting.task.training.client_optimizer, "client")
+        self._report = graphs.Traced(lambda tally, _: local.objective.report(tally))
+        download = self.broadcast(self.initial_state(), 1)
+        recorded = setting.notes.get(self.name, {}).get("path")
+        self.path = paths.choose_path(
+            program, demands, setting.task.options, recorded, lambda r: self._sample(download, r)
+        )
+
+    def initial_state(self) -> Tensors:
+        return self._layout.initial_state()
+
+    def broadcast(self, state: Tensors, round: int) -> Tensors:
+        rate = learning_rate(self._optimizer, round, self._optimizer.learning_rate)
+        return self._layout.download(state) | {RATE: np.array(rate, self._layout.dtype)}
+
+    def cut(self, clients: np.ndarray) -> list[np.ndarray]:
+        counts = self._population.counts[clients]
+        seconds = self._demands.seconds(counts, self.path.name == paths.COMPILED_BLOCK)
+        example = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._specs.values())
+        overhead = self._layout.size * self._layout.dtype.itemsize / _BYTES_PER_SECOND
+        pieces = blocks.cut(seconds, counts * example + self._demands.row_bytes, overhead)
+        return [clients[piece] for piece in pieces]
+
+    def run(self, download: Tensors, block: Block) -> BlockResult:
+        examples = self._cache.get(block.clients)
+        able = np.flatnonzero(examples.counts)
+        work = self._work(download, block, examples, able)
+        done = self.path.runner.run(work) if len(able) else Done(None, {}, {})
+
+        names = self._metrics + self._program.measurements
+        table = np.zeros((len(block.clients), 1 + len(names)))
+        table[able] = done.rows.get("columns", 0)
+        read = np.zeros(len(block.clients), np.int64)
+        read[able] = work.batches.examples
+        # Rows may differ in size, so a part of an epoch counts its share of the client's bytes.
+        share = read / np.maximum(examples.counts, 1)
+        size = np.rint(self._population.sizes[block.clients] * share)
+        columns = dict(zip(names, table[:, 1:].T, strict=True))
+        outcomes = Outcomes.success(block.clients, read, size, columns)
+        counted = table[:, 0] == 1
+        if not counted.all():
+            outcomes.fail(~counted, FLRunnerResult.TENSORFLOW_ERROR, self.non_finite)
+            outcomes.fail(examples.counts == 0, FLRunnerResult.NOT_ELIGIBLE, "it has no examples")
+            for row, message in done.errors.items():
+                outcomes.fail(able[row], FLRunnerResult.TENSORFLOW_ERROR, message)
+            for row, (status, message) in examples.failures.items():
+                outcomes.fail(row, status, message)
+        if not counted.any():
+            return BlockResult(None, outcomes)
+        known = ~np.isnan(table[counted])
+        sums = {"columns": table[counted].sum(0, where=known), "known": known.sum(0)}
+        partial = Partial(done.total | sums)
+        self._keep(partial, download, block, work, done, able, counted[able])
+        return BlockResult(partial, outcomes)
+
+    def merge(self, left: Partial, right: Partial) -> Partial:
+        for name, values in right.sums.items():
+            left.sums[name] += values
+        lists = {name: left.lists[name] + more for name, more in right.lists.items()}
+        return Partial(left.sums, lists)
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self._metrics, *(f"{name}_client_mean" for name in self._metrics)]
+
+    def _scores(self, total: Partial | None) -> dict[str, float]:
+        """Each metric over all the examples, and its mean over the clients. None for nobody."""
+        if total is None:
+            return {}
+        pooled = self._report(total.sums["tally"], ())
+        means = total.sums["columns"][1:] / total.sums["known"][1:]
+        values = [*(pooled[name] for name in self._metrics), *means[: len(self._metrics)]]
+        return dict(zip(self.columns, map(float, values), strict=True))
+
+    def _work(self, download: Tensors, block: Block, examples: Examples, able: np.ndarray) -> Work:
+        clients, counts = block.clients[able], examples.counts[able]
+        keys = self._population.keys[clients]
+        bits = randomness.client_bits(keys, self._task.seed, self.name, block.round)
+        batches, own = self._read(
+            download, block.round, clients, examples.starts[able], counts, bits
+        )
+        own["seed"] = randomness.mix(~bits).view(np.int32).reshape(-1, 2)
+        return Work(self._for_graph(download), examples.arrays, batches, own)
+
+    def _sample(self, download: Tensors, real: bool) -> Work:
+        if real:
+            clients = np.flatnonzero(self._population.counts)[:_TRIAL_CLIENTS]
+            examples = self._cache.get(clients)
+        else:
+            clients = np.zeros(0, np.int64)
+            arrays = {name: np.zeros((0, *s.shape), s.dtype) for name, s in self._specs.items()}
+            examples = Examples(arrays, clients, clients, {})
+        return self._work(download, Block(1, 0, clients), examples, np.flatnonzero(examples.counts))
+
+    def _for_graph(self, download: Tensors) -> Tensors:
+        return download
+
+    @abc.abstractmethod
+    def _read(
+        self,
+        download: Tensors,
+        round: int,
+        clients: np.ndarray,
+        starts: np.ndarray,
+        counts: np.ndarray,
+        bits: np.ndarray,
+    ) -> tuple[Batches, Tensors]:
+        """The clients' batches and own inputs. `bits` are each one's for this round's shuffle."""
+
+    def _keep(  # noqa: B027
+        self,
+        partial: Partial,
+        download: Tensors,
+        block: Block,
+        work: Work,
+        done: Done,
+        able: np.ndarray,
+        counted: np.ndarray,
+    ) -> None:
+        """Adds to the partial whatever else the rows hold."""

@@ -1,0 +1,144 @@
+"""Training and scoring as client programs.
+
+Both give each client a row with one float64 vector, `columns`, which starts with 1 for a client
+that counts and 0 for one whose numbers are not finite. Their total has the sum of the tallies.
+"""
+
+import math
+
+import tensorflow as tf
+
+from fedbeam.core.programs.program import Nest, Turn, Values
+from fedbeam.core.stages.aggregator import Aggregator, Sender
+from fedbeam.core.stages.stage import l2_norm
+from fedbeam.core.training.local import LocalTraining, State
+
+AGGREGATOR = "aggregator/"
+
+
+def _columns(finite: tf.Tensor, values: Values) -> tf.Tensor:
+    return tf.stack([tf.cast(value, tf.float64) for value in (finite, *values.values())])
+
+
+def _unless_failed(finite: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    return tf.where(finite, value, tf.zeros([], value.dtype))
+
+
+class TrainingProgram:
+    """An upload is the client's update, trained minus downloaded, after the aggregator's stages.
+
+    Where the stages only scale it, the total keeps one tensor for each weight and no flat update
+    is ever built. Uploads that the aggregator stacks leave in the rows.
+    """
+
+    def __init__(self, local: LocalTraining, aggregator: Aggregator) -> None:
+        self._local, self._layout, self._aggregator = local, local.layout, aggregator
+        self.start, self.step = local.start, local.step
+        self.measurements: list[str] = []
+        """The columns after the metrics. Known once the program is traced."""
+
+    def finish(self, turn: Turn, state: State) -> tuple[Nest, Values]:
+        local, layout, aggregator = self._local, self._layout, self._aggregator
+        initial, trained = local.initial(turn, state), local.finish(turn, state)
+        update = {n: tf.cast(trained[n] - initial[n], layout.dtype) for n in layout.uploaded}
+        sender, shared = self._sender(turn.own), self._shared(turn.download)
+        norm = self._norm(update)
+        finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
+        row, uploads = {}, {}
+        if aggregator.linear:
+            coefficient, measured = aggregator.coefficient(norm, sender, shared)
+            uploads = {name: value * coefficient for name, value in update.items()}
+        else:
+            flat = layout.flat_tensor(update, layout.uploaded)
+            upload, measured = aggregator.upload(_unless_failed(finite, flat), sender, shared)
+            (row if aggregator.stacks else uploads)["flat"] = upload
+        if "correction" in state:
+            row["control"] = layout.flat_tensor(local.mean_gradient(state), layout.trained)
+        self.measurements = list(measured)
+        row["columns"] = _columns(finite, local.objective.report(state["tally"]) | measured)
+        uploads["tally"] = state["tally"]
+        return (
+            {name: _unless_failed(finite, v) for name, v in uploads.items()},
+            state["rows"],
+        ), row
+
+    def _norm(self, update: Values) -> tf.Tensor:
+        """Exact where a stage needs it; otherwise it only has to show what is not finite."""
+        if not (self._aggregator.linear and self._aggregator.needs_norm):
+            return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(v)) for v in update.values()]))
+        squares = [
+            tf.square(tf.cast(l2_norm(tf.reshape(value, [-1])), tf.float64))
+            if value.shape.is_fully_defined()
+            else tf.reduce_sum(tf.square(tf.cast(value, tf.float64)))
+            for value in update.values()
+        ]
+        return tf.cast(tf.sqrt(tf.add_n(squares)), self._layout.dtype)
+
+    def _sender(self, own: Values) -> Sender:
+        return Sender(own["examples"], own["seed"], own["attacker"])
+
+    def _shared(self, download: Values) -> Values:
+        return {
+            n.removeprefix(AGGREGATOR): v for n, v in download.items() if n.startswith(AGGREGATOR)
+        }
+
+    def zero(self, download: Values) -> Nest:
+        layout, aggregator = self._layout, self._aggregator
+        total = {"tally": tf.zeros([self._local.objective.tally_size], tf.float64)}
+        if aggregator.linear:
+            total |= {
+                name: tf.zeros(download[name].shape, layout.dtype) for name in layout.uploaded
+            }
+        elif not aggregator.stacks:
+            nobody = Sender(tf.ones([]), tf.zeros([2], tf.int32), tf.constant(False))
+            flat = tf.zeros([layout.size], layout.dtype)
+            like, _ = aggregator.upload(flat, nobody, self._shared(download))
+            total["flat"] = tf.zeros(like.shape, like.dtype)
+        return total
+
+    def fold(self, total: Nest, upload: Nest) -> Nest:
+        values, rows = upload
+        return {
+            name: tf.tensor_scatter_nd_add(total[name], rows[name][:, None], value)
+            if name in rows
+            else total[name] + value
+            for name, value in values.items()
+        }
+
+
+class ScoringProgram:
+    """Scores the downloaded model; with `tunes`, after a client's first `tuning_steps` train it."""
+
+    measurements: list[str] = []  # noqa: RUF012
+
+    def __init__(self, local: LocalTraining, tunes: bool) -> None:
+        self._local, self._tunes = local, tunes
+
+    def start(self, turn: Turn) -> State:
+        if self._tunes:
+            return self._local.start(turn)
+        return {"weights": {}, "rows": {}, "steps": tf.constant(0)} | self.zero(turn.download)
+
+    def step(self, turn: Turn, state: State, batch: Values) -> State:
+        def score() -> State:
+            tally = self._local.forward(turn, state, batch, False).tally
+            return state | {"tally": state["tally"] + tally, "steps": state["steps"] + 1}
+
+        def tune() -> State:
+            return self._local.step(turn, state, batch) | {"tally": state["tally"]}
+
+        if not self._tunes:
+            return score()
+        return tf.cond(state["steps"] < turn.own["tuning_steps"], tune, score)
+
+    def finish(self, turn: Turn, state: State) -> tuple[Nest, Values]:
+        tally = state["tally"]
+        finite = tf.abs(tf.reduce_sum(tally)) < math.inf
+        row = {"columns": _columns(finite, self._local.objective.report(tally))}
+        return _unless_failed(finite, tally), row
+
+    def zero(self, download: Values) -> Nest:
+        return {"tally": tf.zeros([self._local.objective.tally_size], tf.float64)}
+
+    def fold(self, total: Nest, upload: Nest) -> Nest:
+        return {"tally": total["tally"] + upload}

@@ -1,0 +1,175 @@
+"""A round of training: the clients' updates, their aggregate, and the server's step."""
+
+import numpy as np
+
+from fedbeam.core.algorithms import client_state
+from fedbeam.core.algorithms.server_optimizers import ServerOptimizer
+from fedbeam.core.algorithms.stragglers import local_epochs
+from fedbeam.core.features.cache import ExampleCache
+from fedbeam.core.options import external_state
+from fedbeam.core.programs.batches import Batches, Reading
+from fedbeam.core.programs.runner import Done, Work
+from fedbeam.core.rounds.computation import Block, Conclusion, Setting, Tensors
+from fedbeam.core.rounds.job import split_clients
+from fedbeam.core.stages.aggregator import Aggregator, Totals
+from fedbeam.core.stages.pipeline import attackers
+from fedbeam.core.training import paths, weights
+from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.phase import KerasPhase, Partial
+from fedbeam.core.training.programs import AGGREGATOR, TrainingProgram
+from fedbeam.core.training.survey import Survey
+
+OPTIMIZER = "optimizer/"
+CONTROL = "scaffold/control"
+
+
+class Training(KerasPhase):
+    name = "training"
+    non_finite = "its update or its loss is not finite"
+
+    def __init__(
+        self,
+        setting: Setting,
+        cache: ExampleCache,
+        local: LocalTraining,
+        aggregator: Aggregator,
+        survey: Survey,
+    ) -> None:
+        task, population, layout = setting.task, setting.population, local.layout
+        config = task.training
+        self._aggregator = aggregator
+        self._server = ServerOptimizer(config.server_optimizer)
+        self._attackers = attackers(task, population.keys)
+        self._controls = Controls(setting, layout) if config.algorithm == "scaffold" else None
+        self.reading = Reading(config.batch_size, config.epochs, config.max_steps or None)
+        vectors = aggregator.stacks + 2 * (self._controls is not None)
+        row_bytes = vectors * layout.size * layout.dtype.itemsize
+        pads = survey.pads and not local.sparse
+        demands = paths.Demands(self.reading, population.counts, 3 * survey.flops, pads, row_bytes)
+        program = TrainingProgram(local, aggregator)
+        super().__init__(setting, population, cache, local, program, demands, survey.columns)
+
+    def initial_state(self) -> Tensors:
+        layout = self._layout
+        return (
+            layout.initial_state()
+            | _prefixed(OPTIMIZER, self._server.initial_state(layout.trained_size, layout.dtype))
+            | _prefixed(AGGREGATOR, self._aggregator.initial_state())
+            | (self._controls.initial_state() if self._controls else {})
+        )
+
+    def broadcast(self, state: Tensors, round: int) -> Tensors:
+        sent = (AGGREGATOR, CONTROL, client_state.PREFIX)
+        more = {name: value for name, value in state.items() if name.startswith(sent)}
+        return super().broadcast(state, round) | more
+
+    def _for_graph(self, download: Tensors) -> Tensors:
+        kept = (CONTROL, client_state.PREFIX)
+        return {name: value for name, value in download.items() if not name.startswith(kept)}
+
+    def _read(
+        self,
+        download: Tensors,
+        round: int,
+        clients: np.ndarray,
+        starts: np.ndarray,
+        counts: np.ndarray,
+        bits: np.ndarray,
+    ) -> tuple[Batches, Tensors]:
+        epochs = local_epochs(self._task, self._population.keys[clients], round)
+        reading = Reading(self.reading.batch_size, epochs, self.reading.max_steps)
+        own = {"examples": counts.astype(np.float32), "attacker": self._attackers[clients]}
+        if self._controls:
+            own["correction"] = download[CONTROL] - self._controls.states.read(download, clients)
+        return reading.batches(starts, counts, bits if self._task.training.shuffle else None), own
+
+    def _keep(
+        self,
+        partial: Partial,
+        download: Tensors,
+        block: Block,
+        work: Work,
+        done: Done,
+        able: np.ndarray,
+        counted: np.ndarray,
+    ) -> None:
+        if self._aggregator.stacks:
+            partial.lists["uploads"] = [done.rows["flat"][counted]]
+        if self._controls:
+            clients, new = block.clients[able[counted]], done.rows["control"][counted]
+            old = download[CONTROL] - work.own["correction"][counted]
+            partial.sums[CONTROL] = self._controls.change(clients, new - old)
+            partial.lists["written"] = self._controls.states.write(block, clients, new)
+
+    def conclude(self, state: Tensors, total: Partial | None, round: int) -> Conclusion:
+        totals = self._totals(total) if total else None
+        aggregate = self._aggregator.conclude(_within(AGGREGATOR, state), totals, round)
+        after = state | _prefixed(AGGREGATOR, aggregate.state)
+        if "update" in aggregate.aggregate:
+            after |= self._step(state, aggregate.aggregate["update"], round)
+        if self._controls:
+            written = total.lists["written"] if total else []
+            after |= self._controls.states.commit(state, written, round)
+            if total:
+                after[CONTROL] = state[CONTROL] + total.sums[CONTROL]
+        return Conclusion(after, self._scores(total) | aggregate.metrics, aggregate.aggregate)
+
+    def _totals(self, total: Partial) -> Totals:
+        layout, columns = self._layout, total.sums["columns"]
+        if self._aggregator.stacks:
+            uploads = np.concatenate(total.lists["uploads"])
+        elif self._aggregator.linear:
+            sums = {name: layout.turned(name, total.sums[name]) for name in layout.uploaded}
+            uploads = layout.flatten(sums, layout.uploaded)
+        else:
+            uploads = total.sums["flat"]
+        measured = columns[1 + len(self._metrics) :].tolist()
+        names = self._program.measurements
+        return Totals(uploads, dict(zip(names, measured, strict=True)), int(columns[0]))
+
+    def _step(self, state: Tensors, update: np.ndarray, round: int) -> Tensors:
+        layout, names = self._layout, weights.state_names(state)
+        old = {key: state[name] for key, name in names.items()}
+        flat, slots = self._server.apply(
+            layout.flatten(old, layout.trained),
+            update[: layout.trained_size],
+            _within(OPTIMIZER, state),
+            round,
+        )
+        new = layout.split(flat, layout.trained)
+        for key, change in layout.split(update[layout.trained_size :], layout.statistics).items():
+            moved = old[key] + change
+            new[key] = np.maximum(moved, 0) if key in layout.variances else moved
+        model = {names[key]: np.asarray(value, old[key].dtype) for key, value in new.items()}
+        return model | _prefixed(OPTIMIZER, slots)
+
+
+class Controls:
+    """SCAFFOLD's control variates: one for each client, and their mean on the server.
+
+    The mean is weighted as the updates are, so that both aim at the same objective.
+    """
+
+    def __init__(self, setting: Setting, layout: weights.Layout) -> None:
+        task, counts = setting.task, setting.population.counts
+        external_state.report(task.options, "SCAFFOLD keeps a control variate for each client")
+        self.states = client_state.ClientStates(setting.folder, layout.trained_size, layout.dtype)
+        self._zero = np.zeros(layout.trained_size, layout.dtype)
+        sizes = counts > 0 if task.training.weighting == "uniform" else counts
+        training, _ = split_clients(task, setting.population)
+        self._shares = (sizes / max(sizes[training].sum(), 1)).astype(layout.dtype)
+
+    def initial_state(self) -> Tensors:
+        return {CONTROL: self._zero} | self.states.initial_state()
+
+    def change(self, clients: np.ndarray, changes: np.ndarray) -> np.ndarray:
+        """How the mean moves when these clients' variates do. No BLAS: its threads vary the sum."""
+        return np.einsum("c,cw->w", self._shares[clients], changes)
+
+
+def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: value for name, value in tensors.items()}
+
+
+def _within(prefix: str, state: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
