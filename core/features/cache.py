@@ -56,7 +56,7 @@ class ExampleCache:
         ]
         self._free_bytes = budget_bytes
         self._lock = threading.Lock()
-        size = len(population.counts)
+        size = 1 if population.copied else len(population.counts)
         self._arrays: Arrays = {}
         self._row_bytes = self._capacity = self._used = self._kept = 0
         self._held = np.zeros(size, bool)
@@ -70,6 +70,8 @@ class ExampleCache:
     def get(self, clients: np.ndarray) -> Examples:
         """The cache's own arrays if it holds all the clients and no strings; else a copy."""
         clients = np.asarray(clients, np.int64)
+        if self._population.copied:  # The first stands for all.
+            clients = np.zeros_like(clients)
         unkept = [] if self._arrays and self._held[clients].all() else self._load_missing(clients)
         failures = {
             i: self._failures[clients[i]] for i in np.flatnonzero(self._failed[clients]).tolist()
@@ -108,13 +110,14 @@ class ExampleCache:
         population = self._population
         arrays = self._read(np.zeros(0, np.int64)).examples.arrays
         self._row_bytes = sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
-        rows, stored = int(population.counts.sum()), int(population.sizes.sum())
+        size = len(self._held)
+        rows, stored = int(population.counts[:size].sum()), int(population.sizes[:size].sum())
         strings = sum(math.prod(a.shape[1:]) for a in arrays.values() if a.dtype.hasobject)
         string_bytes = strings * sys.getsizeof(b"") + (stored // max(rows, 1) if strings else 0)
         self._capacity = min(rows, self._free_bytes // max(self._row_bytes + string_bytes, 1))
         self._free_bytes -= self._capacity * self._row_bytes
         self._may_preload = (
-            self._capacity == rows and len(self._held) <= PRELOAD_CLIENTS and stored < PRELOAD_BYTES
+            self._capacity == rows and size <= PRELOAD_CLIENTS and stored < PRELOAD_BYTES
         )
         self._arrays = _like(arrays, self._capacity)
 

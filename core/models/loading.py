@@ -29,29 +29,44 @@ _seeding = threading.RLock()
 
 def load_model(config: Model, encoder: Encoder | None = None, seed: int = 0) -> keras.Model:
     """A copy of the task's model. An unbuilt one is built for the encoder, from the seed."""
-    custom = {}
-    if config.custom_objects:
-        custom = user_code.load(config.custom_objects, "model.custom_objects")
-        if not isinstance(custom, Mapping):
-            raise InputError("model.custom_objects must be a mapping from name to class")
+    custom = _custom_objects(config)
     with _seeded(seed):
         if user_code.is_object(config.keras):
-            model = _copy(user_code.load(config.keras, "model.keras"), dict(custom))
+            model = _copy(user_code.load(config.keras, "model.keras"), custom)
         else:
-            model = read_model(config.keras, dict(custom))
+            model = _read(config.keras, custom)
         if encoder and not model.built:
             symbolic_outputs(model, encoder)
     return model
 
 
-def read_model(path: str, custom_objects: dict[str, Any] | None = None) -> keras.Model:
+def trained_model(config: Model, path: str) -> keras.Model:
+    """A run's model.keras, with the custom layers that its task names or its object has."""
+    custom = _custom_objects(config)
+    if user_code.is_object(config.keras):
+        with contextlib.suppress(InputError):  # It was given in another process.
+            if isinstance(given := user_code.load(config.keras, "model.keras"), keras.Model):
+                custom = _own_code(given) | custom
+    return _read(path, custom)
+
+
+def _custom_objects(config: Model) -> dict[str, Any]:
+    if not config.custom_objects:
+        return {}
+    custom = user_code.load(config.custom_objects, "model.custom_objects")
+    if not isinstance(custom, Mapping):
+        raise InputError("model.custom_objects must be a mapping from name to class")
+    return dict(custom)
+
+
+def _read(path: str, custom_objects: dict[str, Any]) -> keras.Model:
     """The model in a .keras file, read in Keras's safe mode."""
     with _archive(path) as archive:
         if "config.json" not in archive.namelist():
             raise InputError(f"{path} is a zip archive, but holds no Keras 3 model")
     try:
         with files.open_read(path) as file:
-            model = _deserialize(file, custom_objects or {}, safe_mode=True)
+            model = _deserialize(file, custom_objects, safe_mode=True)
     except Exception as error:
         raise InputError(f"cannot load the model in {path}: {_advice(error)}") from error
     if not isinstance(model, keras.Model):

@@ -43,7 +43,11 @@ def _loss(given: Any) -> Any:
         return given
     arguments = dict(given) if isinstance(given, dict) else {"name": given}
     name = str(arguments.pop("name", ""))
-    known = {n.lower().replace("_", ""): n for n in reversed(dir(keras.losses)) if n[0] != "_"}
+    known = {
+        n.lower(): n
+        for n, code in vars(keras.losses).items()
+        if keras.Loss in getattr(code, "__mro__", ())[1:]
+    }
     aliases = {"mse": "meansquarederror", "mae": "meanabsoluteerror"}
     word = name.lower().replace("_", "")
     try:
@@ -60,10 +64,10 @@ def _loss(given: Any) -> Any:
 def _form(loss: Any) -> LabelForm:
     code = getattr(loss, "fn", loss)
     name = getattr(code, "__name__", type(code).__name__).lower()
+    name = name.replace("categorical_generalized", "sparse")  # Despite its name, it takes numbers.
     ignored = getattr(loss, "_fn_kwargs", {}).get("ignore_class")
+    own = not code.__module__.startswith("keras.")
     for kind in ("sparse", "categorical", "binary"):
-        if name.startswith(kind):
+        if name.startswith(kind) and (not own or "entropy" in name):
             return LabelForm(kind, ignored)
-    if "generalized_cross_entropy" in name:
-        return LabelForm("sparse")
-    return LabelForm("regression" if code.__module__.startswith("keras.") else "custom")
+    return LabelForm("custom" if own else "regression")

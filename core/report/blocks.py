@@ -46,12 +46,14 @@ class Table:
     caption: str = ""
 
     @classmethod
-    def of(cls, title: str, table: pa.Table, caption: str = "") -> "Table":
-        """The first rows of an Arrow table."""
-        if table.num_rows > MAX_ROWS:
-            caption = f"The first {MAX_ROWS} of {table.num_rows:,} rows. {caption}"
-        columns = [column.to_pylist() for column in table.slice(0, MAX_ROWS).columns]
-        return cls(title, table.column_names, list(zip(*columns, strict=True)), caption)
+    def of(cls, title: str, table: pa.Table, keys: Sequence[str] = ()) -> "Table":
+        """The first rows of an Arrow table. Numbers in `keys`, such as years, are spelled out."""
+        cut = f"The first {MAX_ROWS} of {table.num_rows:,} rows." * (table.num_rows > MAX_ROWS)
+        rows = [
+            [str(value) if name in keys else value for name, value in row.items()]
+            for row in table.slice(0, MAX_ROWS).to_pylist()
+        ]
+        return cls(title, table.column_names, rows, cut)
 
     @property
     def cells(self) -> list[list[Cell]]:

@@ -20,6 +20,7 @@ COLORS = (
 GREY = "#aab1bb"
 MAX_POINTS = 400
 _INK = "#57606a"
+_STEPS = (1, 2, 5, 10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +110,7 @@ def stacked(
     if shares:
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     else:
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=_STEPS))
     keys = [Key(layer.label, layer.color, "area") for layer in layers]
     return Chart(title, _svg(axes), keys, caption)
 
@@ -118,14 +119,18 @@ def histogram(title: str, sizes: np.ndarray, x_label: str, caption: str = "") ->
     """Of positive whole numbers."""
     axes, least, most = _axes(x_label), sizes.min(), sizes.max()
     if wide := bool(most > 30 * least):
-        edges = np.unique(np.geomspace(least, most + 1, 30).round())
+        # Narrower bins would hold unequal numbers of the small integers.
+        split = 1 if least < 8 else 2
+        low, high = np.floor(split * np.log2([least, most]))
+        edges = 2 ** (np.arange(low, high + 2) / split)
         _logarithmic(axes, "x")
     else:
         step = (most - least) // 30 + 1
         edges = np.arange(least, most + step + 1, step) - 0.5
         axes.set_xlim(edges[0] - 2 * step, edges[-1] + 2 * step)
-    axes.stairs(np.histogram(sizes, edges)[0], edges, fill=True, color=COLORS[0])
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
+    heights = np.histogram(sizes, edges)[0]
+    axes.bar(edges[:-1], heights, np.diff(edges), align="edge", color=COLORS[0], edgecolor="white")
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=_STEPS))
     return Chart(title, _svg(axes), (), ("Log scale. " * wide + caption).strip())
 
 
@@ -150,9 +155,6 @@ def _axes(x_label: str) -> Axes:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(_tick)
     return axes
-
-
-_STEPS = (1, 2, 5, 10)
 
 
 def _logarithmic(axes: Axes, which: str) -> None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fedbeam.core import files
 from fedbeam.core.report import blocks, charts
-from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table
+from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table, number
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.views import View, titled
 from fedbeam.core.results import tables
@@ -26,7 +26,8 @@ def analytics(views: Sequence[View]) -> Section:
     found: list[Block] = []
     for view in views:
         if (result := view.run.result).num_columns:
-            found.append(Table.of(titled("result/", view, views), result))
+            keys = view.record.get("notes", {}).get("key_columns", ())
+            found.append(Table.of(titled("The result", view, views), result, keys))
     return Section("Analytics", found)
 
 
@@ -64,7 +65,11 @@ def analytics_error(views: Sequence[View]) -> Section:
 
 
 def _share(value: float | None) -> Cell | None:
-    return None if value is None or value > 1e12 else Cell(blocks.percent(value), "number")
+    return (
+        None
+        if value is None or value > 1e12
+        else Cell(number(100 * round(value, 9), 2) + "%", "number")
+    )
 
 
 def _error_chart(title: str, means: list[dict]) -> Block:

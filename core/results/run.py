@@ -68,13 +68,11 @@ class Run:
     @property
     def model(self) -> Any:
         """The final Keras model."""
-        from fedbeam.core.models.loading import load_model
+        from fedbeam.core.models.loading import trained_model
 
-        source = self.task.model
-        source.keras = files.join(self.folder, "model.keras")
-        if not files.stat(source.keras):
+        if not files.stat(path := files.join(self.folder, "model.keras")):
             raise InputError(f"{self.folder} has no model.keras: it is not a finished Keras run")
-        return load_model(source)
+        return trained_model(self.task.model, path)
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 class Numbered:
     """Row j of client i holds 1000 i + j."""
 
-    schema = pa.schema({"N": pa.int64()})
+    schema, copied = pa.schema({"N": pa.int64()}), False
 
     def __init__(self, counts):
         self.counts = np.array(counts, np.int64)
@@ -79,6 +79,14 @@ def test_a_hit_reads_nothing_and_hands_out_the_same_aligned_array():
     assert cache.get(np.array([39, 0])).arrays["n"] is first
     assert len(population.asked) == 40
     assert first.ctypes.data % 64 == 0 and first.flags.c_contiguous and first.flags.writeable
+
+
+def test_rows_that_every_client_has_are_kept_once():
+    population = Numbered([5] * 40)
+    population.copied = True
+    examples = ExampleCache(population, ["n"], decode, 1 << 20).get(np.array([7, 30]))
+    assert examples.arrays["n"].tolist() == [0, 1, 2, 3, 4] and population.asked == [0]
+    assert (examples.starts.tolist(), examples.counts.tolist()) == ([0, 0], [5, 5])
 
 
 def test_a_round_of_a_million_clients_reads_only_its_cohort():
