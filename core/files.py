@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
+import fnmatch
 import functools
 import glob as globbing
 import os
@@ -41,24 +43,42 @@ def absolute(path: str | os.PathLike[str], start: str = "") -> str:
     return os.path.abspath(path)
 
 
+@contextlib.contextmanager
+def cloud_errors(place: str) -> Iterator[None]:
+    """Turns Google Cloud's errors into the OSErrors that local files raise."""
+    from google.api_core import exceptions
+    from google.auth.exceptions import GoogleAuthError
+
+    try:
+        yield
+    except exceptions.NotFound as error:
+        raise FileNotFoundError(errno.ENOENT, "No such bucket or object", place) from error
+    except (GoogleAuthError, exceptions.Forbidden, exceptions.Unauthorized) as error:
+        raise PermissionError(errno.EACCES, f"Google Cloud refused: {error}", place) from error
+    except exceptions.GoogleAPIError as error:
+        raise OSError(errno.EIO, f"Google Cloud failed: {error}", place) from error
+
+
 @functools.cache
-def _client() -> Any:
+def _client(emulator: str | None) -> Any:
+    """One for each address, which the library reads from the environment only once."""
     from google.cloud.storage import Client
 
-    return Client()
+    return Client(project=None)
 
 
 def blob(path: str) -> Any:
     """The google.cloud.storage Blob at a gs:// path."""
     bucket, _, name = path.removeprefix(GCS).partition("/")
-    return _client().bucket(bucket).blob(name)
+    return _client(os.environ.get("STORAGE_EMULATOR_HOST")).bucket(bucket).blob(name)
 
 
 def stat(path: str) -> FileInfo | None:
     """None where there is no such file."""
     if is_remote(path):
-        wanted = blob(path)
-        found = wanted.bucket.get_blob(wanted.name) if wanted.name else None
+        with cloud_errors(path):
+            wanted = blob(path)
+            found = wanted.bucket.get_blob(wanted.name) if wanted.name else None
         return found and FileInfo(path, found.size, found.generation)
     if not os.path.isfile(path):
         return None
@@ -69,12 +89,13 @@ def stat(path: str) -> FileInfo | None:
 def walk(folder: str) -> list[FileInfo]:
     """Every file below a folder, sorted by path. A missing folder has none."""
     if is_remote(folder):
-        root = blob(join(folder, ""))
-        return sorted(
-            FileInfo(f"{GCS}{root.bucket.name}/{found.name}", found.size, found.generation)
-            for found in root.bucket.list_blobs(prefix=root.name)
-            if not found.name.endswith("/")
-        )
+        with cloud_errors(folder):
+            root = blob(join(folder, ""))
+            return sorted(
+                FileInfo(f"{GCS}{root.bucket.name}/{found.name}", found.size, found.generation)
+                for found in root.bucket.list_blobs(prefix=root.name)
+                if not found.name.endswith("/")
+            )
     paths = (join(top, name) for top, _, names in os.walk(folder) for name in names)
     return sorted(filter(None, map(stat, paths)))
 
@@ -88,21 +109,32 @@ def match(pattern: str) -> list[FileInfo]:
     parts = pattern.split("/")
     fixed = next((i for i, part in enumerate(parts) if globbing.has_magic(part)), len(parts))
     below = walk("/".join(parts[:fixed])) if fixed < len(parts) else []
-    return [info for info in below if pathlib.PurePosixPath(info.path).match(pattern)]
+    return [info for info in below if _fits(info.path.split("/"), parts)]
+
+
+def _fits(names: list[str], patterns: list[str]) -> bool:
+    """As in a local glob, `*` stays within a folder and `**` crosses any number of them."""
+    if not (names and patterns):
+        return not (names or patterns)
+    if patterns[0] == "**":
+        return any(_fits(names[skip:], patterns[1:]) for skip in range(len(names) + 1))
+    return fnmatch.fnmatchcase(names[0], patterns[0]) and _fits(names[1:], patterns[1:])
 
 
 def open_read(path: str) -> IO[bytes]:
     """A seekable binary file. Raises FileNotFoundError."""
     if not is_remote(path):
         return open(path, "rb")
-    if not stat(path):
-        raise FileNotFoundError(2, "No such file", path)
-    return blob(path).open("rb", chunk_size=1 << 20)
+    with cloud_errors(path):
+        (found := blob(path)).reload()  # Pins the generation, so that every read sees one version.
+        return found.open("rb", chunk_size=1 << 20)
 
 
 def read(path: str) -> bytes:
-    with open_read(path) as file:
-        return file.read()
+    if not is_remote(path):
+        return pathlib.Path(path).read_bytes()
+    with cloud_errors(path):
+        return blob(path).download_as_bytes()
 
 
 @contextlib.contextmanager
@@ -113,8 +145,8 @@ def local_copy(path: str) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as scratch:
         copy = join(scratch, os.path.basename(path))
-        with open_read(path) as source, open(copy, "wb") as target:
-            shutil.copyfileobj(source, target)
+        with cloud_errors(path), open(copy, "wb") as target:
+            blob(path).download_to_file(target)
         yield copy
 
 
@@ -125,7 +157,8 @@ def writing(path: str) -> Iterator[str]:
     if is_remote(path):
         with tempfile.TemporaryDirectory() as scratch:
             yield join(scratch, name)
-            blob(path).upload_from_filename(join(scratch, name))
+            with cloud_errors(path):
+                blob(path).upload_from_filename(join(scratch, name))
         return
     os.makedirs(folder or ".", exist_ok=True)
     # A hidden folder, because DuckDB's `*.parquet` would match a hidden file.
@@ -143,22 +176,23 @@ def write(path: str, content: bytes) -> None:
 
 def delete(path: str) -> None:
     """Deletes a file, if it is there."""
-    if not is_remote(path):
-        pathlib.Path(path).unlink(missing_ok=True)
-    elif stat(path):
-        blob(path).delete()
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(path):
+            os.remove(path)
+            return
+        with cloud_errors(path):
+            blob(path).delete()
 
 
 def move(source: str, target: str) -> None:
     """Moves a file within one file system or bucket. Raises FileNotFoundError."""
-    if not stat(source):
-        raise FileNotFoundError(2, "No such file", source)
     if not is_remote(source):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.replace(source, target)
         return
-    original = blob(source)
-    original.bucket.rename_blob(original, blob(target).name)
+    with cloud_errors(source):
+        original = blob(source)
+        original.bucket.rename_blob(original, blob(target).name)
 
 
 def delete_folder(folder: str) -> None:
@@ -195,11 +229,11 @@ def replace_if(path: str, expected: bytes | None, content: bytes) -> bool:
     from google.api_core.exceptions import PreconditionFailed
 
     info = stat(path)
-    generation = info.version if info else 0
-    try:
-        if (blob(path).download_as_bytes() if info else None) != expected:
-            return False
-        blob(path).upload_from_string(content, if_generation_match=generation)
-    except PreconditionFailed:
-        return read(path) == content  # The library retried a write whose answer was lost.
+    if (read(path) if info else None) != expected:
+        return False
+    with cloud_errors(path):
+        try:
+            blob(path).upload_from_string(content, if_generation_match=info.version if info else 0)
+        except PreconditionFailed:
+            return read(path) == content  # The library retried a write whose answer was lost.
     return True

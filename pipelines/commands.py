@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedbeam import pipelines
-from fedbeam.core.errors import ThresholdError
+from fedbeam.core.errors import RunError, ThresholdError
 
 
 def _task(args: Namespace) -> Any:
@@ -72,6 +72,19 @@ def _sweep(args: Namespace) -> None:
         raise ThresholdError("no setting meets the thresholds with every seed")
 
 
+def _run_client(args: Namespace) -> None:
+    """Run one client of a plan, as a device would."""
+    from google.protobuf import json_format
+
+    names = [flag.lstrip("-").replace("-", "_") for flag in _CLIENT if flag != "--json"]
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    result = pipelines.run_client(allow_ops=given.pop("allow_op", ()), **given)
+    mapping = json_format.MessageToDict(result, preserving_proto_field_name=True)
+    _print(args, mapping, str(result).rstrip())
+    if result.contribution_result != result.SUCCESS:
+        raise RunError("the client did not contribute")
+
+
 def _report(args: Namespace) -> None:
     """Write report.html for runs, which overlay, or for a sweep."""
     print(pipelines.report(args.runs, args.output, args.tensorboard))
@@ -110,6 +123,20 @@ _TASK: Arguments = {
     },
     **_JSON,
 }
+_CLIENT: Arguments = {
+    "plan": {"metavar": "PLAN", "help": "a Plan or ClientOnlyPlan"},
+    "--data": {"required": True, "help": "a file of the client's examples, or a store"},
+    **_OUTPUT,
+    "--checkpoint": {"help": "the server's state, or for a ClientOnlyPlan the download"},
+    "--client": {"metavar": "ID", "help": "which client, where the data has several"},
+    "--graph": {"choices": ["auto", "tflite", "graphdef"]},
+    "--task-name": {"help": "the task that an eligibility plan is asked about"},
+    "--checkpoint-format": {"choices": ["v1", "fcv1"], "help": "of the upload"},
+    "--options": {"metavar": "FILE", "help": "an Options message"},
+    "--allow-op": {"action": "append", "metavar": "OP", "help": "run an op that is refused"},
+    "--seed": {"type": int, "help": "for the plan's random ops"},
+    **_JSON,
+}
 
 COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
     "demo": (
@@ -119,6 +146,7 @@ COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
     ),
     "run": (_run, _TASK, True),
     "shard": (_shard, _TASK, True),
+    "run-client": (_run_client, _CLIENT, False),
     "sweep": (_sweep, _TASK, True),
     "report": (
         _report,

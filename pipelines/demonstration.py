@@ -47,7 +47,7 @@ def demo(output: str | os.PathLike[str] = "runs/demo", beam_flags: Sequence[str]
 
 
 def _write_inputs(folder: str) -> None:
-    runtime.configure(Options())
+    runtime.load_tensorflow(Options())
     import keras
 
     for name, table in zip(("train", "test"), synthetic.synthetic(), strict=True):

@@ -38,7 +38,7 @@ def stop_at_once(number: int) -> None:
 
 
 @contextlib.contextmanager
-def deferred(ask_to_stop: Callable[[], None]) -> Iterator[list[int]]:
+def deferred(ask_to_stop: Callable[[int], None]) -> Iterator[list[int]]:
     """Yields the signals received. The first only asks the work to stop; a second stops it."""
     received: list[int] = []
 
@@ -46,7 +46,7 @@ def deferred(ask_to_stop: Callable[[], None]) -> Iterator[list[int]]:
         if received:
             stop_at_once(number)
         received.append(number)
-        ask_to_stop()
+        ask_to_stop(number)
         _log.info("Stopping after this round; send the signal again to stop at once")
 
     with handling(on_signal):

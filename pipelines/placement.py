@@ -31,11 +31,23 @@ def choose_placement(job: Job, runner: Runner) -> str:
     return "fan_out" if seconds > _FAN_OUT_SECONDS else "in_worker"
 
 
-def rounds_transform(job: Job, placement: str, done: int) -> beam.PTransform:
+def rounds_transform(job: Job, placement: str, done: int, runner: Runner) -> beam.PTransform:
     """The next job's rounds, after `done` that are committed."""
-    simulation = job.simulation()
     if placement == "in_worker":
         return RunRoundsInWorker(job)
-    size = max(1, simulation.computation.workload.download_bytes)
-    count = job.task.execution.rounds_per_job or max(1, min(10, _LOCAL_JOB_BYTES // (30 * size)))
-    return RunRoundsFannedOut(job, done + 1, min(done + count, simulation.last_round))
+    count = job.task.execution.rounds_per_job or _rounds_per_job(job, runner)
+    return RunRoundsFannedOut(job, done + 1, min(done + count, job.simulation().last_round))
+
+
+def _rounds_per_job(job: Job, runner: Runner) -> int:
+    if runner.dataflow:  # Each job takes minutes to start, so it holds all that its graph can.
+        from fedbeam.pipelines.dataflow import GRAPH_BYTES, graph_bytes
+
+        one_round = graph_bytes(RunRoundsFannedOut(job, 0, 0))  # With an evaluation, if any.
+        task = job.task
+        share = (1 + 1 / task.evaluation.every) / 2 if task.HasField("evaluation") else 1
+        return max(1, int(GRAPH_BYTES / (one_round * share)))
+    if runner.name == "DaskRunner":  # It computes a side input again for each later round.
+        return 1
+    size = max(1, job.simulation().computation.workload.download_bytes)
+    return max(1, min(10, _LOCAL_JOB_BYTES // (30 * size)))

@@ -14,10 +14,9 @@ from typing import Any
 
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
-from fedbeam.core.programs import runtime
 from fedbeam.core.results import ownership
 from fedbeam.core.results.record import PENDING, Record
-from fedbeam.core.rounds.job import Job, kind_of, split_clients
+from fedbeam.core.rounds.job import Job, computation_module, kind_of, split_clients
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
@@ -37,7 +36,9 @@ def prepared(
 
     Stores are kept in the folder, unless the task or `stores` names another.
     """
-    runtime.configure(task.options)
+    if runner.dataflow:
+        runner.dataflow.check_task(task)
+        runner.dataflow.join()
     with ownership.exclusive(folder):
         record = ownership.open_record(folder)
         resumes = record.fields.get("round", 0) > 0
@@ -48,6 +49,7 @@ def prepared(
             _refuse_changes(record, "task", now)
             _refuse_fewer_rounds(record, task)
         else:
+            computation_module(task)  # Loads TensorFlow, quietly, before the checks need it.
             checks.check_before_sharding(task)
         store, test_store = _stores(task, stores or folder, runner)  # Held, they stay on disk.
         now["data"] = {"data": store.source, "evaluation": test_store and test_store.source}
@@ -58,6 +60,8 @@ def prepared(
                 yield None
                 return
             _log.info("Resuming after round %d", record["round"])
+        if runner.dataflow:
+            runner.dataflow.stage_inputs(task)
         job = Job(
             task,
             folder,

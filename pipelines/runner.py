@@ -1,53 +1,97 @@
 """Runs Beam jobs with the user's flags: on one local engine by default, and quietly."""
 
+import argparse
+import contextlib
 import logging
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.runners.runner import StandardOptions, create_runner
 
 from fedbeam.core import errors
 from fedbeam.core.errors import InputError, RunError, suggest
+from fedbeam.pipelines import local_runner
 
-# DirectRunner would first try to download Prism, so both names mean FnApiRunner here.
-_LOCAL = {"directrunner", "direct", "fnapirunner", "fnapi"}
-_FN_API_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+Build = Callable[[beam.Pipeline], object]
+
+# DirectRunner would first try to download Prism, so all of these mean FnApiRunner here.
+_LOCAL = ("DirectRunner", "SwitchingDirectRunner", "FnApiRunner")
+
+
+@contextlib.contextmanager
+def _deep_graphs() -> Iterator[None]:
+    """Beam walks a graph by recursion, and hundreds of rounds make a long chain."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 30_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 class Runner:
     """Beam's flags, checked once and used for each job of a command."""
 
-    def __init__(self, beam_flags: Sequence[str] = ()) -> None:
-        self.flags = list(beam_flags)
-        self.settings = _parse(self.flags)
-        self.name = (self.settings["runner"] or "DirectRunner").rpartition(".")[2]
-        self.is_local = self.name.lower() in _LOCAL
+    def __init__(self, beam_flags: Sequence[str] = (), output: str = "") -> None:
+        """`output` is the folder that the jobs write. A job still at work on it is waited for."""
+        logging.getLogger("apache_beam").setLevel(logging.CRITICAL + 1)
+        self._flags = list(beam_flags)
+        self.settings = _parse(self._flags)
+        self.name = _runner_name(self.settings["runner"] or "DirectRunner")
+        self.is_local = self.name in _LOCAL
+        self.dataflow = None
+        if self.name == "DataflowRunner":
+            from fedbeam.pipelines.dataflow import Dataflow
+
+            self.dataflow = Dataflow(self._flags, output)
+            self.settings["temp_location"] = self.dataflow.scratch
 
     @property
     def has_worker_processes(self) -> bool:
-        """Whether fanning out can use more than this process's threads."""
+        """Whether workers live outside this process."""
         return not self.is_local or self.settings["direct_running_mode"] == "multi_processing"
 
-    def run(self, name: str, build: Callable[[beam.Pipeline], object]) -> None:
-        """Builds a job and waits for its end. A worker's FedbeamError is raised as itself."""
-        logging.getLogger("apache_beam").setLevel(logging.CRITICAL + 1)
-        chosen = {"runner": _FN_API_RUNNER} if self.is_local else {}
-        options = PipelineOptions(self.flags, **chosen)
-        pipeline = beam.Pipeline(options=options)
-        build(pipeline)
+    @_deep_graphs()
+    def run(self, name: str, build: Build, waiting: Callable[[], None] = lambda: None) -> None:
+        """Builds a job and waits for its end. A worker's FedbeamError is raised as itself.
+
+        `waiting` is called now and then, while the job runs in other processes.
+        """
         try:
-            pipeline.run().wait_until_finish()
+            if self.dataflow:
+                self.dataflow.run(name, build, waiting)
+            elif self.is_local:
+                local_runner.run(self._flags, build, waiting)
+            else:
+                with beam.Pipeline(options=PipelineOptions(self._flags)) as pipeline:
+                    build(pipeline)
         except Exception as error:
             raise _explain(name, error) from error
 
 
-def _parse(flags: list[str]) -> dict:
-    import argparse
+def _runner_name(given: str) -> str:
+    """As Beam does, takes any letter case, and a name without its `Runner`."""
+    known = [*StandardOptions.KNOWN_RUNNER_NAMES, *_LOCAL]
+    for name in known:
+        if given.rpartition(".")[2].lower() in (name.lower(), name.lower().removesuffix("runner")):
+            return name
+    try:
+        return type(create_runner(given)).__name__
+    except (ValueError, ImportError, AttributeError) as error:
+        raise InputError(f"--runner: cannot load {given!r}; {suggest(given, known)}") from error
 
+
+def _parse(flags: list[str]) -> dict[str, Any]:
+    """Beam itself passes over a flag that it does not know."""
+    if any("dask" in flag.lower() for flag in flags):
+        import apache_beam.runners.dask.dask_runner  # noqa: F401 (it declares its flags)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for section in {cls.__name__: cls for cls in PipelineOptions.__subclasses__()}.values():
-        group = parser.add_argument_group(conflict_handler="resolve")
+        group: Any = parser.add_argument_group(conflict_handler="resolve")
         group.add_value_provider_argument = group.add_argument
         section._add_argparse_args(group)
     try:
@@ -58,16 +102,20 @@ def _parse(flags: list[str]) -> dict:
         flag = unknown[0].partition("=")[0]
         known = ["--output", "--set", *(f"--{name}" for name in vars(settings))]
         raise InputError(f"unknown argument {flag}; {suggest(flag, known)}")
+    if settings.streaming:
+        raise InputError("--streaming does not apply: fedbeam's jobs are batch jobs")
     return vars(settings)
 
 
 def _explain(job: str, error: Exception) -> errors.FedbeamError:
     """Beam passes on a worker's exception with a suffix, or as the text of its traceback."""
-    text = re.sub(r" \[while running '.*?'\]", "", str(error)).strip()
+    *_, last = re.split(
+        r"^Traceback \(most recent call last\):\n(?: .*\n)*", str(error), flags=re.M
+    )
+    text = re.sub(r" \[while running '.*'\]", "", last).strip()
+    if found := re.match(r"fedbeam\.core\.errors\.(\w+): (.*)", text, re.DOTALL):
+        return getattr(errors, found[1])(found[2])
     if isinstance(error, errors.FedbeamError):
         return type(error)(text)
-    if found := re.findall(r"^(?:\w+: )?fedbeam\.core\.errors\.(\w+): (.*)", text, re.MULTILINE):
-        kind, message = found[-1]
-        return getattr(errors, kind)(message)
-    cause = text.splitlines()[-1] if "Traceback" in text else f"{type(error).__name__}: {text}"
-    return RunError(f"the {job} job failed: {cause}")
+    kind = f"{type(error).__name__}: " if last == str(error) else ""
+    return RunError(f"the {job} job failed: {kind}{text}")

@@ -31,7 +31,7 @@ def shard(
 ) -> Store:
     """Shards a task's data into `output`, or else `data.store`. Only `data` need be complete."""
     loaded = load_task(task, overrides)
-    data, runner = loaded.data, Runner(beam_flags)
+    data = loaded.data
     if output:
         data.store = files.absolute(output)
     if not data.store:
@@ -40,6 +40,10 @@ def shard(
         raise InputError("there is nothing to shard: give data.files or data.provider")
     if not loaded.HasField("seed") and any(map(data.partition.HasField, recipe.RANDOM)):
         raise InputError("a random partition needs a seed, so that runs can reuse it: set seed")
+    runner = Runner(beam_flags, data.store)
+    if runner.dataflow:
+        runner.dataflow.check_task(loaded)
+        runner.dataflow.join()
     return ensure_store(
         data, loaded.options.distribute_options, loaded.seed, "", runner, checks.selectors(loaded)
     )

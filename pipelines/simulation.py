@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Iterator, Sequence
 
 from fedbeam.core import files
@@ -33,8 +34,9 @@ def simulate(
     Raises InputError for a wrong task or file, and RunError for a run that fails. A missed
     threshold raises nothing: see `run.record["thresholds"]`.
     """
-    runner = Runner(beam_flags)
-    with _opened(checked_task(task, overrides), files.absolute(output), runner) as job:
+    checked, folder = checked_task(task, overrides), files.absolute(output)
+    runner = Runner(beam_flags, folder)
+    with _opened(checked, folder, runner) as job:
         if job:
             _run_rounds(job, runner)
     return Run(output)
@@ -51,8 +53,8 @@ def open_job(
 
     If your pipelines have run its last round, leaving the block writes the final model.
     """
-    checked, runner = checked_task(task, overrides), Runner(beam_flags)
-    with _opened(checked, files.absolute(output), runner, even_finished=True) as job:
+    checked, folder = checked_task(task, overrides), files.absolute(output)
+    with _opened(checked, folder, Runner(beam_flags, folder), even_finished=True) as job:
         assert job is not None
         yield job
 
@@ -79,6 +81,18 @@ def _opened(
         thresholds.record_verdicts(task, Run(folder))
 
 
+def stopping_jobs(jobs: list[Job], runner: Runner) -> contextlib.AbstractContextManager[list[int]]:
+    """On a signal, asks the jobs' workers to commit and stop. Yields the signals received."""
+
+    def ask_to_stop(number: int) -> None:
+        if runner.dataflow and number == signal.SIGTERM:  # It is the launcher that must go.
+            raise interrupts.Interrupted(number, "the job goes on; the same command picks it up")
+        for job in jobs:
+            files.write(driver.stop_marker(job), b"")
+
+    return interrupts.deferred(ask_to_stop)
+
+
 def _run_rounds(job: Job, runner: Runner) -> None:
     record, last = Record.of_launch(job.folder, job.launch), job.simulation().last_round
     where = placement.choose_placement(job, runner)
@@ -86,14 +100,18 @@ def _run_rounds(job: Job, runner: Runner) -> None:
     display = ProgressDisplay(record["round"], last)
     driver.listeners[job.launch] = display.note
     try:
-        with interrupts.deferred(lambda: files.write(driver.stop_marker(job), b"")) as signals:
+        with stopping_jobs([job], runner) as signals:
             while not ending.is_over(job, record):
                 done = record["round"]
                 if signals:
                     raise interrupts.Interrupted(
                         signals[0], f"stopped after round {done}; the same command continues"
                     )
-                runner.run("rounds", placement.rounds_transform(job, where, done).__ror__)
+                runner.run(
+                    "rounds",
+                    placement.rounds_transform(job, where, done, runner).__ror__,
+                    lambda: display.reach(Record(job.folder)["round"]),
+                )
                 record = Record.of_launch(job.folder, job.launch)
                 if record["round"] == done and record["status"] != "failed":
                     raise RunError(f"the runner ended its job without running round {done + 1}")

@@ -14,7 +14,6 @@ from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.results import ownership
 from fedbeam.core.results.record import FORMAT_VERSION, to_json
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds import driver
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.stores import recipe
 from fedbeam.core.sweeps import comparison
@@ -24,7 +23,7 @@ from fedbeam.core.task.loading import Overrides, TaskSource, load_task, parse_ov
 from fedbeam.pipelines import interrupts, thresholds
 from fedbeam.pipelines.prepare import prepared
 from fedbeam.pipelines.runner import Runner
-from fedbeam.pipelines.simulation import checked_task
+from fedbeam.pipelines.simulation import checked_task, stopping_jobs
 from fedbeam.protos.task_pb2 import Task
 from fedbeam.transforms.trials import RunTrials
 
@@ -41,7 +40,8 @@ def sweep(
 
     Raises RunError only if no trial finishes.
     """
-    base, runner, folder = load_task(task, overrides), Runner(beam_flags), files.absolute(output)
+    base, folder = load_task(task, overrides), files.absolute(output)
+    runner = Runner(beam_flags, folder)
     if not base.HasField("sweep"):
         raise InputError("the task has no sweep: give sweep.grid, sweep.settings or sweep.repeats")
     with ownership.exclusive(folder):
@@ -91,12 +91,8 @@ def _prepare(trial: Trial, task: Task, folder: str, runner: Runner) -> Job | Non
 
 
 def _run_all(jobs: list[Job], total: int, runner: Runner) -> None:
-    def ask_to_stop() -> None:
-        for job in jobs:
-            files.write(driver.stop_marker(job), b"")
-
     _log.info("Running %d of %d trials", len(jobs), total)
-    with interrupts.deferred(ask_to_stop) as signals:
+    with stopping_jobs(jobs, runner) as signals:
         if jobs:
             runner.run("sweep", lambda p: p | beam.Create(jobs, reshuffle=False) | RunTrials())
     if signals:

@@ -1,5 +1,6 @@
 """`fedbeam bench-tflite`: the latency and the error of TFLite models on LiteRT."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.results.tables import read_part
 from fedbeam.core.tflite.benchmark import benchmark, row_path, write_row
 from fedbeam.core.tflite.config import Source, name_of
+
+_log = logging.getLogger(__name__)
 
 
 def bench_tflite(
@@ -34,7 +37,20 @@ def bench_tflite(
         write_row(benchmark(sources[0], threads), folder)
     else:
         _run_on_beam(sources, folder, threads, beam_flags)
-    return pa.concat_tables([read_part(row_path(folder, name)) for name in names])
+    table = pa.concat_tables([read_part(row_path(folder, name)) for name in names])
+    for row in table.to_pylist():
+        _log.info("%s: %s", row["model"], _summary(row))
+    return table
+
+
+def _summary(row: dict[str, Any]) -> str:
+    text = (
+        "median {latency_p50_ms:.3g} ms, 99th percentile {latency_p99_ms:.3g} ms, "
+        "load {load_ms:.3g} ms, {model_bytes:,} bytes"
+    )
+    if row["total_error"] is not None:
+        text += ", total error {total_error:.3g}, largest {max_error:.3g}"
+    return text.format(**row)
 
 
 def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequence[str]) -> None:
@@ -53,7 +69,7 @@ def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequ
             | "Refuse" >> beam.Map(_refuse, beam.pvalue.AsList(written))
         )
 
-    Runner(beam_flags).run("bench-tflite", build)
+    Runner(beam_flags, files.absolute(output)).run("bench-tflite", build)
 
 
 def _refuse(failures: list[str], written: list[None]) -> None:

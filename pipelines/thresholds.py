@@ -28,7 +28,7 @@ def _judge(task: Task, run: Run) -> list[dict[str, Any]]:
         return []
     metrics = run.metrics
     if any(threshold.metric.startswith("tflite_") for threshold in task.thresholds):
-        from fedbeam.pipelines.export import device_metrics
+        from fedbeam.pipelines.exporting import device_metrics
 
         metrics |= device_metrics(run, "float32")
     return [_verdict(threshold, metrics.get(threshold.metric)) for threshold in task.thresholds]

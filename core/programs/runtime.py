@@ -1,6 +1,7 @@
 """Sets TensorFlow up for running blocks. Importing this module does not import TensorFlow."""
 
 import os
+import sys
 
 from fedbeam.protos.dataset_options_pb2 import Options
 
@@ -16,3 +17,21 @@ def configure(options: Options) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+
+
+def load_tensorflow(options: Options) -> None:
+    """Imports it without the notices that its libraries write straight to standard error."""
+    configure(options)
+    if "tensorflow" in sys.modules:
+        return
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()  # Looking for a GPU has its own notices.
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

@@ -96,7 +96,8 @@ def kind_of(task: Task) -> str:
 
 def computation_module(task: Task) -> ModuleType:
     """Imported on demand, so that analytics never loads TensorFlow."""
-    runtime.configure(task.options)
+    if kind_of(task) != "analytics":
+        runtime.load_tensorflow(task.options)
     return importlib.import_module(f"fedbeam.core.{kind_of(task)}.computation")
 
 

@@ -10,11 +10,12 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.task import yaml_proto
 from fedbeam.protos.task_pb2 import Task
 
-# The store describes the data by content, so its paths may move. The rest only size the work.
-_IGNORED = re.compile(
-    r"data\.(.*\.)?(files|store)|evaluation\.files"
-    r"|options\..*(private_threadpool_size|autotune_cpu_budget|autotune_ram_budget)"
-)
+_BUDGETS = ("private_threadpool_size", "autotune_cpu_budget", "autotune_ram_budget")
+
+
+def is_data(key: str) -> bool:
+    """Whether the key says where examples are. The store knows them by content, so they may move."""
+    return bool(re.fullmatch(r"data\.(.*\.)?(files|store)|evaluation\.files", key))
 
 
 def task_identity(task: Task) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def task_identity(task: Task) -> dict[str, Any]:
     identity = {}
     for key, message, field in yaml_proto.walk(task, skip_free=True):
         rule = yaml_proto.rule_of(field)
-        if _IGNORED.fullmatch(key):
+        if is_data(key) or key.endswith(_BUDGETS):
             continue
         if rule.input or rule.code:
             values = yaml_proto.values_of(message, field)

@@ -1,0 +1,94 @@
+import json
+import signal
+
+import apache_beam as beam
+import pytest
+
+from fedbeam.core import files
+from fedbeam.core.errors import InputError
+from fedbeam.pipelines import dataflow, interrupts, placement, progress, simulate
+from fedbeam.pipelines.runner import Runner
+from fedbeam.pipelines.simulation import open_job
+from tests import tiny
+from tests.cloud.servers import MockDataflow, serving
+
+
+@pytest.fixture
+def service(bucket, tmp_path):
+    mock = MockDataflow(tmp_path / "workers")
+    with serving(mock) as port:
+        mock.flags = [
+            "--runner=DataflowRunner",
+            "--project=p",
+            "--region=us-central1",
+            "--no_auth",
+            f"--dataflow_endpoint=http://localhost:{port}",
+            f"--temp_location={bucket}/tmp",
+        ]
+        yield mock
+
+
+def test_a_restarted_launcher_picks_up_its_job_and_gets_the_local_bits(
+    service, bucket, tmp_path, monkeypatch
+):
+    task = tiny.write_task(
+        tmp_path,
+        tiny.population([3, 4, 5, 9, 2]),
+        evaluation={"every": 2, "held_out_clients": 0.2},
+        execution={"placement": "fan_out"},
+    )
+    task["model"]["preprocess"] = "beside_the_task:unchanged"
+    (tmp_path / "beside_the_task.py").write_text("def unchanged(table):\n    return table\n")
+    (path := tmp_path / "task.yaml").write_text(json.dumps(task))
+    files.write(f"{bucket}/train.parquet", files.read(task["data"]["files"]))
+    moved = [f"data.files={bucket}/train.parquet"]
+
+    with monkeypatch.context() as patch, pytest.raises(interrupts.Interrupted, match="goes on"):
+        patch.setattr(
+            progress.ProgressDisplay, "reach", lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
+        simulate(path, f"{bucket}/out", moved, service.flags)
+    assert service.jobs["job1"]["currentState"] == "JOB_STATE_RUNNING"
+    run = simulate(path, f"{bucket}/out", moved, service.flags)
+
+    assert [job["name"].split("-")[1] for job in service.jobs.values()] == ["shard", "rounds"]
+    assert run.record["status"] == "finished"
+    tiny.assert_same_run(run, simulate(path, tmp_path / "local"))
+
+
+def test_a_workers_error_comes_back_as_itself(service, bucket):
+    def build(pipeline):
+        pipeline | beam.Impulse() | beam.Map(lambda _: exec(code))
+
+    code = "from fedbeam.core.errors import InputError; raise InputError('row 3 is wrong')"
+    with pytest.raises(InputError, match=r"^row 3 is wrong$"):
+        Runner(service.flags, f"{bucket}/out").run("check", build)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--region="], "needs --region"),
+        (["--temp_location=tmp"], "--temp_location must be a gs:// folder"),
+        (["--template_location=gs://b/t"], "a run is several"),
+        ([], "workers cannot read .*train.parquet"),
+    ],
+)
+def test_flags_are_checked_before_anything_is_uploaded(service, bucket, tmp_path, flags, message):
+    task = tiny.write_task(tmp_path, tiny.population([3]))
+    with pytest.raises(InputError, match=message):
+        simulate(task, f"{bucket}/out", beam_flags=service.flags + flags)
+    assert (files.walk(bucket), service.jobs) == ([], {})
+
+
+def test_a_job_holds_as_many_rounds_as_its_graph_may(service, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(dataflow, "GRAPH_BYTES", 400_000)
+    task = tiny.write_task(
+        tmp_path,
+        tiny.population([3, 4]),
+        training={"rounds": 1000},
+        evaluation={"every": 3, "held_out_clients": 0.5},
+    )
+    with open_job(task, tmp_path / "out") as job:
+        rounds = placement.rounds_transform(job, "fan_out", 0, Runner(service.flags, bucket))
+        assert 300_000 < dataflow.graph_bytes(rounds) < 420_000
