@@ -31,6 +31,7 @@ MAX_JSON_KEYS = 5000
 
 _CODECS = {"gz": "gzip", "zst": "zstd", "bz2": "bz2"}
 _TOTAL = re.compile("(Grand )?[Tt]otals?:?|TOTAL:?|Sum:?")
+_LAST_LINE = "\x04end"
 _HEADER_WITHIN_ROWS = 100
 _HEAD_CHARACTERS = 1 << 18
 # Short rows are padded with nulls and an empty cell is "", so that the two can be told apart.
@@ -99,14 +100,27 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
             f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, {_CSV_OPTIONS})", [copy]
         ).fetchall()
         schemas.check_width(width, path)
+        with open(copy, "a", encoding="utf-8") as file:
+            file.write(f"\n{_LAST_LINE}\n")
         rows = connection.sql(
             f"FROM read_csv(?, delim = ?, escape = ?, columns = ?, auto_detect = false, skip = 0, "
             f"{_CSV_OPTIONS})",
             params=[copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
         )
-        yield from _below_header(
-            rows.to_arrow_reader(max(2048, (1 << 21) // width)), path, delimiter
-        )
+        batches = rows.to_arrow_reader(max(2048, (1 << 21) // width))
+        yield from _below_header(_to_the_end(batches, path), path, delimiter)
+
+
+def _to_the_end(batches: Iterable[pa.RecordBatch], path: str) -> Iterator[pa.RecordBatch]:
+    """DuckDB silently drops all that follows an unclosed quote, and so the line that was added."""
+    rows = 0
+    for batch in batches:
+        if len(batch) and batch[0][-1].as_py() == _LAST_LINE:
+            yield batch[:-1]
+            return
+        rows += len(batch)
+        yield batch
+    raise InputError(f"{path} is cut short within quotes, or has a stray quote, near line {rows:,}")
 
 
 def _below_header(
@@ -210,7 +224,8 @@ def _json_columns(connection: Any, copy: str, path: str) -> dict[str, str]:
         # DuckDB's survey takes time in proportion to lines times keys.
         [(keys,)] = connection.execute(
             "SELECT count(DISTINCT key) FROM (SELECT unnest(regexp_extract_all(json, ?)) AS key "
-            f"FROM (FROM read_json_objects(?, maximum_object_size = {MAX_LINE_BYTES}) LIMIT 20000))",
+            f"FROM (FROM read_json_objects(?, maximum_object_size = {MAX_LINE_BYTES}) "
+            "LIMIT 20000))",
             [r'"[^"\\]*"\s*:', copy],
         ).fetchall()
         if keys > MAX_JSON_KEYS:
