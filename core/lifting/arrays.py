@@ -1,5 +1,7 @@
 """Rules for ops that make, cut, join and rearrange tensors."""
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
@@ -7,6 +9,9 @@ from fedbeam.core.lifting.arithmetic import fused
 from fedbeam.core.lifting.graph import Value
 from fedbeam.core.lifting.layout import reshape, scalar, shape_of, transpose
 from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError, direct
+
+_CONSTANT_GRID = 1 << 16
+"""The most indices of a scatter that are stored, and not computed."""
 
 _SAME_INPUTS = {
     "BATCH_TO_SPACE_ND": "BatchToSpaceND",
@@ -106,7 +111,7 @@ def _update_slice(call: Call, x: Value, update: Value, start: Value) -> Value:
         "Minimum", graph.op("Maximum", graph.op("Cast", start, DstT=tf.int32), 0), room
     )
     leading = [update.dim(axis) for axis in range(depth)]
-    if -1 not in leading:
+    if -1 not in leading and math.prod(leading) <= _CONSTANT_GRID:
         grid = graph.constant(np.stack(np.indices(leading), -1), tf.int32)
     else:
         sizes = graph.op("Slice", size, [0], [depth])

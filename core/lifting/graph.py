@@ -12,6 +12,9 @@ from tensorflow.python.framework import op_def_library, op_def_registry
 
 from fedbeam.core.tflite.flatbuffer import Shape
 
+MAX_OUTPUTS = 1 << 20
+"""Of one op. A greater count is taken for damage."""
+
 _EXTERNAL_DATASET = op_def_pb2.OpDef(
     name="ExternalDataset",
     input_arg=[{"name": name, "type": types_pb2.DT_STRING} for name in ("token", "selector")],
@@ -149,6 +152,8 @@ class Graph:
                 dtypes = list(node.attrs[arg.type_list_attr].list.type)
             else:
                 count = node.attrs[arg.number_attr].i if arg.number_attr else 1
+                if count > MAX_OUTPUTS:
+                    raise ValueError(f"{definition.name} has {count} outputs")
                 dtypes = [arg.type or node.attrs[arg.type_attr].type] * count
             for place, dtype in enumerate(dtypes):
                 outputs.append(Value(node, len(outputs), f"{arg.name}:{place}", tf.as_dtype(dtype)))

@@ -170,10 +170,10 @@ def _rule(operator: Operator, call: Call) -> Rule:
 
 
 def _constant(graph: Graph, tensor: Tensor) -> Value:
-    """A tensor that no operator writes. A fused LSTM's state starts at zero."""
+    """A tensor that no operator writes. A fused LSTM's state, unless given, is a scalar 0."""
     value = tensor.constant()
     if value is None and tensor.is_variable:
-        value = np.zeros([abs(size) for size in tensor.shape or ()])
+        value = np.zeros(())
     if value is None:
         raise ValueError(f"nothing writes {tensor.name!r}")
     return graph.constant(value, tf.as_dtype(tensor.dtype))

@@ -88,13 +88,9 @@ def _lstm(call: Call, x: Value, *inputs: Any) -> Value:
     driven = matmul(graph, rows, _join(graph, kernels), flip_y=True)
     driven = graph.op("BiasAdd", driven, _join(graph, biases))
     driven = reshape(graph, driven, vector(graph, steps, batch, -1))
-    # The state tensors have a batch of one where the real batch is not known.
-    zero = graph.constant(0, x.dtype)
     output, cell = (
-        state
-        if state.constant is None or state.constant.any()
-        else graph.op("Fill", vector(graph, batch, state.dim(-1)), zero)
-        for state in states
+        graph.op("BroadcastTo", state, vector(graph, batch, size_of(graph, recurrent[0], axis)))
+        for state, axis in zip(states, (1, 0), strict=True)
     )
     weights = _Weights(_join(graph, recurrent), *weights_of_output)
     outputs = _scan(call, weights, driven.shaped((x.dim(0), x.dim(1), -1)), output, cell)

@@ -30,6 +30,8 @@ SCHEMA = pa.schema(
     },
     metadata={"format_version": "1"},
 )
+DEVICE_METRICS = (*SCHEMA.names[SCHEMA.names.index("threads") + 1 :], "accuracy_lost")
+"""With `tflite_` before them, what a threshold may name, besides the task's own metrics."""
 
 _one_at_a_time = threading.Lock()
 """Two models that ran side by side in a worker would slow each other."""

@@ -65,8 +65,8 @@ def test_only_stateful_ops_are_chained(client):
         if name.startswith("^")
     ]
     assert edges == [
-        ("RestoreV2", "TensorSliceDataset"),
-        ("TensorSliceDataset", "ReduceDataset"),
+        ("TensorSliceDataset", "RestoreV2"),
+        ("RestoreV2", "ReduceDataset"),
         ("ReduceDataset", "SaveSlices"),
     ]
     assert [ops[name] for name in lifted.targets] == ["SaveSlices"]

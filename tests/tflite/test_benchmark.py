@@ -141,7 +141,7 @@ def test_a_bare_file_is_timed_without_tensorflow_or_beam(tmp_path):
     (tmp_path / "m.tflite").write_bytes(sum_and_product())
     script = (
         "import sys; from fedbeam.pipelines.cli import main\n"
-        "try: main()\n"
+        "try: sys.exit(main())\n"
         "finally: assert not {'tensorflow', 'apache_beam'} & set(sys.modules)"
     )
     command = [sys.executable, "-c", script, "bench-tflite", "m.tflite", "--output", "out"]

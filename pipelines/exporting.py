@@ -1,0 +1,126 @@
+"""`fedbeam export`: a run's Keras model as TFLite, with its benchmark's files and what it loses."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedbeam.core import files, user_code
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.programs import runtime
+from fedbeam.core.results.run import Run
+from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.tflite import benchmark, samples
+from fedbeam.core.tflite.config import CONFIG_NAME, write_case
+from fedbeam.pipelines.tflite_benchmark import bench_tflite
+
+_log = logging.getLogger(__name__)
+
+PRECISIONS = ("float32", "float16", "int8")
+_ENCODER_NAME = "encoder.json"
+
+
+def export(
+    run: Run | str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    round: int | None = None,
+    precision: str = "float32",
+    examples: int = 2000,
+) -> pa.Table:
+    """Writes a checkpoint's model, by default the last, and returns the table `<output>/export/`.
+
+    With `precision="all"` each precision gets a subfolder. Each is scored on up to `examples` real
+    examples. Nothing is written unless all can be exported.
+    """
+    run, folder = run if isinstance(run, Run) else Run(run), files.absolute(output)
+    if precision not in (known := (*PRECISIONS, "all")):
+        raise InputError(f"no precision is named {precision!r}; {suggest(precision, known)}")
+    if examples < 1:
+        raise InputError(f"examples must be at least 1, but is {examples}")
+    if not run.task.HasField("model"):
+        raise InputError(f"{run.folder} did not train a Keras model, so it has none to export")
+    round = max(run.record["checkpoints"], default=None) if round is None else round
+    state, fitted = run.state(round), files.read(files.join(run.folder, _ENCODER_NAME))
+    # Only the task may name code to run.
+    encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
+    data, sample = samples.scoring_sample(run, encoder, examples)
+    precisions = PRECISIONS if precision == "all" else (precision,)
+    calibration = samples.calibration_sample(run, encoder) if "int8" in precisions else {}
+
+    runtime.configure(run.task.options)
+    from fedbeam.core.tflite.conversion import Converter
+    from fedbeam.core.tflite.fidelity import Judge
+
+    model = _model(run, state, fitted.decode())
+    converter = Converter(model, encoder)
+    judge = Judge(run.task.model, model, encoder, converter)
+    models = [converter.convert(each, calibration) for each in precisions]
+    comparisons = [judge.compare(each.flatbuffer, sample) for each in models]
+    rows = []
+    for name, converted, found in zip(precisions, models, comparisons, strict=True):
+        place = files.join(folder, name) if precision == "all" else folder
+        files.delete(benchmark.row_path(place, files.join(place, CONFIG_NAME)))  # An older model's.
+        write_case(place, converted.flatbuffer, found.inputs, found.outputs)
+        files.write(files.join(place, _ENCODER_NAME), fitted)
+        about = {
+            "round": round,
+            "precision": name,
+            "quantization": converted.quantization,
+            "model_bytes": len(converted.flatbuffer),
+            "data": data,
+            "examples": len(next(iter(sample.values()))),
+        }
+        rows.append(about | found.columns)
+        _log.info("%s: %s", files.join(place, "model.tflite"), _summary(rows[-1]))
+    return _write_table(rows, folder)
+
+
+def device_metrics(run: Run, precision: str = "float32") -> dict[str, float]:
+    """Exports the last checkpoint to `device/<precision>` in the run's folder, and benchmarks it."""
+    folder = files.join(run.folder, "device", precision)
+    (scores,) = export(run, folder, precision=precision).to_pylist()
+    (timed,) = bench_tflite(files.join(folder, CONFIG_NAME), folder).to_pylist()
+    figures = {f"tflite_{name}": (scores | timed)[name] for name in benchmark.DEVICE_METRICS}
+    # The export saw many examples, and the benchmark one.
+    figures["tflite_max_error"] = max(scores["max_error"], timed["max_error"])
+    figures |= {name: value for name, value in scores.items() if name.startswith("tflite_")}
+    return {name: float(value) for name, value in figures.items() if value is not None}
+
+
+def _model(run: Run, state: Tensors, encoder: str) -> Any:
+    """The run's own copy of the model serves where it can, as the task's file may be gone."""
+    from fedbeam.core.training.computation import MODEL_FILE, model_at
+
+    own = run.task
+    own.model.keras = files.join(run.folder, MODEL_FILE)
+    if files.stat(own.model.keras):
+        try:
+            return model_at(own, state, encoder)
+        except InputError:  # A Python object brings its custom layers along, and a file does not.
+            if not user_code.is_object(run.task.model.keras):
+                raise
+    return model_at(run.task, state, encoder)
+
+
+def _summary(row: dict[str, Any]) -> str:
+    metric = "accuracy" if "keras_accuracy" in row else "loss"
+    return (
+        f"{row['precision']}, {row['model_bytes']:,} bytes; {metric} {row[f'tflite_{metric}']:.4g} "
+        f"against Keras's {row[f'keras_{metric}']:.4g} on {row['examples']:,} {row['data']} "
+        f"examples; outputs differ by at most {row['max_error']:.2g}"
+    )
+
+
+def _write_table(rows: list[dict[str, Any]], folder: str) -> pa.Table:
+    fields = [
+        field.with_type(pa.float64()) if pa.types.is_null(field.type) else field
+        for field in pa.Table.from_pylist(rows).schema
+    ]
+    table = pa.Table.from_pylist(rows, pa.schema(fields, benchmark.SCHEMA.metadata))
+    with files.writing(files.join(folder, "export", "part-0.parquet")) as draft:
+        pq.write_table(table, draft)
+    return table
