@@ -235,15 +235,3 @@ def peek_schema(data: Data) -> pa.Schema | None:
     schema = text_types.typed(table, first.path, data, [data.partition.column]).schema
     settled = all(field.type != pa.null() and not field.metadata for field in schema)
     return schema if settled else None
-
-
-def read_table(path: str, key: str, text_columns: Sequence[str] = ()) -> pa.Table:
-    """A small table that the task names at `key`, whole. Find columns with `find_column`."""
-    data = Data(types=dict.fromkeys(text_columns, "text"))
-    [file, *others] = find([path], key)
-    if others or file.format in RECORDS:
-        raise InputError(f"{key} must be one Parquet, CSV or JSON Lines file; found {path}")
-    tables = [table for _, table in read(file, data)]
-    if not any(tables):
-        raise InputError(f"{key}: {path} has no rows")
-    return text_types.typed(pa.concat_tables(tables), file.path, data, text_columns)

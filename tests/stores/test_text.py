@@ -8,7 +8,7 @@ import pytest
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import text_files
-from fedbeam.core.stores.formats import peek_schema, read_table
+from fedbeam.core.stores.formats import peek_schema
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.task.loading import load_task
 from tests.stores.support import build, by_client, task
@@ -168,8 +168,6 @@ def test_a_quick_look_agrees_with_the_store(tmp_path):
     store = shard_text(tmp_path, CLEAN)
     assert peek_schema(load_task(task(tmp_path / "a.csv", USER)).data) == store.schema
     assert peek_schema(load_task(task(store=store.path)).data) == store.schema
-    table = read_table(str(tmp_path / "a.csv"), "key", ["USER"])
-    assert table.schema == store.schema and table["user"].to_pylist() == ["7", "007", "7"]
 
 
 def test_duckdb_fetches_no_extensions():
