@@ -44,6 +44,8 @@ class Aggregator(Protocol):
     stacks: bool
     upload_bytes: int
     """What a client sends."""
+    columns: list[str] | None
+    """What it adds to `rounds/`. None where a user's stage may add more than it declares."""
 
     def initial_state(self) -> Tensors:
         """Numeric. All of it reaches the client half, and must be small."""

@@ -40,6 +40,7 @@ class Clip(Scaling):
     """
 
     counts = ("clipped",)
+    reports: tuple[str, ...] = ("clip_norm",)
     means = ("update_norm",)
 
     def __init__(self, bound: float, adaptive: AdaptiveClip | None = None):

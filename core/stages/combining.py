@@ -44,6 +44,7 @@ class TrimmedMean(Stage):
     A share of one half gives the median. Clients count equally.
     """
 
+    reports = ("trimmed",)
     stacks = True
 
     def __init__(self, share: float):

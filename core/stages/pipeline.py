@@ -32,6 +32,9 @@ class Pipeline:
         self._dtype = np.dtype(dtype)
         self._counts = {name: 0.0 for stage in stages for name in stage.counts}
         self._means = {name for stage in stages for name in stage.means}
+        reports = {name for stage in stages for name in stage.reports}
+        built_in = all(type(stage).__module__.startswith("fedbeam.") for stage in stages)
+        self.columns = sorted({*self._counts, *self._means, *reports}) if built_in else None
         self.stacks = stages[-1].stacks
         self.linear = len(self._scalings) == len(stages) and not self.stacks
         self.needs_norm = any(stage.needs_norm for stage in self._scalings)
@@ -91,18 +94,28 @@ class Pipeline:
             for stage in reversed(self._stages):
                 with _blaming(stage):
                     stage.server(tally)
+                    tally.state = _like(state, tally.state)
+                    tally.columns = {name: float(v) for name, v in tally.columns.items()}
                     if tally.update is not None:
                         tally.update = np.asarray(tally.update, self._dtype)
                         self._check_shape(tally.update.shape)
-        return Conclusion(
-            {name: np.asarray(value) for name, value in tally.state.items()},
-            {name: float(value) for name, value in tally.columns.items()},
-            {} if tally.update is None else {"update": tally.update},
-        )
+        aggregate = {} if tally.update is None else {"update": tally.update}
+        return Conclusion(tally.state, tally.columns, aggregate)
 
     def _check_shape(self, shape: Sequence[int]) -> None:
         if list(shape) != [self._size]:
             raise ValueError(f"it gave an update of shape {list(shape)}, not [{self._size}]")
+
+
+def _like(before: Tensors, after: Tensors) -> Tensors:
+    """The client half is traced once, so the state keeps its names, shapes and dtypes."""
+    for name in before.keys() | after.keys():
+        if name not in before or name not in after or np.shape(after[name]) != before[name].shape:
+            raise ValueError(f"the state {name!r} must stay as `initial_state` has shaped it")
+    return {
+        name: np.asarray(after[name]).astype(value.dtype, casting="same_kind", copy=False)
+        for name, value in before.items()
+    }
 
 
 def _check_new(name: str, known: dict, kind: str) -> None:

@@ -17,6 +17,8 @@ class PrivateClip(Clip):
     one multiplier accounts for both, and tree noise stays valid while the bound adapts.
     """
 
+    reports = ("clip_norm", "noise_stddev")
+
     def __init__(self, setting: Setting, size: int, dtype: DTypeLike):
         privacy = setting.task.privacy
         adaptive = privacy.adaptive_clip if privacy.HasField("adaptive_clip") else None

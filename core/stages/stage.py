@@ -47,6 +47,8 @@ class Stage:
     """Measurements whose column is 0, rather than null, in a round with no contributor."""
     means: tuple[str, ...] = ()
     """Measurements whose column is their mean over the contributors, rather than their sum."""
+    reports: tuple[str, ...] = ()
+    """The columns that the server half adds."""
     stacks = False
     """For the last stage: its server half takes a row for each contributor, not their sum."""
 

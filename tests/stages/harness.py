@@ -48,4 +48,5 @@ class Server:
             totals = Totals(rows if self.aggregator.stacks else rows.sum(0), sums, len(rows))
         conclusion = self.aggregator.conclude(self.state, totals, self.rounds)
         self.state, self.columns = conclusion.state, conclusion.metrics
+        assert self.aggregator.columns is None or set(self.columns) <= set(self.aggregator.columns)
         return conclusion.aggregate.get("update")

@@ -37,6 +37,16 @@ class Shortening(Stage):
         return update[1:], {}
 
 
+class Growing(Halving):
+    def server(self, tally):
+        tally.state["factor"] = [1.0, 2.0]
+
+
+class Truncating(Halving):
+    def initial_state(self):
+        return {"factor": 1}
+
+
 def heaviest(updates, weights):
     return updates[np.argmax(weights)]
 
@@ -67,6 +77,8 @@ def test_an_own_client_half_runs_before_the_private_clip():
         ({"aggregator": lambda updates: 0}, "<lambda>: TypeError"),
         ({"aggregator": "math:pi"}, "must be a function or a Stage"),
         ({"stages": Shortening}, r"Shortening: .*shape \[1\], not \[2\]"),
+        ({"stages": Growing}, "Growing: .*the state 'factor' must stay"),
+        ({"stages": Truncating}, "Truncating: .*float64.* to .*int64"),
         ({"stages": heaviest}, r"stages\[0\] must be a"),
         ({"stages": Greatest}, "give it as aggregation.aggregator"),
         ({"stages": [Halving, Halving]}, "another stage has a state named 'factor'"),
