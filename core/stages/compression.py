@@ -58,19 +58,22 @@ class Quantize(Stage):
         self.bits = bits
         self.size = size
         self.buckets = -(-size // self.BUCKET)
+        self._fused = fused(self._round)
 
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
+        return self._fused(update, sender.seed), {}
+
+    def _round(self, update: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         padded = tf.pad(update, [[0, self.buckets * self.BUCKET - self.size]])
         values = tf.reshape(padded, [self.buckets, self.BUCKET])
         step = tf.reduce_max(tf.abs(values), 1, keepdims=True) / (2 ** (self.bits - 1) - 1)
         steps = tf.math.divide_no_nan(values, step)
-        seed = tf.bitwise.bitwise_xor(sender.seed, 0x51A47)  # Not the stream that training uses.
-        draws = tf.random.stateless_uniform(values.shape, seed, dtype=update.dtype, alg="philox")
+        draws = tf.reshape(_uniform(padded.shape[0], seed, update.dtype), values.shape)
         below = tf.floor(steps)
         rounded = (below + tf.cast(draws < steps - below, update.dtype)) * step
-        return tf.reshape(rounded, [-1])[: self.size], {}
+        return tf.reshape(rounded, [-1])[: self.size]
 
     def payload(self, payload: Payload) -> Payload:
         return Payload(payload.values, self.bits, payload.other_bits + 32 * self.buckets)
@@ -86,3 +89,16 @@ def _greatest(
 
     start = tf.constant(1 << most.bit_length() - 1, dtype), tf.zeros((), dtype)
     return tf.while_loop(lambda bit, _: bit > 0, refine, start)[1]
+
+
+def _uniform(size: int, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Draws in [0, 1): each place, hashed with each half of the seed by MurmurHash3's finaliser.
+
+    TensorFlow's own generator is slow under XLA, and would keep a block from being compiled whole.
+    """
+    bits = tf.cast(tf.range(size), tf.uint32)
+    for key in tf.unstack(tf.bitcast(seed, tf.uint32)):
+        bits += key
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ tf.bitwise.right_shift(bits, shift)) * multiplier
+    return tf.cast(tf.cast(tf.bitwise.right_shift(bits, 8), tf.int32), dtype) / 2**24

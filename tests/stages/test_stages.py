@@ -174,6 +174,7 @@ def test_quantisation_is_unbiased_and_differs_by_client(wrap):
     first, second = (u.numpy().reshape(-1, 4) for u, _ in server.uploads([update] * 2, wrap=wrap))
     assert [set(column) for column in first.T] == [{3}, {1, 2}, {-1, 0}, {0}]
     assert_allclose(first.mean(0), [3, 1.25, -0.9, 0], atol=0.02)
+    assert abs(np.corrcoef(first[:, 1], first[:, 2])[0, 1]) < 0.05
     assert abs(np.corrcoef(first[:, 1], second[:, 1])[0, 1]) < 0.05
 
 
