@@ -1,6 +1,7 @@
 """Reading one entry of `model.encode`."""
 
 import collections
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -56,7 +57,7 @@ def given_vocabulary(key: str, rule: Encoding) -> Sequence[str]:
             text = files.read(rule.vocabulary_file).decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{key}: {rule.vocabulary_file} is not UTF-8: {error}") from error
-        words = [line.removesuffix("\r") for line in text.split("\n")]
+        words = re.split("[\r\n]", text)
     if rule.method != "characters":
         words = [word.strip().lower() if rule.method == "words" else word.strip() for word in words]
     words = [word for word in words if word]

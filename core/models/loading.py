@@ -170,6 +170,15 @@ def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
     """Goes through the file format, which also shows at once that the result can be saved."""
     if not isinstance(model, keras.Model):
         raise InputError(f"model.keras must be a Keras 3 model, not a {type(model).__name__}")
+    for layer in model._flatten_layers():
+        function: Any = layer.function if isinstance(layer, keras.layers.Lambda) else None
+        if getattr(function, "__name__", "") == "<lambda>" and (
+            used := inspect.getclosurevars(function).globals
+        ):
+            raise InputError(
+                f"model.keras: the lambda in layer {layer.name!r} uses {next(iter(used))!r}, which "
+                "Keras loses on saving; give the layer a function made with `def`"
+            )
     advice = "a subclass whose `__init__` has arguments needs a `get_config` that gives them"
     buffer = io.BytesIO()
     try:

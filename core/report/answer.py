@@ -5,13 +5,10 @@ from typing import Any
 
 from fedbeam.core.report import blocks
 from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table, Tile, Tiles, number
-from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys
+from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys, prefixed
 
 MAX_METRICS = 6
-_NOT_PRIVATE = (
-    "Epsilon covers the model or the released result only. The metrics and clients on this page "
-    "are the experimenter's view, and are not private."
-)
+_NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon does not cover them."
 
 
 def status(view: View) -> str:
@@ -26,10 +23,10 @@ def answer(views: Sequence[View]) -> Section:
     found: list[Block] = [note for view in views if (note := _state(view, len(views) > 1))]
     found += [Tiles(_tiles(views[0]))] if len(views) == 1 else _comparison(views)
     found += _thresholds(views)
-    for text in dict.fromkeys(
-        v.record["privacy"]["assumptions"] for v in views if v.record["privacy"]
-    ):
-        found.append(Note(text))
+    for view in views:
+        if view.has("epsilon"):
+            text = (view.record["privacy"] or {}).get("assumptions", "")
+            found += [Note(prefixed(text, view, views))] * bool(text)
     if any(view.has("epsilon") for view in views):
         found.append(Note(_NOT_PRIVATE))
     return Section("Result", found)
@@ -66,7 +63,7 @@ def _tiles(view: View) -> list[Tile]:
     tiles = [_metric_tile(view, metric) for metric in view.metrics[:MAX_METRICS]]
     if view.has("epsilon"):
         epsilon, delta = view.last("epsilon")[0], view.last("delta")[0]
-        tiles.append(Tile("epsilon", number(epsilon, 3), f"at delta {number(delta, 3)}"))
+        tiles.append(Tile("epsilon", number(epsilon), f"at delta {number(delta, 3)}"))
     if verdicts := view.record["thresholds"]:
         missed = sum(not verdict["met"] for verdict in verdicts)
         value = f"{missed} missed" if missed else "All met"
@@ -75,7 +72,7 @@ def _tiles(view: View) -> list[Tile]:
         tiles.append(Tile("thresholds", "Not judged", "until the run finishes"))
     if selected := view.total("selected"):
         failed = view.total("failed")
-        detail = f"{failed:,.0f} of {selected:,.0f} selected"
+        detail = f"{failed:,.0f} of {selected:,.0f} turns"
         tiles.append(Tile("clients failed", blocks.percent(failed / selected), detail))
     if simulated := view.last("simulated_seconds")[0]:
         abandoned = blocks.count(int(view.total("abandoned")), "round")

@@ -79,7 +79,7 @@ class Key:
 class Chart:
     title: str
     svg: str
-    """Markup, which holds none of the user's text."""
+    """Matplotlib's markup, in which any text is already escaped."""
     legend: Sequence[Key] = ()
     caption: str = ""
 

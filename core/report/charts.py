@@ -70,7 +70,7 @@ def lines(
             y,
             color=line.color,
             linestyle=":" if line.dotted else "-",
-            linewidth=1.4,
+            linewidth=0.8 if line.color == GREY else 1.4,
             marker="o" if len(x) <= (1 if line.dotted else 25) else "",
             markersize=2.6,
         )
@@ -110,7 +110,7 @@ def stacked(
     if shares:
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     else:
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=_STEPS))
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=_STEPS))
     keys = [Key(layer.label, layer.color, "area") for layer in layers]
     return Chart(title, _svg(axes), keys, caption)
 
@@ -130,7 +130,7 @@ def histogram(title: str, sizes: np.ndarray, x_label: str, caption: str = "") ->
         axes.set_xlim(edges[0] - 2 * step, edges[-1] + 2 * step)
     heights = np.histogram(sizes, edges)[0]
     axes.bar(edges[:-1], heights, np.diff(edges), align="edge", color=COLORS[0], edgecolor="white")
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=_STEPS))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=_STEPS))
     return Chart(title, _svg(axes), (), ("Log scale. " * wide + caption).strip())
 
 
@@ -146,12 +146,12 @@ def _axes(x_label: str) -> Axes:
     axes.tick_params(labelsize=9, labelcolor=_INK, color=GREY, left=False, length=3, pad=2)
     axes.grid(axis="y", color="#e6e9ed", linewidth=0.7)
     axes.set_axisbelow(True)
-    axes.set_xlabel(x_label, fontsize=9, color=_INK, labelpad=3)
+    axes.set_xlabel(x_label, fontsize=9, color=_INK, labelpad=3, parse_math=False)
     counted = x_label.startswith(("round", "client", "row", "examples"))
     axes.xaxis.set_major_locator(
         ticker.MaxNLocator(6, integer=counted, steps=_STEPS, min_n_ticks=1)
     )
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=_STEPS))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(7, steps=_STEPS))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(_tick)
     return axes

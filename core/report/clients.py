@@ -1,5 +1,6 @@
 """How the model serves each client, and how the clients' turns ended."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 from fedbeam.core.report import blocks, charts, client_rows
 from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table
 from fedbeam.core.report.charts import Line
-from fedbeam.core.report.views import EVAL, View, all_metrics, titled
+from fedbeam.core.report.views import EVAL, NON_FINITE, View, all_metrics, prefixed, titled
 from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS
 from fedbeam.core.rounds.stopping import lower_is_better
 
@@ -18,8 +19,13 @@ _FAILURE_COLORS = ("#e69f00", "#b42318", "#882255", "#44474d", "#cc79a7")
 
 
 def lead_metric(metrics: Sequence[str]) -> str | None:
-    """The metric that people judge by: the first that is better when higher, else the first."""
-    return min(metrics, key=lower_is_better, default=None)
+    """The metric that people judge by: an accuracy, another score, or else the loss."""
+
+    def rank(name: str) -> tuple[bool, ...]:
+        counts = bool(re.search("num_|count|examples|batches|weight", name))  # As plans report.
+        return counts, not name.endswith("accuracy"), lower_is_better(name)
+
+    return min(metrics, key=rank, default=None)
 
 
 def spread(views: Sequence[View]) -> Section:
@@ -67,8 +73,8 @@ def spread(views: Sequence[View]) -> Section:
             *map(Note, dict.fromkeys(notes)),
             charts.lines(f"{metric}, from least to most", curves, "percentile of clients"),
             charts.lines(f"{metric} of clients, by round", bands, "round", caption),
-            Table(f"{metric} across clients", header, [row[first:] for row in summary]),
             *worst,
+            Table(f"{metric} across clients", header, [row[first:] for row in summary]),
         ],
     )
 
@@ -91,8 +97,11 @@ def outcomes(views: Sequence[View]) -> Section:
                 found.append(_by_round(titled("Clients in each round", view, views), view))
             causes.append(_causes(titled("Failures by cause", view, views), view, "clients"))
         elif selected:
-            text = f"All {selected:,} clients that were selected succeeded."
-            causes.append(Note(f"{view.name}: {text}" if len(views) > 1 else text))
+            text = f"No client failed, in {blocks.count(selected, 'turn')} over all rounds."
+            causes.append(Note(prefixed(text, view, views)))
+        if spoilt := int(view.total(NON_FINITE)):
+            text = f"{blocks.count(spoilt, 'upload')} held NaN or infinity, and still counted."
+            causes.append(Note(prefixed(text, view, views), "warn"))
         if view.total("eval_failed") and view.columns_of("evaluation"):
             causes.append(
                 _causes(titled("Failures in evaluation", view, views), view, "evaluation")

@@ -33,7 +33,7 @@ def by_time(views: Sequence[View]) -> Section:
 
 
 def others(views: Sequence[View]) -> Section:
-    """What the stages measured, such as the clip norm."""
+    """What the stages measured, such as the clip norm, where it changes."""
     views = _with_curves(views)
     shown = all_metrics(views)[:MAX_CHARTS]
     names = dict.fromkeys(
@@ -41,6 +41,7 @@ def others(views: Sequence[View]) -> Section:
         for view in views
         for name in view.measurements
         if name.removeprefix(EVAL) not in shown and not name.endswith(CLIENT_MEAN)
+        if name != "weight" and np.nanmin(view.values(name)) < np.nanmax(view.values(name))
     )
     found = [_plain([v for v in views if v.has(name)], name) for name in list(names)[:MAX_CHARTS]]
     return Section("Other measurements", found)

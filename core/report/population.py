@@ -56,10 +56,12 @@ def _store(view: View) -> Store | None:
 def _sizes(title: str, counts: np.ndarray, everyone: bool) -> Chart:
     held = counts[counts > 0]
     who = f"{len(counts):,} clients hold" if everyone else f"{len(counts):,} clients reported"
-    caption = (
-        f"{who} {counts.sum():,} examples: from {counts.min():,} to {counts.max():,} each, "
-        f"with a median of {np.median(counts):,.0f}."
-    )
+    caption = f"{who} {counts.sum():,} examples: "
+    if counts.min() == counts.max():
+        caption += f"{counts[0]:,} each."
+    else:
+        caption += f"from {counts.min():,} to {counts.max():,} each, "
+        caption += f"with a median of {np.median(counts):,.0f}."
     if empty := len(counts) - len(held):
         caption += f" Not drawn: {blocks.count(empty, 'client')} with none."
     return charts.histogram(title, held, "examples a client", caption)

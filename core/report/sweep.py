@@ -1,7 +1,7 @@
 """A sweep's folder: the comparison of its settings, and the curves of its trials."""
 
-import glob
-import os
+import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,27 +11,34 @@ from fedbeam.core.report import blocks, charts, curves
 from fedbeam.core.report.blocks import Block, Cell, Chart, Note, Section, Table, Tile, Tiles, number
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.clients import lead_metric
-from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys
+from fedbeam.core.report.views import EVAL, View, all_metrics
 from fedbeam.core.results import record, tables
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.stopping import lower_is_better
+from fedbeam.core.sweeps.comparison import NAME
+from fedbeam.core.sweeps.trials import as_text
 
-MARKER = "sweep.json"
 MAX_DRAWN_TRIALS = 5
 """Of each setting."""
 
 
 def is_sweep(folder: str) -> bool:
-    return files.stat(files.join(folder, MARKER)) is not None
+    return files.stat(files.join(folder, NAME)) is not None
 
 
-def trials(folder: str) -> list[str]:
-    found = files.match(files.join(glob.escape(folder), "trials", "*", record.NAME))
-    return [os.path.dirname(info.path) for info in found]
+def trials(folder: str) -> dict[str, dict[str, Any]]:
+    """The folder of each trial that has begun, and its setting."""
+    listed = json.loads(files.read(files.join(folder, NAME)))["trials"]
+    settings = {files.join(folder, "trials", trial["name"]): trial["setting"] for trial in listed}
+    return {path: s for path, s in settings.items() if files.stat(files.join(path, record.NAME))}
 
 
 def sweep_sections(folder: str) -> list[Section]:
-    views = [View(Run(trial), "") for trial in trials(folder)]
+    settings = trials(folder)
+    keys = list({key for setting in settings.values() for key in setting})
+    views = [
+        View(Run(path), _setting(s, list(s), keys) or "as it is") for path, s in settings.items()
+    ]
     metrics = all_metrics(views)
     comparison = tables.read_table(files.join(folder, "comparison"))
     candidates = [EVAL + name for name in metrics] + metrics
@@ -40,7 +47,8 @@ def sweep_sections(folder: str) -> list[Section]:
     lead = lead_metric(evaluated or scores)
     found: list[Block] = [Note("The sweep has no comparison yet.", "warn")]
     if comparison.num_rows:
-        found = _comparison(comparison, lead, (evaluated or scores)[:5])
+        judged = any(view.record["thresholds"] for view in views)
+        found = _comparison(comparison, lead, (evaluated or scores)[:5], judged)
     drawn, hidden = _by_setting(views, lead)
     by_round = curves.by_round(drawn)
     note = "A line for each trial, coloured by its setting."
@@ -61,11 +69,9 @@ def _rank(value: float | None, lead: str) -> float:
 
 def _by_setting(views: list[View], lead: str | None) -> tuple[list[View], int]:
     """Some trials of the best settings, named and coloured by setting, and how many are left."""
-    keys = [key for key in differing_keys(views) if key != "seed"]
     groups: dict[str, list[View]] = {}
     for view in views:
-        name = ", ".join(f"{_short(key, keys)}={view.settings.get(key, 'unset')}" for key in keys)
-        groups.setdefault(name or "all trials", []).append(view)
+        groups.setdefault(view.name, []).append(view)
 
     def rank(name: str) -> float:
         return (
@@ -89,10 +95,9 @@ def _short(key: str, keys: list[str]) -> str:
     return next((e for e in endings if sum(f".{k}".endswith(f".{e}") for k in keys) == 1), key)
 
 
-def _comparison(table: pa.Table, lead: str | None, scores: list[str]) -> list[Block]:
+def _comparison(table: pa.Table, lead: str | None, scores: list[str], judged: bool) -> list[Block]:
     names = table.column_names
-    measured = {f"{n[:-5]}{end}" for n in names if n.endswith("_mean") for end in ("_mean", "_std")}
-    keys = [name for name in names if name not in {"setting", "trials", "failed", *measured}]
+    keys = names[names.index("setting") + 1 : names.index("trials")]
     rows = table.to_pylist()
     total, failed = (sum(row[name] for row in rows) for name in ("trials", "failed"))
     tiles = [Tile("trials", f"{total:,}", f"of {blocks.count(len(rows), 'setting')}")]
@@ -103,24 +108,22 @@ def _comparison(table: pa.Table, lead: str | None, scores: list[str]) -> list[Bl
         rows.sort(key=lambda row: _rank(row[f"{lead}_mean"], lead))
         tiles.insert(0, Tile(f"best {lead}", _spread(rows[0], lead).text, _setting(rows[0], keys)))
         if (epsilon := rows[0].get("epsilon_mean")) is not None:
-            tiles.insert(1, Tile("its epsilon", number(epsilon, 3)))
+            tiles.insert(1, Tile("its epsilon", number(epsilon)))
         drawn += _charts(rows, keys, lead)
+    listed, counts = rows[: 4 * blocks.MAX_ROWS], ["trials", "failed"]
+    counts += ["thresholds_met"] * judged + ["failure"] * bool(failed)
     cells = [
-        [
-            *(row[key] for key in keys),
-            *(_spread(row, n) for n in shown),
-            row["trials"],
-            row["failed"],
-        ]
-        for row in rows[: 4 * blocks.MAX_ROWS]
+        [*(row[k] for k in keys), *(_spread(row, n) for n in shown), *(row[n] for n in counts)]
+        for row in listed
     ]
-    header = [*(_short(key, keys) for key in keys), *shown, "trials", "failed"]
-    caption = f"Mean ± standard deviation over trials. {len(cells):,} of {len(rows):,} settings."
+    header = [*(_short(key, keys) for key in keys), *shown, *counts]
+    caption = "Mean ± standard deviation over the trials that finished."
+    caption += f" The first {len(listed)} of {len(rows):,} settings." * (len(listed) < len(rows))
     return [Tiles(tiles), Table("Settings, best first", header, cells, caption), *drawn]
 
 
 def _setting(row: dict, keys: list[str], among: list[str] | None = None) -> str:
-    return ", ".join(f"{_short(key, among or keys)}={row[key]}" for key in keys)
+    return ", ".join(f"{_short(key, among or keys)}={as_text(row[key])}" for key in keys)
 
 
 def _spread(row: dict, metric: str) -> Cell:
@@ -136,7 +139,7 @@ def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
         given = {row[column] for row in rows if isinstance(row.get(column), int | float)}
         return len({value for value in given if np.isfinite(value)}) > 1
 
-    def chart(column: str, title: str, axis: str, others: list[str]) -> Chart:
+    def chart(column: str, title: str, others: list[str]) -> Chart:
         groups: dict[str, list[list[float]]] = {}
         for row in rows:
             if isinstance(row[column], int | float):
@@ -147,13 +150,13 @@ def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
             x, y, spread = np.array(sorted(points, key=lambda point: point[0]), float).T
             series.append(Line(name, x, y, charts.color(index), low=y - spread, high=y + spread))
         wide = charts.spans_decades(np.concatenate([line.x for line in series]), 30)
-        return charts.lines(f"{lead} by {title}", series, axis, log_x=wide)
+        return charts.lines(f"{lead} by {title}", series, title, log_x=wide)
 
     found = [
-        chart(key, _short(key, keys), "its value", [other for other in keys if other != key])
+        chart(key, _short(key, keys), [other for other in keys if other != key])
         for key in filter(varies, keys)
     ][:5]
     if varies("epsilon_mean"):
         others = [key for key in keys if not key.startswith("privacy.")]
-        found.append(chart("epsilon_mean", "epsilon", "epsilon", others))
+        found.append(chart("epsilon_mean", "epsilon", others))
     return found

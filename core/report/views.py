@@ -15,10 +15,11 @@ from fedbeam.core import files
 from fedbeam.core.report import charts
 from fedbeam.core.results import tables
 from fedbeam.core.results.run import Run
-from fedbeam.core.results.summary import BOOKKEEPING
+from fedbeam.core.results.summary import BOOKKEEPING, is_headline
 
 EVAL = "eval_"
 CLIENT_MEAN = "_client_mean"
+NON_FINITE = "non_finite"
 _SHOWN_ELSEWHERE = ("epsilon", "delta", "simulated_seconds")
 
 
@@ -71,24 +72,25 @@ class View:
             for field in self.rounds.schema
             if pa.types.is_floating(field.type) or pa.types.is_integer(field.type)
             if field.name not in (*BOOKKEEPING, *_SHOWN_ELSEWHERE) and self.has(field.name)
+            if not self._is_repeat(field.name)
         ]
 
     @functools.cached_property
     def metrics(self) -> list[str]:
         """The measurements that score the model, without `eval_`."""
-        names = [name for name in self.measurements if not name.endswith(CLIENT_MEAN)]
-        scores = [
-            name.removeprefix(EVAL)
-            for name in names
-            if name == "loss" or name.startswith(EVAL) or name + CLIENT_MEAN in self.measurements
-        ]
-        return list(
-            dict.fromkeys(
-                scores
-                if "model" in self.record["task"] and scores
-                else (name.removeprefix(EVAL) for name in names)
-            )
-        )
+        names = [name for name in self.measurements if not name.endswith((CLIENT_MEAN, NON_FINITE))]
+        if "model" in self.record["task"]:  # Its stages add columns of their own.
+            twins = {
+                name.removesuffix(CLIENT_MEAN) for name in self.measurements if name not in names
+            }
+            names = [n for n in names if n.startswith(EVAL) or n in twins or is_headline(n)]
+        plain = dict.fromkeys(name.removeprefix(EVAL) for name in names)
+        return sorted(plain, key=lambda name: not is_headline(name))
+
+    def _is_repeat(self, name: str) -> bool:
+        """A plan's metric `a/b` is also given as `b`."""
+        short = EVAL * name.startswith(EVAL) + name.rpartition("/")[2]
+        return "/" in name and np.array_equal(self.values(name), self.values(short), equal_nan=True)
 
     def score(self, metric: str) -> str:
         """The column that tells best how good the model is: the evaluation's, if there is one."""
@@ -125,6 +127,7 @@ def open_views(folders: Sequence[str]) -> list[View]:
 
 def differing_keys(views: Sequence[View]) -> list[str]:
     keys = dict.fromkeys(key for view in views for key in view.settings)
+    keys.pop("thresholds", None)
     return [key for key in keys if len({view.settings.get(key) for view in views}) > 1]
 
 
@@ -134,6 +137,10 @@ def all_metrics(views: Sequence[View]) -> list[str]:
 
 def titled(title: str, view: View, views: Sequence[View]) -> str:
     return f"{title}: {view.name}" if len(views) > 1 else title
+
+
+def prefixed(text: str, view: View, views: Sequence[View]) -> str:
+    return f"{view.name}: {text}" if len(views) > 1 else text
 
 
 def _flatten(mapping: dict[str, Any], prefix: str = "") -> dict[str, str]:

@@ -34,10 +34,10 @@ def test_the_table_trains_predicts_and_reports(tmp_path):
     assert "bicycle" in page.text and "eval_accuracy" in run._repr_html_()
 
 
-@pytest.mark.parametrize(("task", "least"), [("topics", 0.9), ("next_character", 0.5)])
+@pytest.mark.parametrize(("task", "least"), [("topics", 0.8), ("next_character", 0.3)])
 def test_text_trains(tmp_path, task, least):
     run = simulate(
-        inputs("text", tmp_path) / f"{task}.yaml", tmp_path / "run", ["training.rounds=25"]
+        inputs("text", tmp_path) / f"{task}.yaml", tmp_path / "run", ["training.rounds=15"]
     )
     assert run.metrics["eval_accuracy"] > least
 

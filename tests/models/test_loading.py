@@ -114,6 +114,12 @@ def test_a_file_with_a_custom_layer_needs_its_class(tmp_path):
 CUSTOM = {"Twice": Twice}
 
 
+def test_a_lambda_that_no_saved_model_could_run_is_refused():
+    model = keras.Sequential([keras.layers.Lambda(lambda x: keras.ops.abs(x))])
+    with pytest.raises(InputError, match="uses 'keras', which Keras loses"):
+        load_model(make_task(model).model)
+
+
 def test_a_lambda_in_a_file_is_not_run(tmp_path):
     path = str(tmp_path / "m.keras")
     keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: x + 1)]).save(path)

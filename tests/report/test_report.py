@@ -1,3 +1,4 @@
+import json
 import os
 import pathlib
 import shutil
@@ -103,6 +104,14 @@ def test_a_run_that_has_hardly_begun_or_has_failed(tmp_path, rounds):
     assert f"Failed: {rounds} of 20 rounds; it <diverged>." in page.text
 
 
+def test_a_plan_leads_with_its_scores_once_and_flags_bad_uploads(tmp_path):
+    columns = {"non_finite": 1, "num_examples": 5, "train/auc": 0.25, "auc": 0.25}
+    page = page_of(make_run(tmp_path, 2, columns=columns, task={"plan": {}}))
+    names = ["loss", "accuracy", "num_examples", "auc", "clients failed"]
+    assert [row[0] for row in page.rows[:5]] == names
+    assert "3 uploads held NaN or infinity" in page.text
+
+
 def test_a_run_without_its_store_has_sizes_from_its_rows(tmp_path):
     shutil.rmtree(make_run(tmp_path, 1) / "store")
     assert "5 clients reported 28 examples" in page_of(tmp_path).text
@@ -126,12 +135,14 @@ def test_analytics_error_and_tflite_tables(tmp_path):
 
 
 def test_a_sweep_ranks_its_settings(tmp_path):
-    (tmp_path / "sweep.json").write_text("{}")
-    for name, rate in enumerate([0.1, 0.5]):
-        make_run(tmp_path / "trials" / str(name), 10, rate)
+    key, rates = "training.client_optimizer.learning_rate", [0.1, 0.5, 9.0]
+    trials = [{"name": str(rate), "setting": {key: rate}} for rate in rates]
+    (tmp_path / "sweep.json").write_text(json.dumps({"trials": trials}))
+    for rate in rates[:2]:
+        make_run(tmp_path / "trials" / str(rate), 10, rate)
     assert "no comparison yet" in notebook.html(tmp_path)
-    table = {"setting": ["a", "b", "c"], "training.client_optimizer.learning_rate": [0.1, 0.5, 9.0]}
-    table |= {"trials": [2, 2, 2], "failed": [0, 0, 2]}
+    table = {"setting": ["a", "b", "c"], key: rates}
+    table |= {"trials": [2, 2, 2], "failed": [0, 0, 2], "failure": ["", "", "it diverged"]}
     table |= {"eval_accuracy_mean": [0.2, 0.6, None], "eval_accuracy_std": [0.01, 0.02, None]}
     write(tmp_path, "comparison", table)
     page = page_of(tmp_path)
