@@ -21,6 +21,8 @@ _LATE_METRICS = ("failure_rate", "epsilon", "seconds", "simulated_seconds", "aba
 
 
 def check_before_sharding(task: Task) -> None:
+    if task.data.collections and not task.HasField("plan"):
+        raise InputError("data.collections is for plans, which select among them: use data.files")
     if kind_of(task) == "training":
         from fedbeam.core.algorithms.optimizer_settings import resolve
         from fedbeam.core.stages.conflicts import check_aggregation
@@ -94,8 +96,14 @@ def check_metric_names(simulation: Simulation) -> None:
     scores = [f"eval_{name}" for name in (*columns, *counts)] if task.HasField("evaluation") else []
     known = [*columns, *scores, *counts, *_LATE_METRICS, "round", "download_bytes", "upload_bytes"]
     watched = {f"thresholds[{i}].metric": each.metric for i, each in enumerate(task.thresholds)}
+    on_device = []
+    if task.HasField("model") and any(name.startswith("tflite_") for name in watched.values()):
+        from fedbeam.core.tflite.benchmark import DEVICE_METRICS
+
+        on_device = [f"tflite_{name}" for name in (*DEVICE_METRICS, *columns)]
     if task.training.HasField("early_stopping"):
         watched["training.early_stopping.metric"] = stopping.watched_metric(task)
     for key, name in watched.items():
-        if name not in known and not name.startswith("tflite_"):
-            raise InputError(f"{key}: the run has no metric {name!r}; {suggest(name, known)}")
+        names = known + on_device if key.startswith("thresholds") else known
+        if name not in names:
+            raise InputError(f"{key}: the run has no metric {name!r}; {suggest(name, names)}")

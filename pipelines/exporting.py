@@ -16,7 +16,7 @@ from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.tflite import benchmark, samples
 from fedbeam.core.tflite.config import CONFIG_NAME, write_case
-from fedbeam.pipelines.tflite_benchmark import bench_tflite
+from fedbeam.pipelines.tflite_benchmark import bench_tflite, output_folder
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def export(
     With `precision="all"` each precision gets a subfolder. Each is scored on up to `examples` real
     examples. Nothing is written unless all can be exported.
     """
-    run, folder = run if isinstance(run, Run) else Run(run), files.absolute(output)
+    run, folder = run if isinstance(run, Run) else Run(run), output_folder(output)
     if precision not in (known := (*PRECISIONS, "all")):
         raise InputError(f"no precision is named {precision!r}; {suggest(precision, known)}")
     if examples < 1:
@@ -51,7 +51,7 @@ def export(
     precisions = PRECISIONS if precision == "all" else (precision,)
     calibration = samples.calibration_sample(run, encoder) if "int8" in precisions else {}
 
-    runtime.configure(run.task.options)
+    runtime.load_tensorflow(run.task.options)
     from fedbeam.core.tflite.conversion import Converter
     from fedbeam.core.tflite.fidelity import Judge
 
@@ -80,7 +80,7 @@ def export(
 
 
 def device_metrics(run: Run, precision: str = "float32") -> dict[str, float]:
-    """Exports the last checkpoint to `device/<precision>` in the run's folder, and benchmarks it."""
+    """Exports the last checkpoint to the run's `device/<precision>`, and benchmarks it."""
     folder = files.join(run.folder, "device", precision)
     (scores,) = export(run, folder, precision=precision).to_pylist()
     (timed,) = bench_tflite(files.join(folder, CONFIG_NAME), folder).to_pylist()

@@ -28,7 +28,7 @@ def bench_tflite(
     If some models cannot be run, the others' rows are written before the InputError is raised.
     """
     sources = list(config) if isinstance(config, list | tuple) else [config]
-    folder, names = files.absolute(output), [name_of(source) for source in sources]
+    folder, names = output_folder(output), [name_of(source) for source in sources]
     if not sources:
         raise InputError("no model to benchmark was given")
     if len(set(names)) < len(names):
@@ -41,6 +41,12 @@ def bench_tflite(
     for row in table.to_pylist():
         _log.info("%s: %s", row["model"], _summary(row))
     return table
+
+
+def output_folder(output: str | os.PathLike[str]) -> str:
+    if files.stat(folder := files.absolute(output)):
+        raise InputError(f"the output {folder} is a file, and must be a folder")
+    return folder
 
 
 def _summary(row: dict[str, Any]) -> str:
@@ -69,7 +75,7 @@ def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequ
             | "Refuse" >> beam.Map(_refuse, beam.pvalue.AsList(written))
         )
 
-    Runner(beam_flags, files.absolute(output)).run("bench-tflite", build)
+    Runner(beam_flags, folder).run("bench-tflite", build)
 
 
 def _refuse(failures: list[str], written: list[None]) -> None:

@@ -112,7 +112,7 @@ def _update_slice(call: Call, x: Value, update: Value, start: Value) -> Value:
     )
     leading = [update.dim(axis) for axis in range(depth)]
     if -1 not in leading and math.prod(leading) <= _CONSTANT_GRID:
-        grid = graph.constant(np.stack(np.indices(leading), -1), tf.int32)
+        grid = graph.constant(np.moveaxis(np.indices(leading), 0, -1), tf.int32)
     else:
         sizes = graph.op("Slice", size, [0], [depth])
         places = graph.op("Where", graph.op("Fill", sizes, graph.constant(True, tf.bool)))

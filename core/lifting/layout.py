@@ -1,6 +1,7 @@
 """Transposes and reshapes that cancel those the converter added for TFLite's own layouts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -35,7 +36,7 @@ def _evaluate(value: Value, ranked: Value, rank: int, depth: int = 3) -> np.ndar
     if node.op not in ("Range", "Sub") or not depth:
         return value.constant
     inputs = [_evaluate(each, ranked, rank, depth - 1) for each in node.inputs]
-    known = [each for each in inputs if each is not None]
+    known: list[Any] = [each for each in inputs if each is not None]
     if len(known) < len(inputs) or any(np.abs(each).max() > rank for each in known):
         return None
     return np.arange(*known) if node.op == "Range" else known[0] - known[1]

@@ -166,6 +166,8 @@ def _rule(operator: Operator, call: Call) -> Rule:
             tensor.quantization and operator.name != "DEQUANTIZE"
         ):
             raise UnsupportedError("quantised")
+        if tensor.is_sparse:
+            raise UnsupportedError("sparse")
     return BUILTINS[operator.name]
 
 

@@ -27,7 +27,7 @@ class Library(Protocol):
     variables: dict[bytes, list[Tensor]]
     """For each variable's name, the tensors that are read from it or assigned to it."""
     digest: str
-    """Of the model, to keep its tables apart from those of another in the same process."""
+    """Of the model, to keep its variables and tables apart from another's in the same process."""
 
     def function(self, index: int, predicate: bool = False) -> Function:
         """A subgraph as a function. A predicate returns a scalar."""

@@ -17,7 +17,7 @@ def _var_handle(call: Call) -> Value:
     shapes = [tensor_shape(tensor.shape) for tensor in held] or [tensor_shape(None)]
     return call.graph.op(
         "VarHandleOp",
-        shared_name=name,
+        shared_name=name + b"_" + call.library.digest.encode(),
         dtype=tf.as_dtype(held[0].dtype if held else "float32"),
         shape=functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes),
     )

@@ -60,7 +60,7 @@ def _measure(case: Case, flatbuffer: bytes, threads: int) -> dict[str, Any]:
     load_seconds = time.perf_counter() - started
 
     inputs, outputs = ports(interpreter)
-    given = case.example and case.example.input.features.feature
+    given = case.example.input.features.feature if case.example else None
     expected = (case.example and case.example.expected_output.features.feature) or None
     sources = bind("input", inputs, case.spec.required_inputs, given)
     results = bind("output", outputs, case.spec.required_outputs, expected)

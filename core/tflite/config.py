@@ -47,7 +47,7 @@ def read_case(source: Source) -> Case:
     config, folder = source, ""
     if not isinstance(config, TfliteBenchmarkConfig):
         path = name_of(config)
-        content, folder = _read(path, "the file"), os.path.dirname(path)
+        content, folder = _read(path, "it"), os.path.dirname(path)
         if has_identifier(content) or path.lower().endswith(".tflite"):
             return Case(FlatBufferModelSpecProto(model_string=content), None, DEFAULT_RUNS)
         try:
@@ -63,7 +63,7 @@ def read_case(source: Source) -> Case:
     if not config.input_output_filepath:
         return Case(spec, None, runs)
     path = files.absolute(config.input_output_filepath, folder)
-    example = _parse(ExpectedInputOutput, _read(path, "input_output_filepath"), path)
+    example = _parse(ExpectedInputOutput, _read(path, f"input_output_filepath {path}"), path)
     return Case(spec, example, runs)
 
 
@@ -71,7 +71,7 @@ def _read(path: str, what: str) -> bytes:
     try:
         return files.read(path)
     except OSError as error:
-        raise InputError(f"cannot read {what} {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {what}: {error.strerror}") from error
 
 
 def _parse(kind: type[_Message], content: bytes, path: str) -> _Message:
@@ -82,7 +82,7 @@ def _parse(kind: type[_Message], content: bytes, path: str) -> _Message:
 
 
 def _read_spec(path: str) -> FlatBufferModelSpecProto:
-    content = _read(path, "tflite_model_filepath")
+    content = _read(path, f"tflite_model_filepath {path}")
     if has_identifier(content):
         return FlatBufferModelSpecProto(model_string=content)
     spec = _parse(FlatBufferModelSpecProto, content, path)

@@ -35,6 +35,7 @@ class Tensor:
     content: np.ndarray | None
     """The bytes of a constant."""
     is_variable: bool
+    is_sparse: bool
     quantization: Any
     """The schema's QuantizationParametersT, where the tensor has a scale."""
 
@@ -107,6 +108,9 @@ def read_subgraphs(flatbuffer: bytes) -> list[Subgraph]:
     check_identifier(flatbuffer)
     try:
         model = schema.ModelT.InitFromPackedBuf(_Bounded(flatbuffer), 0)
+        for buffer in model.buffers or ():
+            if buffer.offset > 1:  # Its bytes follow the flatbuffer proper.
+                buffer.data = np.frombuffer(flatbuffer, np.uint8, buffer.size, buffer.offset)
         subgraphs = [_subgraph(model, subgraph) for subgraph in model.subgraphs]
     except DAMAGE as error:
         raise damaged("an offset or index points outside it") from error
@@ -140,6 +144,7 @@ def _tensor(model: Any, tensor: Any) -> Tensor:
         shape=shape if shape or tensor.hasRank or content is not None else None,
         content=content,
         is_variable=tensor.isVariable,
+        is_sparse=tensor.sparsity is not None,
         quantization=quantization if quantization and quantization.scale is not None else None,
     )
 

@@ -53,7 +53,7 @@ def ports(interpreter: Interpreter) -> tuple[list[Port], list[Port]]:
     """The inputs and the outputs of the first subgraph."""
     signatures = interpreter._get_full_signature_list().items()
     subgraph_of = interpreter._interpreter.GetSubgraphIndexFromSignature
-    signature = next((each for key, each in signatures if subgraph_of(key) == 0), {})
+    signature: dict = next((each for key, each in signatures if subgraph_of(key) == 0), {})
     return (
         [_port(each, signature.get("inputs", {})) for each in interpreter.get_input_details()],
         [_port(each, signature.get("outputs", {})) for each in interpreter.get_output_details()],

@@ -153,3 +153,11 @@ def test_a_real_plans_transposes_of_unknown_rank_are_folded(shared):
     functions = lift(plan.client_tflite_graph_bytes).graph_def.library.function
     ops = [node.op for function in functions for node in function.node_def]
     assert (ops.count("MatMul"), ops.count("Transpose")) == (2, 0)
+
+
+def test_weights_that_follow_the_flatbuffer_are_read():
+    model = Model()
+    model.model.buffers.append(schema.BufferT(offset=1024, size=8))
+    model.op("NEG", [model.tensor((2,), buffer=1)], [model.output((2,))])
+    flatbuffer = model.pack().ljust(1024, b"\0") + np.float32([1, 2]).tobytes()
+    assert run_lifted(flatbuffer, [])[0].tolist() == [-1, -2]

@@ -153,3 +153,9 @@ def test_ops_without_a_builtin_are_named(tmp_path):
 def test_wrong_arguments(run, tmp_path, arguments, message):
     with pytest.raises(InputError, match=message):
         export(run, tmp_path, **arguments)
+
+
+def test_a_misspelt_threshold_stops_the_run_before_it_starts(tmp_path):
+    task = tiny.write_task(tmp_path, tiny.population([3]))
+    with pytest.raises(InputError, match="did you mean 'tflite_latency_p95_ms'"):
+        simulate(task | {"thresholds": [{"metric": "tflite_p95_ms", "max": 1}]}, tmp_path / "run")
