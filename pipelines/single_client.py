@@ -61,7 +61,7 @@ def run_client(
     if checkpoint:
         source.checkpoint = files.absolute(checkpoint)
     settings = Options() if options is None else read_options(options)
-    runtime.configure(settings)
+    runtime.load_tensorflow(settings)
     loaded, made = loading.load_plan(source.file), None
     phase = loaded.phase[0].client_phase
     if task_name and not phase.HasField("federated_compute_eligibility"):

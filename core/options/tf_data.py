@@ -18,7 +18,12 @@ SWITCHES = (
 )
 """The fields of OptimizationOptions that today's tf.data has under the same name."""
 
-_READ_AHEAD = ("map_and_batch_fusion", "map_parallelization", "inject_prefetch")
+_READ_AHEAD = (
+    "inject_prefetch",
+    "map_and_batch_fusion",
+    "map_parallelization",
+    "shuffle_and_repeat_fusion",
+)
 
 
 def to_tf_data(options: Options) -> Any:

@@ -161,7 +161,7 @@ def _lower(
         lowered.run(runner, download, clients, phase.client_seeds(clients, 0))
 
     name = choice.choose(lowered.runners, options, recorded.get("runner"), trial)
-    lowered.trace(lowered.runners[name], download)
-    return dataclasses.replace(phase, lowered=lowered, runner=lowered.runners[name]), {
-        "runner": name
-    }
+    notes = {"runner": name}
+    if obstacle := lowered.trace(lowered.runners[name], download):
+        notes["not_compiled_because"] = obstacle
+    return dataclasses.replace(phase, lowered=lowered, runner=lowered.runners[name]), notes

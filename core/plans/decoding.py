@@ -12,6 +12,7 @@ from fedbeam.core.plans.inlining import Body, NotLoweredError, Op, Value
 from fedbeam.core.plans.input_pipeline import InputPipeline
 from fedbeam.core.plans.replay import Replayer
 from fedbeam.core.programs import graphs
+from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.program import Values
 from fedbeam.core.programs.runner import CLIENT_ERRORS, cause
 from fedbeam.core.stores.population import RECORD
@@ -31,7 +32,7 @@ class Decoder:
         self._parse = None
         if pipeline.batch_maps and not pipeline.example_maps:
             self._parse = _dense_parse(replayer.body(pipeline.batch_maps[0].function("f")))
-        self._call = graphs.Traced(lambda _, records: self._once(records))
+        self._call = Traced(lambda _, records: self._once(records))
 
     def __call__(self, table: pa.Table) -> tuple[dict[str, np.ndarray], dict[int, str]]:
         """The arrays, and the cause for each row that fails. Those rows hold zeros."""

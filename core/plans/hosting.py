@@ -71,16 +71,16 @@ class Host:
     def draw(self, node: int, stream: seeding.Stream, shape: np.ndarray) -> list:
         """The key and the counter at which a random op goes on."""
         key = self.seed if stream.key is None else stream.key
-        counter = [self._drawn[node], stream.lane]
+        place = seeding.position(key, self._drawn[node], stream.lane)
         self._drawn[node] += math.prod(shape.tolist()) * seeding.COUNTS_PER_VALUE
-        return [np.array(values, np.int64).view(np.uint64) for values in ([key], counter)]
+        return place
 
     def reseed(self, node: int, seed: np.ndarray, seed2: np.ndarray) -> list:
         """For tf.data, which takes two zeros to mean a seed from the clock."""
         if seed or seed2:
             return [seed, seed2]
         self._drawn[node] += 1
-        return [np.int64(self.seed), np.int64(node + self._drawn[node])]
+        return [np.int64(self.seed), np.int64(node + self._drawn[node] - 1)]
 
 
 def _slice(text: bytes) -> tuple[list[int], tuple[slice, ...]]:

@@ -9,21 +9,32 @@ from typing import Any
 import numpy as np
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans import outline, tensors
+from fedbeam.core.plans import outline, seeding, shuffling, tensors
 from fedbeam.core.plans.inlining import NotLoweredError, Op, Value
 from fedbeam.core.programs.batches import Batches
 
 _COUNTED = {"TakeDataset": "take", "SkipDataset": "skip", "RepeatDataset": "repeat"}
 _TRANSPARENT = ("PrefetchDataset", "OptionsDataset", "FinalizeDataset", "ModelDataset")
-DATASET_OPS = ("ExternalDataset", *_COUNTED, *_TRANSPARENT, *outline.MAPS, *outline.BATCHES)
+_SHUFFLES = ("ShuffleDataset", "ShuffleDatasetV3")
+DATASET_OPS = (
+    "ExternalDataset",
+    *_SHUFFLES,
+    *_COUNTED,
+    *_TRANSPARENT,
+    *outline.MAPS,
+    *outline.BATCHES,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
     kind: str
-    """take, skip, repeat or batch."""
+    """take, skip, repeat, batch or shuffle."""
     count: int
     drop_remainder: bool = False
+    stream: seeding.Stream | None = None
+    """A shuffle's seeds."""
+    reshuffles: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +51,23 @@ class InputPipeline:
         """None where the plan steps through single examples."""
         return next((stage.count for stage in self.stages if stage.kind == "batch"), None)
 
-    def batches(self, starts: np.ndarray, counts: np.ndarray) -> tuple[Batches, Batches]:
+    def batches(
+        self, starts: np.ndarray, counts: np.ndarray, seeds: np.ndarray
+    ) -> tuple[Batches, Batches]:
         """What clients step on, and what they read: that also has what they skip or drop."""
-        distinct, which = np.unique(counts, return_inverse=True)
-        walks = [_walk(self.stages, count) for count in distinct.tolist()]
+        if any(stage.stream and stage.stream.key is None for stage in self.stages):
+            pairs, which = zip(counts.tolist(), seeds.tolist(), strict=True), np.arange(len(counts))
+            walks = [_walk(self.stages, count, seed) for count, seed in pairs]
+        else:
+            distinct, which = np.unique(counts, return_inverse=True)
+            walks = [_usual_walk(self.stages, count) for count in distinct.tolist()]
         used, read = (_joined([walk[part] for walk in walks]).take(which) for part in (0, 1))
         return _shifted(used, starts), _shifted(read, starts)
 
     def work(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The steps that clients with so many examples take, and the examples that they read."""
         distinct, which = np.unique(counts, return_inverse=True)
-        walks = [_walk(self.stages, count) for count in distinct.tolist()]
+        walks = [_usual_walk(self.stages, count) for count in distinct.tolist()]
         totals = np.array([(len(used.sizes), len(read.rows)) for used, read in walks], np.int64)
         steps, examples = totals.reshape(-1, 2)[which].T
         return steps, examples
@@ -75,11 +92,29 @@ def recognise(dataset: Value) -> InputPipeline:
             maps[batched].append(op)
         elif op.type in _COUNTED:
             stages.append(Stage(_COUNTED[op.type], _argument(op, 1)))
+        elif op.type in _SHUFFLES:
+            stages.append(_shuffle(op))
         elif op.type in outline.BATCHES:
             if batched or _argument(op, 1) < 1:
                 raise NotLoweredError("its input pipeline batches twice, or by less than 1")
             stages.append(Stage("batch", _argument(op, 1), len(op.inputs) > 2 and _argument(op, 2)))
+    kinds = [stage.kind for stage in stages]
+    if "shuffle" in kinds and kinds[kinds.index("shuffle") :].count("repeat") > 1:
+        raise NotLoweredError("its input pipeline repeats a shuffle twice over")
     return InputPipeline(_argument(chain[0], 1), tuple(stages), *maps)
+
+
+def _shuffle(op: Op) -> Stage:
+    size, seed, seed2 = (_argument(op, position) for position in (1, 2, 3))
+    if size < 1 or any(each.op.type != "DummySeedGenerator" for each in op.inputs[4:]):
+        raise NotLoweredError("its shuffle has no buffer size, or a seed generator of its own")
+    stream = (
+        seeding.Stream(seed, seed2)
+        if seed or seed2
+        else seeding.Stream(None, seeding.lane(op.scope, op.node))
+    )
+    attr = op.node.attr.get("reshuffle_each_iteration")
+    return Stage("shuffle", size, stream=stream, reshuffles=attr is None or attr.b)
 
 
 def require_end(pipeline: InputPipeline) -> None:
@@ -98,9 +133,20 @@ def _argument(op: Op, position: int) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _walk(stages: tuple[Stage, ...], count: int) -> tuple[Batches, Batches]:
+def _usual_walk(stages: tuple[Stage, ...], count: int) -> tuple[Batches, Batches]:
+    return _walk(stages, count, 0)
+
+
+def _walk(stages: tuple[Stage, ...], count: int, seed: int) -> tuple[Batches, Batches]:
     """Follows one client's iterators, which are as lazy as tf.data's."""
     read: list[int] = []
+    passes = {
+        depth: shuffling.passes(
+            (seed if stream.key is None else stream.key, stream.lane), stage.reshuffles
+        )
+        for depth, stage in enumerate(stages, 1)
+        if (stream := stage.stream)
+    }
 
     def elements(depth: int) -> Iterator[list[int]]:
         if not depth:
@@ -114,6 +160,8 @@ def _walk(stages: tuple[Stage, ...], count: int) -> tuple[Batches, Batches]:
             yield from itertools.islice(source, limit)
         elif stage.kind == "skip" and limit is not None:
             yield from itertools.islice(source, limit, None)
+        elif stage.kind == "shuffle":
+            yield from shuffling.shuffled(source, stage.count, shuffling.words(next(passes[depth])))
         elif stage.kind == "batch":
             while batch := [row for (row,) in itertools.islice(source, limit)]:
                 if len(batch) == limit or not stage.drop_remainder:

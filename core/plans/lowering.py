@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import tensorflow as tf
 
 from fedbeam.core.aggregation.dense import Term
 from fedbeam.core.errors import InputError
@@ -57,17 +58,20 @@ class Lowered:
             PLAIN: BlockRunner(self._program),
         }
 
-    def trace(self, runner: BlockRunner, download: Tensors) -> None:
-        """Finds out now whether the graph can be rebuilt with fixed shapes."""
+    def trace(self, runner: BlockRunner, download: Tensors) -> str | None:
+        """Finds out now whether the graph can be rebuilt. Returns what keeps XLA from it."""
         none = np.zeros(0, np.int64)
         try:
             arrays, _ = self._program.decoder(self.population.read(none, [RECORD]).table)
             del arrays[SIZE]
-            batches = self.pipeline.batches(none, none)[0]
-            runner.run(Work(download, arrays, batches, {program.SEED: none}))
+            work = Work(
+                download, arrays, self.pipeline.batches(none, none, none)[0], {program.SEED: none}
+            )
+            runner.run(work)
+            return runner.obstacle(work)
         except InputError:
             raise
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, tf.errors.OpError) as error:
             raise NotLoweredError(
                 f"it cannot be traced with fixed shapes: {cause(error)}"
             ) from error
@@ -81,7 +85,9 @@ class Lowered:
         """Leaves out each client that fails, or might: only the whole graph can say how."""
         examples = self._cache.get(clients)
         healthy = np.setdiff1d(np.arange(len(clients)), list(examples.failures))
-        used, read = self.pipeline.batches(examples.starts[healthy], examples.counts[healthy])
+        used, read = self.pipeline.batches(
+            examples.starts[healthy], examples.counts[healthy], seeds[healthy]
+        )
         arrays = {name: values for name, values in examples.arrays.items() if name != SIZE}
         done = runner.run(Work(download, arrays, used, {program.SEED: seeds[healthy]}))
         kept = np.flatnonzero(done.rows.get(program.ACCEPTED, []))

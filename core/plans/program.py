@@ -22,7 +22,14 @@ NON_FINITE, ACCEPTED, SENT = "non_finite", "accepted", "sent/"
 """The keys of a client's row. SENT comes before the name of an uploaded tensor."""
 
 _KNOWN_EFFECTS = {
-    *("RestoreV2", "ReduceDataset", "StatefulPartitionedCall", "Empty", "PrintV2"),
+    *(
+        "RestoreV2",
+        "ReduceDataset",
+        "StatefulPartitionedCall",
+        "Empty",
+        "PrintV2",
+        "DummySeedGenerator",
+    ),
     *(*outline.SAVES, *replay.CHECKS, *seeding.TWINS, *loops.ITERATOR_OPS),
     *input_pipeline.DATASET_OPS,
 }

@@ -26,7 +26,8 @@ _HARMLESS = re.compile(
     | (Anonymous|Dummy|Delete)(Iterator|MemoryCache|(Random)?SeedGenerator)(V\d)?
     | (OneShot|Make)?Iterator(V2|GetNext\w*)? | DatasetToSingleElement | DatasetCardinality
     | (Reduce|Range|Tensor|TensorSlice|SparseTensorSlice|Generator|Shuffle|Cache)Dataset(V\d)?
-    | ShuffleAndRepeatDatasetV2 | GroupByReducerDataset
+    | ShuffleAndRepeatDatasetV2 | GroupByReducerDataset | ListDataset | \w+StringHandle(V2)?
+    | StatelessRandomGetAlg | DeepCopy | GuaranteeConst | DeviceIndex | \w+Sparse\w+TensorsMap
     """,
     re.VERBOSE,
 )
@@ -37,7 +38,7 @@ _HARMFUL = re.compile(
     | \w*(Sql|LMDB|CSV|TFRecord|TextLine|FixedLengthRecord|Sleep|Save|Load)Dataset\w*
     | DatasetFromGraph | DatasetToTFRecord | RegisterDataset\w* | ImmutableConst | Abort
     | Debug\w+ | Remote\w+ | \w*Rpc\w* | Xla\w+ | \w*TPU\w* | TRT\w+ | BatchFunction | Unbatch
-    | GenerateVocabRemapping | LoadAndRemapMatrix | MergeV2Checkpoints | RecordInput
+    | GenerateVocabRemapping | LoadAndRemapMatrix | MergeV2Checkpoints | RecordInput | Mlir\w+
     """,
     re.VERBOSE,
 )

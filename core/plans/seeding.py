@@ -8,6 +8,8 @@ round. An op that the plan seeds itself keeps its own stream, and gives what a d
 import zlib
 from typing import NamedTuple
 
+import numpy as np
+
 from fedbeam.protos.graph_pb2 import NodeDef
 
 TWINS = {
@@ -39,3 +41,8 @@ def lane(scope: str, node: NodeDef) -> int:
 def stream(scope: str, node: NodeDef) -> Stream:
     seed, seed2 = (node.attr[name].i if name in node.attr else 0 for name in ("seed", "seed2"))
     return Stream(seed, seed2) if seed or seed2 else Stream(None, lane(scope, node))
+
+
+def position(key: int, count: int, lane: int) -> list[np.ndarray]:
+    """A twin's key and counter."""
+    return [np.array(values, np.int64).view(np.uint64) for values in ([key], [count, lane])]

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable
 
 from fedbeam.core.aggregation.dense import Term
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans import graphs, hosting, inlining, outline, server, tensors
-from fedbeam.core.plans.inlining import Op
+from fedbeam.core.plans import accumulation, graphs, hosting, outline, server, tensors
 from fedbeam.core.plans.server import Sums, Upload
 from fedbeam.core.plans.sessions import Session, Sessions
 from fedbeam.core.plans.side_channels import SideChannels
@@ -15,11 +14,17 @@ from fedbeam.core.rounds.computation import Conclusion, Tensors
 from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.plan_pb2 import CheckpointOp, Plan
 
+_MERGING = (
+    "write_intermediate_update",
+    "read_intermediate_update",
+    "intermediate_aggregate_into_accumulators_op",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Partial:
-    intermediate: Tensors
-    """What `write_intermediate_update` saved."""
+    intermediates: list[Tensors]
+    """Intermediate updates. There is one, unless the plan cannot save a merge of them."""
     secure_sums: Tensors
     seed: int
 
@@ -28,11 +33,17 @@ class ServerV1:
     def __init__(self, plan: Plan, options: Options, allowed: Collection[str] = ()) -> None:
         self._phase = phase = plan.phase[0].server_phase
         self._savepoint = plan.server_savepoint
-        if phase.HasField("read_update") and not phase.HasField("write_intermediate_update"):
-            raise InputError("the plan's ServerPhase has no write_intermediate_update")
+        given = {field.name for field, _ in phase.ListFields()}
+        if "read_update" in given and (missing := [key for key in _MERGING if key not in given]):
+            raise InputError(
+                f"the plan's ServerPhase has no {missing[0]}, which uploads go through"
+            )
         self._metrics = {m.stat_name: m.variable_name for m in (*plan.metrics, *phase.metrics)}
         reads = [phase.read_update, phase.read_intermediate_update, phase.read_aggregated_update]
         writes = [phase.write_client_init, phase.write_intermediate_update]
+        graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
+        self._merged = accumulation.merged_saver(graph, phase)
+        writes += self._merged[:1] if self._merged else []
         names = [
             *(name for op in (self._savepoint, *reads) for name in outline.restore_ops(op)),
             *(name for op in (self._savepoint, *writes) for name in outline.save_ops(op)),
@@ -45,34 +56,16 @@ class ServerV1:
             *self._metrics.values(),
         ]
         paths = [op.saver_def.filename_tensor_name for op in (self._savepoint, *reads, *writes)]
-        graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
         self._sessions = Sessions(graph, names, paths, options, allowed)
         self._secure = SideChannels(phase.read_aggregated_update)
         self._beside = SideChannels(phase.read_update)
         self.upload_specs = outline.restored_by(graph, phase.read_update)
         self.upload_specs |= self._secure.specs | self._beside.specs
         self.is_random = hosting.is_random(self._sessions.graph)
-        self.terms = [Term(name) for name in self.upload_specs] if self._only_adds() else None
-
-    def _only_adds(self) -> bool:
-        """Whether the graph proves that reading an upload only adds it to accumulators."""
-        graph, read = self._sessions.graph, self._phase.read_update
-        if self._secure.specs or self._beside.specs:
-            return False
-        try:
-            reading = inlining.of_graph(graph, outline.restore_ops(read)).ops
-            adding = inlining.of_graph(graph, [self._phase.aggregate_into_accumulators_op]).ops
-        except inlining.NotLoweredError:
-            return False
-        stores = [op for op in reading if op.type == "AssignVariableOp"]
-        buffers = {_variable(op) for op in stores if op.inputs[1].op.type == "RestoreV2"}
-        fillers = ("Const", "Fill")
-        if any(
-            _variable(op) not in buffers or op.inputs[1].op.type not in ("RestoreV2", *fillers)
-            for op in stores
-        ) or not {op.type for op in reading} <= {*_READING, *fillers}:
-            return False
-        return all(_is_addition(op, buffers) for op in adding if op.type not in _ADDING)
+        adds = accumulation.only_adds(graph, phase) and not (
+            self._secure.specs or self._beside.specs
+        )
+        self.terms = [Term(name) for name in self.upload_specs] if adds else None
 
     def broadcast(self, state: Tensors, seed: int) -> Tensors:
         with server.step("broadcast"), self._sessions.fresh(subseed(seed, "broadcast")) as session:
@@ -100,14 +93,16 @@ class ServerV1:
                 session.run([phase.aggregate_into_accumulators_op])
                 secure_sums = self._secure.add(secure_sums, sent)
             intermediate = _save(session, phase.write_intermediate_update, seed)
-        return Partial(intermediate, secure_sums, seed), rejected
+        return Partial([intermediate], secure_sums, seed), rejected
 
     def merge(self, left: Partial, right: Partial) -> Partial:
-        seed = subseed(left.seed, right.seed)
-        with server.step("merge"), self._sessions.fresh(seed) as session:
-            self._take_in(session, [left.intermediate, right.intermediate])
-            intermediate = _save(session, self._phase.write_intermediate_update, seed)
-        return Partial(intermediate, self._secure.add(left.secure_sums, right.secure_sums), seed)
+        seed, both = subseed(left.seed, right.seed), left.intermediates + right.intermediates
+        if self._merged:
+            op, names = self._merged
+            with server.step("merge"), self._sessions.fresh(seed) as session:
+                self._take_in(session, both)
+                both = [{names[name]: value for name, value in _save(session, op, seed).items()}]
+        return Partial(both, self._secure.add(left.secure_sums, right.secure_sums), seed)
 
     def conclude(self, state: Tensors, total: Partial | None, seed: int) -> Conclusion:
         phase = self._phase
@@ -116,12 +111,14 @@ class ServerV1:
             total = self.merge(total, self._unmasked(total))
         with server.step("update"), self._sessions.fresh(subseed(seed, "update")) as session:
             _restore(session, self._savepoint, state)
-            self._take_in(session, [total.intermediate])
+            self._take_in(session, total.intermediates)
             session.run([phase.apply_aggregrated_updates_op])
             state = _save(session, self._savepoint, seed)
             values = session.run(fetches=list(self._metrics.values()))
         metrics = server.metric_columns(dict(zip(self._metrics, values, strict=True)))
-        return Conclusion(state, metrics, total.intermediate)
+        return Conclusion(
+            state, metrics, total.intermediates[0] if len(total.intermediates) == 1 else {}
+        )
 
     def _unmasked(self, total: Partial) -> Partial:
         """The partial of an aggregator that has received the secure sums and nothing else."""
@@ -130,34 +127,13 @@ class ServerV1:
             session.run([phase.phase_init_op])
             feeds = self._secure.feeds(self._secure.add(total.secure_sums, {}))
             _restore(session, phase.read_aggregated_update, {}, feeds)
-            return Partial(_save(session, phase.write_intermediate_update, seed), {}, seed)
+            return Partial([_save(session, phase.write_intermediate_update, seed)], {}, seed)
 
     def _take_in(self, session: Session, intermediates: list[Tensors]) -> None:
         session.run([self._phase.phase_init_op])
         for intermediate in intermediates:
             _restore(session, self._phase.read_intermediate_update, intermediate)
             session.run([self._phase.intermediate_aggregate_into_accumulators_op])
-
-
-_READING = ("VarHandleOp", "AssignVariableOp", "RestoreV2", "NoOp", *inlining.PLACEHOLDERS)
-_ADDING = ("VarHandleOp", "ReadVariableOp", "AddV2", "Add", "NoOp")
-
-
-def _variable(op: Op) -> str:
-    return op.inputs[0].op.node.name
-
-
-def _is_addition(op: Op, buffers: set[str]) -> bool:
-    """Whether the op is `accumulator += buffer`."""
-    if op.type == "AssignAddVariableOp":
-        terms, own = [op.inputs[1].op], []
-    elif op.type == "AssignVariableOp" and op.inputs[1].op.type in ("Add", "AddV2"):
-        terms, own = [each.op for each in op.inputs[1].op.inputs], [_variable(op)]
-    else:
-        return False
-    if any(term.type != "ReadVariableOp" for term in terms) or _variable(op) in buffers:
-        return False
-    return [name for name in map(_variable, terms) if name not in buffers] == own
 
 
 def _restore(

@@ -86,7 +86,7 @@ def with_client(plan: Plan, client: Callable[[Device], Tensors] = train) -> Plan
         device = Device()
         target = save(device.output_path, client(device))
     proto = graph.as_graph_def()
-    for node in proto.node:
+    for node in [*proto.node, *(node for f in proto.library.function for node in f.node_def)]:
         if node.op == "TensorDataset" and node.name.startswith("external"):
             node.op = "ExternalDataset"
             node.attr.clear()
