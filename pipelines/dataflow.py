@@ -115,7 +115,7 @@ class Dataflow:
 
 def graph_bytes(transform: beam.PTransform) -> int:
     pipeline = beam.Pipeline("FnApiRunner", PipelineOptions([]))
-    pipeline.apply(transform)
+    pipeline | transform
     return pipeline.to_runner_api().ByteSize()
 
 

@@ -52,7 +52,10 @@ def prepared(
             computation_module(task)  # Loads TensorFlow, quietly, before the checks need it.
             checks.check_before_sharding(task)
         store, test_store = _stores(task, stores or folder, runner)  # Held, they stay on disk.
-        now["data"] = {"data": store.source, "evaluation": test_store and test_store.source}
+        held = {"data": store, "evaluation": test_store}
+        now["data"] = {
+            name: identity.data_identity(each.source) for name, each in held.items() if each
+        }
         if resumes:
             _refuse_changes(record, "data", now)
             if _is_finished(record, task) and not even_finished:
@@ -86,7 +89,7 @@ def _refuse_changes(record: Record, part: str, now: dict[str, Any]) -> None:
     changes = list(itertools.islice(identity.differences(record["identity"][part], now[part]), 4))
     if changes:
         raise InputError(
-            f"{record.folder} holds a run with a different {part}: {'; '.join(changes)}. "
+            f"{record.folder} holds a run whose {part} differs: {'; '.join(changes)}. "
             "Choose another output folder, or undo the change to continue that run"
         )
 

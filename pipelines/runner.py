@@ -20,6 +20,7 @@ Build = Callable[[beam.Pipeline], object]
 
 # DirectRunner would first try to download Prism, so all of these mean FnApiRunner here.
 _LOCAL = ("DirectRunner", "SwitchingDirectRunner", "FnApiRunner")
+_DASK = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam has no short name for it.
 
 
 @contextlib.contextmanager
@@ -43,6 +44,8 @@ class Runner:
         self.settings = _parse(self._flags)
         self.name = _runner_name(self.settings["runner"] or "DirectRunner")
         self.is_local = self.name in _LOCAL
+        if self.name == "DaskRunner":
+            self._flags = ["--dask_partition_size=1", *self._flags, f"--runner={_DASK}"]
         self.dataflow = None
         if self.name == "DataflowRunner":
             from fedbeam.pipelines.dataflow import Dataflow
@@ -75,7 +78,7 @@ class Runner:
 
 def _runner_name(given: str) -> str:
     """As Beam does, takes any letter case, and a name without its `Runner`."""
-    known = [*StandardOptions.KNOWN_RUNNER_NAMES, *_LOCAL]
+    known = [*StandardOptions.KNOWN_RUNNER_NAMES, *_LOCAL, "DaskRunner"]
     for name in known:
         if given.rpartition(".")[2].lower() in (name.lower(), name.lower().removesuffix("runner")):
             return name
@@ -115,7 +118,8 @@ def _explain(job: str, error: Exception) -> errors.FedbeamError:
     text = re.sub(r" \[while running '.*'\]", "", last).strip()
     if found := re.match(r"fedbeam\.core\.errors\.(\w+): (.*)", text, re.DOTALL):
         return getattr(errors, found[1])(found[2])
+    if last != str(error):
+        return RunError(f"the {job} job failed: {text}")
     if isinstance(error, errors.FedbeamError):
         return type(error)(text)
-    kind = f"{type(error).__name__}: " if last == str(error) else ""
-    return RunError(f"the {job} job failed: {kind}{text}")
+    return RunError(f"the {job} job failed: {type(error).__name__}: {text}")

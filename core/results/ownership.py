@@ -22,6 +22,7 @@ def exclusive(folder: str) -> Iterator[None]:
     if files.is_remote(folder):
         yield
         return
+    open_record(folder)  # A folder that is refused is left untouched.
     lock = pathlib.Path(folder, ".lock")
     with contextlib.ExitStack() as stack:
         try:

@@ -63,7 +63,7 @@ def summary_text(run: Run) -> str:
     lines += [f"  {name:<{width}}  {_show(value)}" for name, value in metrics]
     products = [
         name
-        for name in ("model.keras", "server.ckp", "result")
+        for name in ("model.keras", "server.ckp", "result", "exact", "errors")
         if files.stat(path := files.join(run.folder, name)) or files.walk(path)
     ]
     lines.append(f"Results: {run.folder} ({', '.join([*products, 'rounds', 'clients'])})")

@@ -1,6 +1,7 @@
 """What makes two launches the same run: every setting and input that can change the answer."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ _BUDGETS = ("private_threadpool_size", "autotune_cpu_budget", "autotune_ram_budg
 
 
 def is_data(key: str) -> bool:
-    """Whether the key says where examples are. The store knows them by content, so they may move."""
+    """Whether the key says where examples are. They are known by content, so they may move."""
     return bool(re.fullmatch(r"data\.(.*\.)?(files|store)|evaluation\.files", key))
 
 
@@ -33,6 +34,14 @@ def task_identity(task: Task) -> dict[str, Any]:
     if task.privacy.target_epsilon:
         identity["training.rounds, from which the noise was solved,"] = task.training.rounds
     return identity
+
+
+def data_identity(source: dict[str, Any]) -> dict[str, Any]:
+    """A store's `source`, with its files named from the folder that they share."""
+    described = source.get("files", {})
+    shared = os.path.commonprefix(list(described)).rpartition("/")[0] + "/"
+    named = {path.removeprefix(shared): {"digest": about} for path, about in described.items()}
+    return source | {"files": named}
 
 
 def _digest(value: str, is_file: bool, key: str) -> str:

@@ -128,4 +128,6 @@ def _run_graph(graph, site):
     for environment in graph.components.environments.values():
         environment.urn, environment.payload = urn, payload
         del environment.dependencies[:]
-    FnApiRunner().run_portable_pipeline(graph, PipelineOptions(["--direct_num_workers=2"]))
+    runner = FnApiRunner()
+    runner._num_workers = 2
+    runner.run_via_runner_api(graph, PipelineOptions([]))

@@ -81,7 +81,7 @@ def test_data_counts_by_content_and_not_by_place(task, unbroken, tmp_path):
     moved = shutil.copy(task["data"]["files"], tmp_path)
     simulate(task, tmp_path / "run", {"data.files": moved})
     tiny.write_table(moved, tiny.population([3] * 8))
-    with pytest.raises(InputError, match="different data"):
+    with pytest.raises(InputError, match=r"data differs: data.files.train.parquet has changed"):
         simulate(task, tmp_path / "run", {"data.files": moved, "training.rounds": 7})
     assert simulate(task, tmp_path / "run", {"training.rounds": 7}).rounds.num_rows == 7
 

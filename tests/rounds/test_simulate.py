@@ -61,7 +61,7 @@ def test_a_failing_client_is_a_row_and_never_reaches_the_model(tmp_path):
     bad = CLIENTS | {"inf": (np.full((2, 3), 1e30, np.float32), np.ones(2, np.float32))}
     run = simulate(replaying(tmp_path, [["c001", "inf"], ["inf"]], bad), tmp_path / "out")
     np.testing.assert_allclose(tiny.weights(run), tiny.fedavg(CLIENTS, [["c001"]]), atol=1e-6)
-    row = run.clients.to_pylist()[1]
+    row = next(row for row in run.clients.to_pylist() if row["client_id"] == "inf")
     assert (row["contribution_result"], row["error_status"]) == ("FAIL", "TENSORFLOW_ERROR")
     assert (row["example_count"], row["loss"]) == (0, None)
     assert run.rounds["tensorflow_error"].to_pylist() == [1, 1]

@@ -1,0 +1,27 @@
+"""Runs `fedbeam ARGUMENTS` on a Dask scheduler with two worker processes.
+
+Dask can look for its own address with a socket aimed at a public one, so this script refuses to
+run anywhere but in a new network namespace, where it brings up loopback.
+"""
+
+import fcntl
+import socket
+import struct
+import sys
+
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+if __name__ == "__main__":
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    with socket.socket() as control:
+        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+    from distributed import LocalCluster
+
+    from fedbeam.pipelines.cli import main
+
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(n_workers=2, **settings) as cluster:
+        flags = ["--runner=DaskRunner", f"--dask_client_address={cluster.scheduler_address}"]
+        status = main([*sys.argv[1:], *flags])
+    sys.exit(status)
