@@ -8,6 +8,7 @@ from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
 from fedbeam.core.programs import graphs, xla
 from fedbeam.core.programs.batches import offsets
+from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.examples import aligned_empty
 from fedbeam.core.programs.program import REAL, ClientProgram, Nest, Turn, Values
 from fedbeam.core.programs.runner import BlockRunner, Done, Work
@@ -31,7 +32,7 @@ class CompiledRunner:
         """`row_bytes` is about the size of a client's row and own inputs."""
         self._program = program
         self._batch_size = batch_size
-        self._call = graphs.Traced(self._block, xla=True)
+        self._call = Traced(self._block, xla=True)
         self._plain = BlockRunner(program)
         self._rejected = False
         self._room = (_LEAST_ROWS, min(_LEAST_CLIENTS, 1 + _CLIENT_BYTES // (1 + row_bytes)))

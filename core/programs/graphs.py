@@ -1,28 +1,12 @@
-"""Building and calling TensorFlow graphs with the least cost for each call."""
+"""Helpers for building and reading TensorFlow graphs."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.programs.examples import ALIGNMENT
 from fedbeam.core.programs.program import Nest
-
-# Neither Keras nor a plan's importer may be traced from two threads at once.
-_tracing = threading.RLock()
-
-
-def tensor(array: np.ndarray) -> tf.Tensor:
-    """Shares the array's memory where TensorFlow can, and otherwise copies it."""
-    array = np.asarray(array)
-    if array.dtype.kind in "OS":
-        return tf.constant(array, tf.string)
-    if array.nbytes > 4096 and array.flags.carray and array.ctypes.data % ALIGNMENT == 0:
-        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf.constant(array)
 
 
 def specs(nest: Nest) -> Nest:
@@ -81,45 +65,3 @@ def flops(graph: tf.Graph) -> float:
         elif "MatMul" in op.type or op.type == "Einsum":
             total += 2 * math.isqrt(math.prod(sizes))
     return total
-
-
-class Traced:
-    """`function(fixed, varying)` from NumPy arrays to NumPy arrays, traced at the first call.
-
-    The arrays of `fixed` keep their shapes. Those of `varying` may change their first dimension.
-    """
-
-    def __init__(self, function: Callable[[Nest, Nest], Nest], xla: bool = False) -> None:
-        self._function = function
-        self._xla = xla
-        self._traced: Any = None
-        self._structure: Nest = None
-
-    def trace(self, fixed: Nest, varying: Nest) -> Any:
-        """The concrete function. Its arguments and results are flat."""
-        with _tracing:
-            if self._traced is None:
-                signature = [_spec(array, False) for array in tf.nest.flatten(fixed)]
-                signature += [_spec(array, True) for array in tf.nest.flatten(varying)]
-
-                def flat(*values: tf.Tensor) -> list[tf.Tensor]:
-                    result = self._function(*tf.nest.pack_sequence_as((fixed, varying), values))
-                    self._structure = tf.nest.map_structure(lambda _: 0, result)
-                    return tf.nest.flatten(result)
-
-                function = tf.function(flat, autograph=False, jit_compile=self._xla or None)
-                self._traced = function.get_concrete_function(*signature)
-                fixed = varying = None  # The trace outlives the first block's arrays.
-            return self._traced
-
-    def __call__(self, fixed: Nest, varying: Nest) -> Nest:
-        traced = self._traced or self.trace(fixed, varying)
-        outputs = traced(*map(tensor, tf.nest.flatten((fixed, varying))))
-        arrays = [np.asarray(value.numpy(), value.dtype.as_numpy_dtype) for value in outputs]
-        return tf.nest.pack_sequence_as(self._structure, arrays)
-
-
-def _spec(array: np.ndarray, varies: bool) -> tf.TensorSpec:
-    array = np.asarray(array)
-    dtype = tf.string if array.dtype.kind in "OS" else array.dtype
-    return tf.TensorSpec([None, *array.shape[1:]] if varies else array.shape, dtype)

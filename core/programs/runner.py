@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from fedbeam.core.programs import graphs, xla
 from fedbeam.core.programs.batches import Batches, offsets
+from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.program import ClientProgram, Nest, Turn, Values
 
 _log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class BlockRunner:
     def __init__(self, program: ClientProgram, xla_batch: int | None = None) -> None:
         self._program = program
         self._xla_batch = xla_batch
-        self._call = graphs.Traced(self._block)
+        self._call = Traced(self._block)
         self._plain = BlockRunner(program) if xla_batch else None
         self._obstacle: str | None = None
 

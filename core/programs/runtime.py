@@ -1,5 +1,7 @@
 """Sets TensorFlow up for running blocks. Importing this module does not import TensorFlow."""
 
+import contextlib
+import ctypes
 import os
 import sys
 
@@ -14,6 +16,7 @@ def configure(options: Options) -> None:
     """
     intra_op = max(options.threading_options.max_intra_op_parallelism, 1)
     os.environ["TF_NUM_INTRAOP_THREADS"] = str(intra_op)
+    os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"] = "1"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
@@ -35,3 +38,16 @@ def load_tensorflow(options: Options) -> None:
     finally:
         os.dup2(saved, 2)
         os.close(saved)
+
+
+def private_pool() -> int:
+    """Has each later session make its own pool of threads, and gives the size for it.
+
+    TensorFlow reads TF_OVERRIDE_GLOBAL_THREADPOOL once, which a caller who built a model first has
+    already made it do. So this clears the flag that the variable stands for, where it is exported.
+    """
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        library = sys.modules["tensorflow.python._pywrap_tensorflow_internal"].__file__
+        flag = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
+        ctypes.c_bool.in_dll(ctypes.CDLL(library), flag).value = False
+    return int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1))

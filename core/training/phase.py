@@ -11,8 +11,9 @@ from fedbeam.core import randomness
 from fedbeam.core.algorithms.optimizer_settings import resolve
 from fedbeam.core.algorithms.schedules import learning_rate
 from fedbeam.core.features.cache import ExampleCache
-from fedbeam.core.programs import blocks, graphs
+from fedbeam.core.programs import blocks
 from fedbeam.core.programs.batches import Batches
+from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.examples import Examples
 from fedbeam.core.programs.runner import Done, Work
 from fedbeam.core.rounds.computation import Block, BlockResult, Setting, Tensors
@@ -57,7 +58,7 @@ class KerasPhase(abc.ABC):
         self._metrics = metrics
         self._specs = local.objective.encoder.specs
         self._optimizer = resolve(setting.task.training.client_optimizer, "client")
-        self._report = graphs.Traced(lambda tally, _: local.objective.report(tally))
+        self._report = Traced(lambda tally, _: local.objective.report(tally))
         download = self.broadcast(self.initial_state(), 1)
         recorded = setting.notes.get(self.name, {}).get("path")
         self.path = paths.choose_path(

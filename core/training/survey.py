@@ -9,6 +9,7 @@ import tensorflow as tf
 from fedbeam.core import randomness
 from fedbeam.core.errors import InputError
 from fedbeam.core.programs import graphs
+from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.program import REAL, Nest, Values
 from fedbeam.core.programs.runner import CLIENT_ERRORS
 from fedbeam.core.rounds.computation import Tensors
@@ -44,7 +45,7 @@ def survey(objective: Objective, training: bool) -> Survey:
         facts.update(columns=list(objective.report(result.tally)))
         return result.loss, result.tally, result.assigned
 
-    traced = graphs.Traced(probe)
+    traced = Traced(probe)
     graph = traced.trace((weights, _batch(objective, 0)), ()).graph
     _refuse_unseeded(graph)
     try:

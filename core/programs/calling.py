@@ -1,0 +1,92 @@
+"""Calls a traced function from many threads, each on a core of its own."""
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+
+from fedbeam.core.programs import runtime
+from fedbeam.core.programs.program import Nest
+
+# Neither Keras nor a plan's importer may be traced from two threads at once.
+_tracing = threading.RLock()
+
+
+class Traced:
+    """`function(fixed, varying)` from NumPy arrays to NumPy arrays, traced at the first call.
+
+    The arrays of `fixed` keep their shapes. Those of `varying` may change their first dimension.
+    An array that is aligned to 64 bytes is read in place.
+
+    Calls that overlap get a session each. XLA moves its work to the session's pool of threads, so
+    they would take turns on a shared pool of one; and a larger pool would split the products,
+    whose rounding would then depend on the machine.
+    """
+
+    def __init__(self, function: Callable[[Nest, Nest], Nest], xla: bool = False) -> None:
+        self._function = function
+        self._xla = xla
+        self._traced: Any = None
+        self._structure: Nest = None
+        self._idle: collections.deque[Callable[..., list[Any]]] = collections.deque()
+
+    def trace(self, fixed: Nest, varying: Nest) -> Any:
+        """The concrete function. Its arguments and results are flat."""
+        with _tracing:
+            if self._traced is None:
+                signature = [_spec(array, False) for array in tf.nest.flatten(fixed)]
+                signature += [_spec(array, True) for array in tf.nest.flatten(varying)]
+                nesting = tf.nest.map_structure(lambda _: 0, (fixed, varying))
+
+                def flat(*values: tf.Tensor) -> list[tf.Tensor]:
+                    result = self._function(*tf.nest.pack_sequence_as(nesting, values))
+                    self._structure = tf.nest.map_structure(lambda _: 0, result)
+                    return tf.nest.flatten(result)
+
+                function = tf.function(flat, autograph=False, jit_compile=self._xla or None)
+                self._traced = function.get_concrete_function(*signature)
+            return self._traced
+
+    def __call__(self, fixed: Nest, varying: Nest) -> Nest:
+        try:
+            call = self._idle.pop()
+        except IndexError:
+            with _tracing:
+                call = _open(self.trace(fixed, varying))
+        try:
+            outputs = call(*map(np.asarray, tf.nest.flatten((fixed, varying))))
+        finally:
+            self._idle.append(call)
+        arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in outputs]
+        return tf.nest.pack_sequence_as(self._structure, arrays)
+
+
+def _open(traced: Any) -> Callable[..., list[Any]]:
+    """A way to call the function that shares no threads with any other."""
+    if any(value.dtype == tf.resource for value in traced.captured_inputs):
+        # A lookup table, say, which lives in the eager context and which no session can reach.
+        return lambda *arrays: [value.numpy() for value in traced(*map(tf.constant, arrays))]
+    captured = [value.numpy() for value in traced.captured_inputs]
+    with tf.Graph().as_default() as graph:
+        specs = traced.structured_input_signature[0]
+        inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+        outputs = traced._call_flat(inputs, [tf.constant(value) for value in captured])
+    config = config_pb2.ConfigProto(
+        intra_op_parallelism_threads=runtime.private_pool(),
+        inter_op_parallelism_threads=-1,  # The caller's thread.
+        device_count={"GPU": 0},
+    )
+    names = config_pb2.CallableOptions(
+        feed=[value.name for value in inputs], fetch=[value.name for value in outputs]
+    )
+    return tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(names)
+
+
+def _spec(array: np.ndarray, varies: bool) -> tf.TensorSpec:
+    array = np.asarray(array)
+    dtype = tf.string if array.dtype.kind in "OS" else array.dtype
+    return tf.TensorSpec([None, *array.shape[1:]] if varies else array.shape, dtype)
