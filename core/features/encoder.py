@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.features import rows
+from fedbeam.core.features import rows, wide
 from fedbeam.core.features.fields import Causes, Field
 from fedbeam.core.stores.schemas import find_column, plain_table
 
@@ -47,12 +47,16 @@ class Feed:
     def mask_name(self) -> str:
         return f"mask/{self.name}"
 
+    @functools.cached_property
+    def _stretches(self) -> list[wide.Stretch]:
+        return wide.stretches(self.fields)
+
     def encode(self, table: pa.Table, causes: Causes) -> dict[str, np.ndarray]:
         dtype, count = np.dtype(self.dtype), table.num_rows
-        parts = [field.encode(table[field.column], dtype, causes) for field in self.fields]
-        array, lengths = parts[0]
-        if len(parts) > 1:
-            array = np.concatenate([part.T for part, _ in parts]).T
+        if len(self.fields) == 1:
+            array, lengths = self.fields[0].encode(table[self.fields[0].column], dtype, causes)
+        else:
+            array = np.hstack([each.encode(table, dtype, causes) for each in self._stretches])
         if self.one_hot:
             array = (array[..., None] == np.arange(self.classes)).astype(dtype)
         arrays = {self.name: array.reshape(count, *self.shape)}

@@ -18,6 +18,8 @@ KEY = "model.label"
 
 def label_feed(slot: Slot, form: LabelForm, drafts: Sequence[Draft], fitted: Summaries) -> Feed:
     shape = slot.shape or ()
+    if len(drafts) > 1 and (padded := [draft.column for draft in drafts if draft.padded]):
+        raise InputError(f"{KEY}: column {padded[0]!r} is padded, so it needs an output to itself")
     drafts = [_numbers_if_spelled(draft, form) for draft in drafts]
     first, summary = drafts[0], fitted.get(drafts[0].column, Summary())
     last = shape[-1] or 0 if shape else 1

@@ -4,9 +4,13 @@ import keras
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.features.encoder import Encoder, Feed
+from fedbeam.core.features.fields import Field
 from fedbeam.pipelines.fitting import check_columns
 from tests.features.helpers import dense, embedding, encode, fit, make_task
 
@@ -65,6 +69,22 @@ def test_given_scales_follow_the_order_of_the_entry(tmp_path):
     rules = [{"columns": ["b", "a"], "method": "standardize", "mean": [10, 1], "stddev": [30, 2]}]
     encoder = fit(tmp_path, TABLE, dense((2,)), features=["a", "b"], encode=rules)
     assert_array_equal(encode(encoder, TABLE)[0], [[0, 0], [1, 0], [2, 1]])
+
+
+@given(st.lists(st.tuples(*[st.none() | st.integers(-9, 300)] * 4), min_size=1, max_size=6))
+@pytest.mark.parametrize(
+    "keys", [{}, {"divisor": [255]}, {"fill_numbers": [0.1]}, {"bounds": [0, 9], "whole": True}]
+)
+def test_columns_encoded_together_equal_columns_encoded_apart(keys, rows):
+    types = [pa.int16(), pa.float32(), pa.int64(), pa.decimal128(5, 1)]
+    table = pa.table(list(map(pa.array, zip(*rows, strict=True), types)), list("abcd"))
+    fields = [Field("a", **keys), Field("b", **keys)]
+    fields += [Field("c", offset=[0.1], divisor=[3]), Field("d", offset=[5], divisor=[0.7])]
+    together, causes = Encoder([Feed("x", (4,), "float32", fields)], "x").encode(table)
+    feeds = [Feed(field.column, (), "float32", [field]) for field in fields]
+    apart, expected = Encoder(feeds, None).encode(table)
+    assert causes == expected
+    assert_array_equal(together["x"].T, list(apart.values()))
 
 
 def test_each_bad_row_has_its_cause(tmp_path):
