@@ -13,6 +13,7 @@ _SECONDS_PER_CLIENT = 2e-5
 _SECONDS_PER_EXAMPLE = 1e-6
 _FAN_OUT_SECONDS = 120
 """A round that takes one core less than this gains nothing from a cluster's shuffles."""
+_DASK_LANES = 16
 _LOCAL_JOB_BYTES = 256 << 20
 """The local runner holds every round's partials until its job ends."""
 
@@ -35,6 +36,8 @@ def rounds_transform(job: Job, placement: str, done: int, runner: Runner) -> bea
     """The next job's rounds, after `done` that are committed."""
     if placement == "in_worker":
         return RunRoundsInWorker(job)
+    if runner.name == "DaskRunner":  # It would compute a side input again for each later round.
+        return RunRoundsFannedOut(job, done + 1, done + 1, lanes=_DASK_LANES)
     count = job.task.execution.rounds_per_job or _rounds_per_job(job, runner)
     return RunRoundsFannedOut(job, done + 1, min(done + count, job.simulation().last_round))
 
@@ -47,7 +50,5 @@ def _rounds_per_job(job: Job, runner: Runner) -> int:
         task = job.task
         share = (1 + 1 / task.evaluation.every) / 2 if task.HasField("evaluation") else 1
         return max(1, int(GRAPH_BYTES / (one_round * share)))
-    if runner.name == "DaskRunner":  # It computes a side input again for each later round.
-        return 1
     size = max(1, job.simulation().computation.workload.download_bytes)
     return max(1, min(10, _LOCAL_JOB_BYTES // (30 * size)))

@@ -16,6 +16,8 @@ from fedbeam.core import errors
 from fedbeam.core.errors import InputError, RunError, suggest
 from fedbeam.pipelines import local_runner
 
+_log = logging.getLogger(__name__)
+
 Build = Callable[[beam.Pipeline], object]
 
 # DirectRunner would first try to download Prism, so all of these mean FnApiRunner here.
@@ -69,6 +71,9 @@ class Runner:
                 self.dataflow.run(name, build, waiting)
             elif self.is_local:
                 local_runner.run(self._flags, build, waiting)
+            elif self.name == "DaskRunner" and name != "rounds":
+                _log.info("The %s job runs here, as Beam's Dask runner lacks what it needs", name)
+                local_runner.run([], build, waiting)
             else:
                 with beam.Pipeline(options=PipelineOptions(self._flags)) as pipeline:
                     build(pipeline)

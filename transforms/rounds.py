@@ -45,7 +45,11 @@ class RunRoundsInWorker(beam.PTransform):
         self._job, self._until = job, until or job.task.training.rounds
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
-        return pipeline | beam.Impulse() | "Rounds" >> beam.Map(_run_here, self._job, self._until)
+        return (
+            pipeline
+            | beam.Create([b""], reshuffle=False)
+            | "Rounds" >> beam.Map(_run_here, self._job, self._until)
+        )
 
 
 def _run_here(_: bytes, job: Job, until: int) -> str:
@@ -57,15 +61,17 @@ class RunRoundsFannedOut(beam.PTransform):
     """Unrolls rounds `first` to `last`, each with its blocks spread over the runner's workers.
 
     `first` is the round after the job's last commit. Otherwise like RunRoundsInWorker, bit for bit.
+    `lanes` is for a runner, such as Dask, on which a job stays as parallel as its first step.
     """
 
-    def __init__(self, job: Job, first: int, last: int) -> None:
+    def __init__(self, job: Job, first: int, last: int, lanes: int = 1) -> None:
         super().__init__()
-        self._job, self._first, self._last = job, first, last
+        self._job, self._first, self._last, self._lanes = job, first, last, lanes
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
         job, last, folder = self._job, self._last, self._job.folder
-        step = pipeline | beam.Impulse() | "Start" >> beam.Map(_start, job, last)
+        lanes = pipeline | beam.Create(range(self._lanes), reshuffle=False)
+        step = lanes | "Start" >> beam.FlatMap(_start, job, last)
         for round in range(self._first, last + 1):
             step = step | f"Round {round}" >> _Exchange(job, evaluates=False)
             if evaluates_after(job.task, round, job.simulation().last_round):
@@ -73,8 +79,8 @@ class RunRoundsFannedOut(beam.PTransform):
         return step | "End" >> beam.Map(lambda _: folder)
 
 
-def _start(_: bytes, job: Job, until: int) -> driver.Step:
-    return driver.start(job, until)
+def _start(lane: int, job: Job, until: int) -> list[driver.Step]:
+    return [] if lane else [driver.start(job, until)]
 
 
 class _Exchange(beam.PTransform):

@@ -39,8 +39,8 @@ def task_identity(task: Task) -> dict[str, Any]:
 def data_identity(source: dict[str, Any]) -> dict[str, Any]:
     """A store's `source`, with its files named from the folder that they share."""
     described = source.get("files", {})
-    shared = os.path.commonprefix(list(described)).rpartition("/")[0] + "/"
-    named = {path.removeprefix(shared): {"digest": about} for path, about in described.items()}
+    shared = os.path.commonpath([os.path.dirname(f"/{path}") for path in described] or ["/"])
+    named = {os.path.relpath(f"/{p}", shared): {"digest": about} for p, about in described.items()}
     return source | {"files": named}
 
 
