@@ -79,7 +79,7 @@ def time_stage(sections: dict[str, Any], updates: np.ndarray, rounds: int) -> st
     setting = Setting(task, population, None, "", COHORT, task.privacy.noise_multiplier)
     size = updates.shape[1]
     aggregator = build_aggregator(setting, size, np.float32)
-    clients = min(1000, max(1, 10_000_000 // size))
+    clients = min(1000, max(2, 10_000_000 // size))
     run = block(aggregator, updates[0], clients)
     client = milliseconds(lambda _: run(), 1) / clients
     total, measured = run()
