@@ -38,7 +38,8 @@ protos: setup
 	$(BIN)/python tools/task_reference.py
 
 bench: setup
-	$(BIN)/python benchmarks/peers.py
+	@command -v uv > /dev/null || $(BIN)/python -m pip install --quiet uv
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist runs *.egg-info

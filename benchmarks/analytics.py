@@ -13,13 +13,10 @@ fedbeam also writes a row for each client, the exact answer, and the errors of t
 
 import argparse
 import json
-import os
 import pathlib
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -118,14 +115,12 @@ def step(name: str, folder: pathlib.Path, clients: int) -> None:
 
 
 def measure(python: str, name: str, folder: pathlib.Path, clients: int) -> dict[str, object]:
-    command = [python, __file__, "--step", name, "--folder", folder, "--clients", str(clients)]
-    start = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-    if status:
-        sys.exit(f"{name} failed")
-    seconds = round(time.perf_counter() - start, 1)
-    used = {"cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1), "mb": usage.ru_maxrss // 1024}
-    return {"case": name, "clients": clients, "seconds": seconds, **used}
+    import measuring  # The peer's Python runs this file too, and has no fedbeam.
+
+    step = ["--step", name, "--folder", folder, "--clients", clients]
+    usage = measuring.measure([python, __file__, *step])
+    times = {"seconds": round(usage.seconds, 1), "cpu_seconds": round(usage.cpu_seconds, 1)}
+    return {"case": name, "clients": clients, **times, "mb": round(usage.peak_mb)}
 
 
 def main() -> None:

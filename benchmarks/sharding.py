@@ -7,11 +7,8 @@ include Beam's job and leave out Python's imports.
 """
 
 import argparse
-import concurrent.futures
-import multiprocessing
 import os
 import pathlib
-import resource
 import struct
 import tempfile
 import time
@@ -24,6 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+from measuring import apart
 
 from fedbeam.core.stores import example_encoding, tfrecord
 from fedbeam.core.stores.store import Store
@@ -125,15 +123,6 @@ def time_scan(folder: str, columns: list[str] | None = None) -> float:
     for first in range(0, len(store), 20_000):
         store.read(np.arange(first, min(first + 20_000, len(store))), columns or store.schema.names)
     return time.perf_counter() - started
-
-
-def with_peak(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    return function(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def apart(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(with_peak, function, *arguments).result()
 
 
 def report(name: str, function: Callable[..., float], *arguments: Any) -> None:

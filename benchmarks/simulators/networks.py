@@ -1,0 +1,68 @@
+"""The workloads' networks, from weights in Keras's order to logits.
+
+`ops` holds one framework's own operators, so each peer runs its native kernels.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+
+def logits(network: str, ops: Any, weights: Iterable[Any], x: Any) -> Any:
+    """A network is its body, and then dense layers for as long as there are weights."""
+    rest = iter(weights)
+    if network in _BODIES:
+        x = _BODIES[network](ops, rest, x)
+    *hidden, last = zip(rest, rest, strict=True)
+    for kernel, bias in hidden:
+        x = ops.relu(ops.dense(x, kernel, bias))
+    return ops.dense(x, *last)
+
+
+def _cnn(ops: Any, weights: Iterator[Any], x: Any) -> Any:
+    for _ in range(2):
+        x = ops.relu(ops.conv(x, *islice(weights, 2)))
+    return ops.flatten(ops.pool(x))
+
+
+def _batchnorm(ops: Any, weights: Iterator[Any], x: Any) -> Any:
+    for _ in range(3):
+        x = ops.conv(x, *islice(weights, 2))
+        x = ops.pool(ops.relu(ops.batch_norm(x, *islice(weights, 2))))
+    return ops.flatten(x)
+
+
+def _lstm(ops: Any, weights: Iterator[Any], x: Any) -> Any:
+    return ops.lstm(ops.embed(x, next(weights)), *islice(weights, 3))
+
+
+def _embedding(ops: Any, weights: Iterator[Any], x: Any) -> Any:
+    return ops.flatten(ops.embed(x, next(weights)))
+
+
+def _transformer(ops: Any, weights: Iterator[Any], x: Any) -> Any:
+    x = ops.dense(ops.embed(x, next(weights)), next(weights), None) + next(weights)
+    width = x.shape[-1]
+    for _ in range(2):
+        heads = []
+        for _ in ("query", "key", "value"):
+            kernel, bias = islice(weights, 2)
+            heads.append((x @ kernel.reshape(width, -1)).reshape(*x.shape[:2], *bias.shape) + bias)
+        mixed = ops.attend(*heads).reshape(*x.shape[:2], -1)
+        x = x + mixed @ next(weights).reshape(-1, width) + next(weights)
+        x = ops.layer_norm(x, *islice(weights, 2))
+        hidden = ops.relu(ops.dense(x, *islice(weights, 2)))
+        x = x + ops.dense(hidden, *islice(weights, 2))
+        x = ops.layer_norm(x, *islice(weights, 2))
+    return x.mean(1)
+
+
+_BODIES = {
+    "cnn": _cnn,
+    "batchnorm": _batchnorm,
+    "lstm": _lstm,
+    "embedding": _embedding,
+    "transformer": _transformer,
+}
+EPSILON = 1e-3
+"""Keras's, for both normalisations."""
