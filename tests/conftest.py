@@ -1,3 +1,4 @@
+import logging
 import os
 import pathlib
 
@@ -18,3 +19,11 @@ def shared():
     if not (folder / "fcp").is_dir():
         pytest.skip("needs the reference files in ../shared")
     return folder
+
+
+@pytest.fixture
+def own_log(monkeypatch):
+    """Undoes what the command line does to the log."""
+    log = logging.getLogger("fedbeam")
+    for name in "handlers", "propagate", "level":
+        monkeypatch.setattr(log, name, getattr(log, name))

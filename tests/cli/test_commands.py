@@ -1,5 +1,4 @@
 import json
-import logging
 import pathlib
 import subprocess
 import sys
@@ -9,12 +8,7 @@ import pytest
 from fedbeam.pipelines.cli import main
 from tests import tiny
 
-
-@pytest.fixture(autouse=True)
-def keep_the_log_as_it_was(monkeypatch):
-    for name in "handlers", "propagate", "level":
-        log = logging.getLogger("fedbeam")
-        monkeypatch.setattr(log, name, getattr(log, name))
+pytestmark = pytest.mark.usefixtures("own_log")
 
 
 @pytest.fixture(scope="module")

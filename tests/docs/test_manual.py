@@ -1,0 +1,83 @@
+"""Runs what the manual and the examples tell a reader to run."""
+
+import pathlib
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from fedbeam.core.results.run import Run
+from fedbeam.core.task.loading import load_task
+from fedbeam.pipelines.cli import main
+
+ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch, own_log):
+    monkeypatch.chdir(tmp_path)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def follow(command, monkeypatch):
+    program, *arguments = shlex.split(command)
+    if program == "fedbeam":
+        assert main(arguments) == 0, command
+    else:
+        monkeypatch.setattr(sys, "argv", arguments)
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def test_the_readmes_commands(monkeypatch):
+    for line in blocks("README.md", "sh")[0].splitlines():
+        if line.startswith("fedbeam"):
+            follow(line, monkeypatch)
+    assert Run("runs/demo").metrics["eval_accuracy"] > 0.6
+    assert Run("runs/private").metrics["epsilon"] == pytest.approx(8, rel=0.01)
+    assert Run("runs/demo").table("device/tflite").num_rows == 1
+
+    pathlib.Path("data").mkdir()
+    shutil.copy("runs/demo/input/train.parquet", "data/train-0.parquet")
+    shutil.copy("runs/demo/input/model.keras", ".")
+    pathlib.Path("task.yaml").write_text(blocks("README.md", "yaml")[0])
+    follow("fedbeam run task.yaml --output own", monkeypatch)
+    assert Run("own").rounds.num_rows == load_task("task.yaml").training.rounds
+
+
+def test_the_python_page():
+    names = {}
+    for block in blocks("docs/python.md", "python"):
+        exec(block, names)
+    assert Run("runs/own-pipeline").record["status"] == "finished"
+    assert names["run"].metrics["accuracy"] > 0.3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+# The other examples are run beside the tests of their features.
+@pytest.mark.parametrize(
+    "example", sorted(path.name for path in (ROOT / "examples/analytics").glob("*.yaml"))
+)
+def test_an_analytics_example(example, monkeypatch):
+    shutil.copytree(ROOT / "examples/analytics", "examples/analytics")
+    text = pathlib.Path("examples/analytics", example).read_text()
+    for command in re.findall(r"^# +((?:python|fedbeam) .*)", text, re.MULTILINE):
+        follow(command, monkeypatch)
+    assert Run(command.split()[-1]).result.num_rows > 0
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_a_script_example(script, monkeypatch, capsys):
+    follow(f"python {shlex.quote(str(ROOT / 'examples' / script))}", monkeypatch)
+    assert re.search(r"\d\.\d", capsys.readouterr().out)
