@@ -1,6 +1,6 @@
 """Times fitting, encoding and the example cache on images, a wide table and text.
 
-python benchmarks/features.py [--scale 1]
+python benchmarks/features.py [--scale 1] [--only text]
 """
 
 import argparse
@@ -83,8 +83,11 @@ def measure(case: Case, folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=int, default=1)
-    rows = 60_000 * parser.parse_args().scale
-    for make in (images, wide, text):
+    cases = {make.__name__: make for make in (images, wide, text)}
+    parser.add_argument("--only", choices=cases)
+    given = parser.parse_args()
+    rows = 60_000 * given.scale
+    for make in [cases[given.only]] if given.only else cases.values():
         print(make.__name__, end=": ")
         with tempfile.TemporaryDirectory() as folder:
             measure(make(np.random.default_rng(0), rows), folder)
