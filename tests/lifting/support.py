@@ -107,7 +107,8 @@ def run_lifted(flatbuffer, arguments):
     lifted = lift(flatbuffer)
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(lifted.graph_def, name="")
-    with tf.compat.v1.Session(graph=graph) as session:
+    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
+    with tf.compat.v1.Session(graph=graph, config=config) as session:
         feeds = dict(zip(lifted.inputs.values(), arguments, strict=True))
         return session.run((lifted.outputs, lifted.targets), feeds)[0]
 
