@@ -15,6 +15,9 @@ from fedbeam.core.programs.program import Nest
 # Neither Keras nor a plan's importer may be traced from two threads at once.
 _tracing = threading.RLock()
 
+_LARGEST_CONSTANT = 10 << 20
+"""In bytes: TensorFlow folds nothing larger."""
+
 
 class Traced:
     """`function(fixed, varying)` from NumPy arrays to NumPy arrays, traced at the first call.
@@ -57,12 +60,20 @@ class Traced:
         except IndexError:
             with _tracing:
                 call = _open(self.trace(fixed, varying))
+        inputs = [np.asarray(array) for array in tf.nest.flatten((fixed, varying))]
         try:
-            outputs = call(*map(np.asarray, tf.nest.flatten((fixed, varying))))
+            outputs = call(*inputs)
         finally:
             self._idle.append(call)
-        arrays = [np.asarray(v, object if isinstance(v, bytes) else None) for v in outputs]
-        return tf.nest.pack_sequence_as(self._structure, arrays)
+        return tf.nest.pack_sequence_as(self._structure, [_own(v, inputs) for v in outputs])
+
+
+def _own(output: Any, inputs: list[np.ndarray]) -> np.ndarray:
+    """A session's output may be an input's memory or a constant's, and callers may write to it."""
+    large = isinstance(output, np.ndarray) and output.nbytes > _LARGEST_CONSTANT
+    if large and not any(np.may_share_memory(output, array) for array in inputs):
+        return output
+    return np.array(output, object if isinstance(output, bytes) else None)
 
 
 def _open(traced: Any) -> Callable[..., list[Any]]:

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 
+from fedbeam.core.quiet import native_output_dropped
 from fedbeam.protos.dataset_options_pb2 import Options
 
 
@@ -27,17 +28,10 @@ def load_tensorflow(options: Options) -> None:
     configure(options)
     if "tensorflow" in sys.modules:
         return
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+    with native_output_dropped():
         import tensorflow as tf
 
         tf.config.list_physical_devices()  # Looking for a GPU has its own notices.
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
 
 
 def private_pool() -> int:

@@ -21,6 +21,7 @@ from fedbeam.core.training import weights
 from fedbeam.core.training.evaluation import Evaluation
 from fedbeam.core.training.local import LocalTraining
 from fedbeam.core.training.objective import Objective
+from fedbeam.core.training.recurrence import hoist_products
 from fedbeam.core.training.survey import Survey, survey
 from fedbeam.core.training.tables import Tables
 from fedbeam.core.training.training import Training
@@ -41,6 +42,8 @@ def build(setting: Setting) -> Computation:
     check(task)
     encoder = Encoder.from_json(setting.encoder)
     model = load_model(task.model, encoder, task.seed)
+    if choice.optimizes(task.options):
+        hoist_products(model)
     objective = Objective(task.model, model, encoder)
     facts = survey(objective, training=True)
     transposes = choice.optimizes(task.options) and not task.training.client_step
@@ -91,7 +94,7 @@ def build(setting: Setting) -> Computation:
             flops_per_example=3 * facts.flops,
         ),
         save=functools.partial(_save, setting),
-        columns=training.columns,
+        columns=() if aggregator.columns is None else [*training.columns, *aggregator.columns],
         notes={p.name: {"path": p.path.name, "reason": p.path.reason} for p in phases},
     )
 

@@ -19,6 +19,8 @@ FLOPS_PER_SECOND = 5e10
 PLAIN_STEP_SECONDS = 2e-4
 """What TensorFlow's executor spends on a step of a small model, beside its arithmetic."""
 COMPILED_STEP_SECONDS = 5e-6
+MOST_COMPILED_STEP_FLOPS = 5e7
+"""A longer step gains too little from being compiled alone to pay for the compilation."""
 
 Runner = BlockRunner | CompiledRunner
 
@@ -79,7 +81,8 @@ def choose_path(
         compiled = CompiledRunner(program, demands.batch_size, demands.row_bytes)
         if not (reason := compiled.obstacle(shapes)):
             runners[COMPILED_BLOCK] = compiled
-    if choice.optimizes(options) and (timed or not runners):
+    light = demands.flops * demands.batch_size <= MOST_COMPILED_STEP_FLOPS
+    if choice.optimizes(options) and (timed or (light and not runners)):
         stepwise = BlockRunner(program, demands.batch_size)
         if obstacle := stepwise.obstacle(shapes):
             reason = obstacle

@@ -8,6 +8,7 @@ import math
 
 import tensorflow as tf
 
+from fedbeam.core.errors import InputError
 from fedbeam.core.programs.program import Nest, Turn, Values
 from fedbeam.core.stages.aggregator import Aggregator, Sender
 from fedbeam.core.stages.stage import l2_norm
@@ -55,7 +56,10 @@ class TrainingProgram:
         if "correction" in state:
             row["control"] = layout.flat_tensor(local.mean_gradient(state), layout.trained)
         self.measurements = list(measured)
-        row["columns"] = _columns(finite, local.objective.report(state["tally"]) | measured)
+        metrics = local.objective.report(state["tally"])
+        for name in metrics.keys() & measured.keys():
+            raise InputError(f"aggregation: the measurement {name!r} has the name of a metric")
+        row["columns"] = _columns(finite, metrics | measured)
         uploads["tally"] = state["tally"]
         return (
             {name: _unless_failed(finite, v) for name, v in uploads.items()},
@@ -89,6 +93,10 @@ class TrainingProgram:
             total |= {
                 name: tf.zeros(download[name].shape, layout.dtype) for name in layout.uploaded
             }
+            # `fold` writes into these, so they must not be constants, which calls share.
+            for name in self._local.sparse:
+                shape = layout.shapes[name]
+                total[name] = tf.raw_ops.Empty(shape=shape, dtype=layout.dtype, init=True)
         elif not aggregator.stacks:
             nobody = Sender(tf.ones([]), tf.zeros([2], tf.int32), tf.constant(False))
             flat = tf.zeros([layout.size], layout.dtype)
@@ -99,7 +107,7 @@ class TrainingProgram:
     def fold(self, total: Nest, upload: Nest) -> Nest:
         values, rows = upload
         return {
-            name: tf.tensor_scatter_nd_add(total[name], rows[name][:, None], value)
+            name: tf.raw_ops.InplaceAdd(x=total[name], i=rows[name], v=value)
             if name in rows
             else total[name] + value
             for name, value in values.items()

@@ -16,6 +16,7 @@ from fedbeam.pipelines.fitting import fit_encoder
 
 PLAIN = {"optimization_options": {"apply_default_optimizations": False}}
 STEPWISE = {"optimization_options": {"map_vectorization": {"enabled": False}}}
+HELD_OUT = {"held_out_clients": 0.5}
 
 _folders = itertools.count()
 

@@ -1,0 +1,76 @@
+"""Each fast path against the plain one, and the options that choose among them."""
+
+import dataclasses
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from fedbeam.core.training import tables
+from tests.training.rig import PLAIN, Rig, assert_close, classified, seeded, sequential
+
+CLIP_ONLY = {"clip_norm": 0.01, "noise_multiplier": 0, "delta": 1e-5}
+
+
+def both(tmp_path, model, clients, **sections):
+    rigs = [Rig.of(tmp_path, model, clients, options=o, **sections) for o in ({}, PLAIN)]
+    fast, plain = (rig.train(2) for rig in rigs)
+    assert fast == pytest.approx(plain, rel=1e-5)
+    assert_close(rigs[0].weights, rigs[1].weights, 1e-5)
+    return rigs[0]
+
+
+def test_a_convolutional_network_on_images_with_an_empty_background(tmp_path):
+    stack = [layers.Conv2D(16, 3, activation="relu") for _ in range(2)]
+    stack += [layers.MaxPool2D(), layers.Flatten(), layers.Dense(3, "softmax")]
+    clients = classified([5, 2], (12, 12, 1))
+    for x, _ in clients:
+        x[:, :6] = 0
+    training = {"client_optimizer": {"learning_rate": 0.1}}
+    rig = both(tmp_path, sequential((12, 12, 1), *stack), clients, training=training)
+    assert rig.path == "compiled_block"
+
+
+def test_a_large_table_is_trained_by_its_rows_also_under_clipping(tmp_path, monkeypatch):
+    narrowed, seen = tables.narrowed, []
+    monkeypatch.setattr(tables, "narrowed", lambda *a: seen.append(len(a[0])) or narrowed(*a))
+    stack = [layers.Embedding(20_000, 8), layers.Flatten(), layers.Dense(3, "softmax")]
+    ids = np.random.default_rng(0).choice([0, 5, 77, 19_999], (11, 3))
+    clients = [(ids[:9], ids[:9, 0] % 3), (ids[9:] // 2, ids[9:, 0] % 3)]
+    training = {"client_optimizer": {"learning_rate": 0.5, "momentum": 0.5}}
+    model = sequential((3,), *stack, dtype="int32")
+    rig = both(tmp_path, model, clients, training=training, privacy=CLIP_ONLY)
+    assert set(seen) == {0, 1}
+    assert rig.outcomes.metrics["clipped"].all()
+
+
+def test_recurrent_layers_with_masks_directions_and_states(tmp_path):
+    tokens = keras.Input((4,), dtype="int32")
+    steps = layers.Embedding(6, 3, mask_zero=True)(tokens)
+    mask = keras.ops.not_equal(tokens, 0)
+    _, *states = layers.LSTM(2, go_backwards=True, return_state=True)(steps, mask=mask)
+    steps = layers.GRU(2, return_sequences=True)(steps, initial_state=states[1], mask=mask)
+    last = layers.Bidirectional(layers.SimpleRNN(2, use_bias=False))(steps, mask=mask)
+    joined = layers.concatenate([last, states[0], layers.Flatten()(steps)])
+    model = seeded(keras.Model(tokens, layers.Dense(3, "softmax")(joined)))
+    x = np.array([[1, 2, 3, 4], [0, 5, 0, 2], [3, 1, 0, 0], [0, 0, 0, 0], [2, 2, 5, 0]])
+    training = {"client_optimizer": {"learning_rate": 1}}
+    assert both(tmp_path, model, [(x, x[:, 1] % 3)], training=training).path == "compiled_block"
+
+
+def test_an_operation_that_xla_should_not_run_is_named(tmp_path):
+    model = sequential((20,), layers.GaussianNoise(0.1), layers.Dense(3, "softmax"))
+    notes = Rig.of(tmp_path, model, classified([4])).computation.notes["training"]
+    assert notes["path"] == "plain"
+    assert "StatelessRandomNormalV2" in notes["reason"]
+
+
+def test_a_timed_choice_is_recorded_and_then_kept(tmp_path):
+    options = {"optimization_options": {"map_vectorization": {"use_choose_fastest": True}}}
+    model = sequential((20,), layers.Dense(3, "softmax"))
+    timed = Rig.of(tmp_path, model, classified([4] * 16), options=options)
+    assert timed.computation.notes["training"]["reason"] == "it was timed as the fastest"
+    other = "plain" if timed.path != "plain" else "compiled_step"
+    resumed = Rig(dataclasses.replace(timed.setting, notes={"training": {"path": other}}))
+    assert resumed.path == other
