@@ -24,7 +24,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from keras import layers
 
-BATCH_SIZE, LEARNING_RATE = 10, 0.05
+BATCH_SIZE = 10
 FASHION = pathlib.Path(__file__).parents[1] / "examples" / "fashion_mnist" / "make_inputs.py"
 
 
@@ -45,6 +45,7 @@ class Workload:
     vocabulary: list[str] | None = None
     """What vocabulary.txt holds."""
     file: str = "data.parquet"
+    learning_rate: float = 0.05
 
 
 def _random(purpose: int) -> np.random.RandomState:
@@ -176,7 +177,8 @@ def batchnorm() -> Workload:
         stack += [layers.Conv2D(filters, 3), layers.BatchNormalization(), layers.ReLU()]
         stack += [layers.MaxPooling2D()]
     model = keras.Sequential([*stack, layers.Flatten(), layers.Dense(10, "softmax")])
-    return _images(model, sizes, 20, 8, x, y)
+    # At the usual rate its steps overshoot, and any two simulators part within a round.
+    return dataclasses.replace(_images(model, sizes, 20, 8, x, y), learning_rate=0.002)
 
 
 def wide() -> Workload:
@@ -232,7 +234,7 @@ def write(
             "cohorts": "cohorts.json",
             "batch_size": BATCH_SIZE,
             "shuffle": False,
-            "client_optimizer": {"name": "sgd", "learning_rate": LEARNING_RATE},
+            "client_optimizer": {"name": "sgd", "learning_rate": work.learning_rate},
         },
     }
     (folder / "task.yaml").write_text(json.dumps(task, indent=2))
@@ -242,7 +244,7 @@ def write(
         f"{n:03}_{weight.name}": weight.numpy() for n, weight in numbered if weight.trainable
     }
     np.savez(folder / "weights.npz", **weights)
-    settings = {"network": name, "batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE}
+    settings = {"network": name, "batch_size": BATCH_SIZE, "learning_rate": work.learning_rate}
     np.savez(
         folder / "arrays.npz", x=work.x, y=work.y, sizes=work.sizes, cohorts=cohorts, **settings
     )
