@@ -9,6 +9,13 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 class PlanSource(_message.Message):
     __slots__ = ("file", "checkpoint", "overrides", "graph", "allow_ops", "eligibility")
+    class OverridesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     FILE_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
@@ -17,19 +24,11 @@ class PlanSource(_message.Message):
     ELIGIBILITY_FIELD_NUMBER: _ClassVar[int]
     file: str
     checkpoint: str
-    overrides: _containers.RepeatedCompositeFieldContainer[CheckpointOverride]
+    overrides: _containers.ScalarMap[str, float]
     graph: str
     allow_ops: _containers.RepeatedScalarFieldContainer[str]
     eligibility: Eligibility
-    def __init__(self, file: _Optional[str] = ..., checkpoint: _Optional[str] = ..., overrides: _Optional[_Iterable[_Union[CheckpointOverride, _Mapping]]] = ..., graph: _Optional[str] = ..., allow_ops: _Optional[_Iterable[str]] = ..., eligibility: _Optional[_Union[Eligibility, _Mapping]] = ...) -> None: ...
-
-class CheckpointOverride(_message.Message):
-    __slots__ = ("name", "value")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    VALUE_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    value: float
-    def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    def __init__(self, file: _Optional[str] = ..., checkpoint: _Optional[str] = ..., overrides: _Optional[_Mapping[str, float]] = ..., graph: _Optional[str] = ..., allow_ops: _Optional[_Iterable[str]] = ..., eligibility: _Optional[_Union[Eligibility, _Mapping]] = ...) -> None: ...
 
 class Eligibility(_message.Message):
     __slots__ = ("file", "task_name", "checkpoint", "policies")

@@ -50,12 +50,12 @@ def _parse(content: bytes, place: str) -> Options:
 
 def _upgraded(options: Options, place: str) -> Options:
     """Takes in the autotuning fields of today's TensorFlow, and drops its other additions."""
-    dropped = len(UnknownFieldSet(options.optimization_options))
-    for field in UnknownFieldSet(options):
+    dropped = len(_unknown(options.optimization_options))
+    for field in _unknown(options):
         if field.field_number != _AUTOTUNE_OPTIONS or not isinstance(field.data, bytes):
             dropped += field.data != b""
             continue
-        for inner in UnknownFieldSet(Empty.FromString(field.data)):
+        for inner in _unknown(Empty.FromString(field.data)):
             if inner.field_number in _MOVED and isinstance(inner.data, int):
                 setattr(options.optimization_options, _MOVED[inner.field_number], inner.data)
             else:
@@ -64,3 +64,8 @@ def _upgraded(options: Options, place: str) -> Options:
         _log.warning("%s: left out %d setting(s) that Options does not have", place, dropped)
     options.DiscardUnknownFields()
     return options
+
+
+def _unknown(parsed: message.Message) -> Any:
+    """The fields that its type does not declare, each with `field_number` and `data`."""
+    return UnknownFieldSet(parsed)

@@ -46,7 +46,7 @@ def to_tf_data(options: Options) -> Any:
             setattr(result.autotune, name, budget)
     for name in _READ_AHEAD:
         setattr(result.experimental_optimization, name, False)
-    for name in filter(given.HasField, SWITCHES):  # type: ignore[arg-type]
+    for name in filter(given.HasField, SWITCHES):
         setattr(result.experimental_optimization, name, getattr(given, name))
     for field, value in threading.ListFields():
         setattr(result.threading, field.name, value)

@@ -1,12 +1,14 @@
-"""What a run asks of its plans before any data is sharded."""
+"""What a run asks of its plans and its data before any client runs."""
 
 import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.plans import loading, outline, state
+from fedbeam.core.plans.graphs import Graph
 from fedbeam.core.plans.outline import Feature
-from fedbeam.core.plans.records import leaf_type
+from fedbeam.core.plans.records import PlanStore, leaf_type
+from fedbeam.core.stores.store import Store
 from fedbeam.protos.plan_pb2 import Plan
 from fedbeam.protos.task_pb2 import Task
 
@@ -34,11 +36,24 @@ def check_features(task: Task, schema: pa.Schema) -> None:
     with loading.naming(task.plan.file):
         graph = outline.client_graph(plan, task.plan.graph)
         if len(outline.selectors(graph)) == 1 and task.data.files and not task.data.collections:
-            require_features([f for f in outline.features(graph) if f.selector is not None], schema)
+            _require_features(
+                [f for f in outline.features(graph) if f.selector is not None], schema
+            )
 
 
-def require_features(features: list[Feature], schema: pa.Schema) -> None:
-    """Refuses data on which every client would fail."""
+def checked_store(graph: Graph, store: Store) -> PlanStore:
+    """The store as this client graph reads it, which must have its collections and features."""
+    features = outline.features(graph)
+    for selector in outline.selectors(graph):
+        collection = store.select(selector)
+        if collection.counts.any():
+            parsed = [feature for feature in features if feature.selector == selector]
+            _require_features(parsed, collection.schema, converts=not collection.has_records)
+    return PlanStore(store.path, features)
+
+
+def _require_features(features: list[Feature], schema: pa.Schema, converts: bool = True) -> None:
+    """Refuses data on which every client would fail. `converts`: integers can serve as floats."""
     missing = [each for each in features if each.required and each.name not in schema.names]
     if missing:
         names = ", ".join(f"{each.name!r} ({each.spec})" for each in missing[:10])
@@ -47,19 +62,19 @@ def require_features(features: list[Feature], schema: pa.Schema) -> None:
     for feature in features:
         if feature.name in schema.names:
             column = leaf_type(schema.field(feature.name).type)
-            if not _feeds(column, feature.spec.dtype):
+            if not _feeds(column, feature.spec.dtype, converts):
                 raise InputError(
                     f"the plan parses {feature.name!r} as {feature.spec}, "
                     f"but the data has it as {column}"
                 )
 
 
-def _feeds(column: pa.DataType, dtype: np.dtype) -> bool:
+def _feeds(column: pa.DataType, dtype: np.dtype, converts: bool) -> bool:
     types = pa.types
     if types.is_floating(column):
         return dtype.kind == "f"
     if types.is_integer(column):
-        return dtype.kind in "if"
+        return dtype.kind == "i" or (converts and dtype.kind == "f")
     texts = (types.is_string, types.is_large_string, types.is_binary, types.is_large_binary)
     return dtype.hasobject or not any(test(column) for test in texts)
 

@@ -16,7 +16,6 @@ from fedbeam.core.plans.eligibility import Gate
 from fedbeam.core.plans.inlining import NotLoweredError
 from fedbeam.core.plans.lowering import Lowered
 from fedbeam.core.plans.phase import PlanPhase
-from fedbeam.core.plans.records import PlanStore
 from fedbeam.core.plans.routing import ClientError
 from fedbeam.core.plans.server import Server
 from fedbeam.core.plans.server_v1 import ServerV1
@@ -107,7 +106,7 @@ def _phase(
         except RunError as error:
             raise InputError(f"{error} (with {source.checkpoint or 'no checkpoint'})") from error
         _check_download(client, download)
-        store = _checked_store(client, population)
+        store = checks.checked_store(client.graph, population)
     gate = Gate(source, options, store, seed) if source.HasField("eligibility") else None
     phase = PlanPhase(client, server, store, seed, gate, None, None, lambda same: same)
     try:
@@ -129,16 +128,6 @@ def _check_download(client: Client, download: Tensors) -> None:
     dtypes = {name: tensors.Spec(spec.dtype) for name, spec in wanted.items()}
     if problem := tensors.misfit(dtypes, download):
         raise InputError(f"every client would fail, as the server's download {problem}")
-
-
-def _checked_store(client: Client, store: Store) -> Store:
-    features = outline.features(client.graph)
-    for selector in outline.selectors(client.graph):
-        collection = store.select(selector)
-        if collection.counts.any():
-            parsed = [feature for feature in features if feature.selector == selector]
-            checks.require_features(parsed, collection.schema)
-    return PlanStore(store.path, features)
 
 
 def _lower(

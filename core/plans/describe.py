@@ -20,7 +20,7 @@ def describe_plan(path: str) -> dict[str, Any]:
         described: dict[str, Any] = {
             "path": path,
             "router": phase.client_phase.WhichOneof("io_router"),
-            "server": next((name for key, name in servers.items() if phase.HasField(key)), None),  # type: ignore[arg-type]
+            "server": next((name for key, name in servers.items() if phase.HasField(key)), None),
             "collections": [selector.collection_uri for selector in selectors],
         }
         if phase.client_phase.HasField("example_query_spec"):
@@ -69,7 +69,9 @@ def _client(plan: Plan) -> dict[str, Any]:
 
 def _exchanged(plan: Plan, client: Graph) -> tuple[dict[str, Spec], dict[str, Spec]]:
     """The client graph has the names and types. The server's variables also have the shapes."""
-    phase, download, upload = plan.phase[0], {}, {}
+    phase = plan.phase[0]
+    download: dict[str, Spec] = {}
+    upload: dict[str, Spec] = {}
     for ops, found in (["RestoreV2"], download), (outline.SAVES, upload):
         for scope, node in client.find(ops):
             names, dtypes = outline.entry_names(client, scope, node), outline.entry_types(node)

@@ -5,7 +5,7 @@ from google.protobuf.message import DecodeError
 
 from fedbeam.core import randomness
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans import checkpoints, graphs, hosting, loading, server
+from fedbeam.core.plans import checkpoints, checks, graphs, hosting, loading, server
 from fedbeam.core.plans.client import Client
 from fedbeam.core.plans.routing import ClientError, Contribution, invalid
 from fedbeam.core.plans.sessions import Sessions
@@ -39,13 +39,14 @@ class Gate:
     """Runs the eligibility plan of `source`, whole. Thread-safe."""
 
     def __init__(self, source: PlanSource, options: Options, store: Store, seed: int) -> None:
-        settings, self._store, self._seed = source.eligibility, store, seed
+        settings, self._seed = source.eligibility, seed
         self._task_name = settings.task_name
         plan = loading.load_plan(settings.file)
         with loading.naming(settings.file):
             if not plan.phase[0].client_phase.HasField("federated_compute_eligibility"):
                 raise InputError("it is not an eligibility plan: it has another router")
             self._client = Client(plan, options, allowed=source.allow_ops)
+            self._store = checks.checked_store(self._client.graph, store)
             self._download: Tensors | None = None
             if settings.checkpoint:
                 self._download = checkpoints.read_checkpoint(settings.checkpoint)

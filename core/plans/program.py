@@ -51,9 +51,11 @@ class PlanProgram:
         self._main = inlining.of_graph(graph, client.targets, list(client.outputs.values()))
         self._loop = loops.find(self._replayer, self._main)
         self.pipeline = input_pipeline.recognise(self._loop.dataset)
-        for op in sorted({node.op for _, node in graph} - _KNOWN_EFFECTS - graph.functions.keys()):
-            if getattr(op_def_registry.get(op), "is_stateful", True):
-                raise NotLoweredError(f"it has the stateful op {op}")
+        for kind in sorted(
+            {node.op for _, node in graph} - _KNOWN_EFFECTS - graph.functions.keys()
+        ):
+            if getattr(op_def_registry.get(kind), "is_stateful", True):
+                raise NotLoweredError(f"it has the stateful op {kind}")
         if isinstance(self._loop, loops.Reduction):
             input_pipeline.require_end(self.pipeline)
         self.decoder = Decoder(self._replayer, self._main, self.pipeline)

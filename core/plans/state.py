@@ -28,10 +28,12 @@ def initial_state(source: PlanSource, plan: Plan, trained: Tensors | None = None
 
 def overridden(source: PlanSource, state: Tensors, names: list[str]) -> Tensors:
     """`names` are the entries that the plan reads: a change to any other would have no effect."""
-    state = dict(state)
-    for override in source.overrides:
-        name = _resolve(override.name, names)
-        old, value = state[name], override.value
+    state, seen = dict(state), dict[str, str]()
+    for given, value in sorted(source.overrides.items()):
+        name = _resolve(given, names)
+        if seen.setdefault(name, given) != given:
+            raise InputError(f"overrides: {seen[name]!r} and {given!r} are the same entry")
+        old = state[name]
         if old.dtype.hasobject or not _holds(old.dtype, value):
             raise InputError(f"overrides: {name} is {tensors.Spec.of(old)}, so cannot be {value}")
         state[name] = np.full_like(old, value)

@@ -103,6 +103,12 @@ def test_each_collection_has_its_own_sql_or_records(tmp_path):
     assert "no INT32" in table["error_message"][3]
 
 
+def test_groups_appear_in_the_order_that_sqlite_gives_them(tmp_path):
+    clients = {"a": pa.table({"text": ["z", "b", "z"], "times": [1, 2, 4]})}
+    found = run(tmp_path, make_plan(), clients, analytics={"client_sql": SQL})
+    assert rows(found.result) == [("b", 2), ("z", 5)]
+
+
 def test_a_direct_query_uploads_every_record_if_there_are_enough(tmp_path):
     distinct = config(fedsql.GROUP_BY, [column("raw", STRING)], [column("raw", STRING)])
     plan = make_plan(
@@ -246,7 +252,7 @@ def test_a_mistake_stops_the_run_before_it_starts(tmp_path, plan, analytics, cau
 
 def test_overrides_change_the_parameters(tmp_path):
     plan, state = private_plan()
-    overrides = [{"name": "epsilon", "value": 1e20}, {"name": "linf", "value": 4}]
+    overrides = {"epsilon": 1e20, "linf": 4}
     clients = {"a": [result(["x"], [5])]}
     found = run(tmp_path, plan, clients, state=state, source={"overrides": overrides})
     assert rows(found.result) == [("x", 4, 5)]

@@ -34,11 +34,11 @@ from tests.plans.building import (
 SIZE = len(records(1)[0])
 
 
-def both(bench, plan, store=None, path="lowered"):
+def both(bench, plan, store=None, options=PLAIN):
     """Checks that the two paths agree, and returns the first's build, conclusion and outcomes."""
     store, source = store or bench.store(), bench.source(plan)
-    fast, whole = bench.build(source, store), bench.build(source, store, WHOLE)
-    assert fast.notes["plan"]["path"] == path, fast.notes
+    fast, whole = bench.build(source, store, options), bench.build(source, store, WHOLE)
+    assert fast.notes["plan"]["path"] == "lowered", fast.notes
     (ours, outcomes), (theirs, expected) = play(fast), play(whole)
     for name, value in theirs.aggregate.items():
         np.testing.assert_allclose(ours.aggregate[name], value, rtol=1e-5, atol=1e-6)
@@ -300,3 +300,27 @@ def test_the_fastest_runner_is_recorded(bench):
     options = {"optimization_options": {"map_vectorization": {"use_choose_fastest": True}}}
     built = bench.build(make_plan(), options=options)
     assert built.training.runner is built.training.lowered.runners[built.notes["plan"]["runner"]]
+
+
+def recurrent_step(state, batch):
+    """An embedding, a convolution and a loop over time, with their gradients."""
+    weights, count, loss = state
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        table = tf.reshape(tf.tile(weights + 0.1, [8]), [8, 2]) * tf.range(8.0)[:, None] / 8
+        words = tf.gather(table, tf.cast(tf.abs(batch["x"]), tf.int32))
+        seen = tf.nn.conv2d(words[..., None], tf.reshape(weights + 1, [1, 2, 1, 1]), 1, "SAME")
+        hidden = tf.scan(
+            lambda h, x: tf.tanh(h * weights + x), tf.transpose(seen[..., 0], [1, 0, 2])
+        )
+        error = tf.reduce_sum((tf.reduce_sum(hidden[-1], 1) - batch["y"]) ** 2)
+    return weights - 0.01 * tape.gradient(error, weights), count + 1, loss + error
+
+
+@pytest.mark.parametrize("convert", [lambda plan: plan, with_tflite], ids=["graphdef", "tflite"])
+def test_a_deeper_model_agrees_and_an_index_out_of_range_fails_its_client(bench, convert):
+    store = bench.store({"fine": records(10), "out of range": [record([99, 1], 1)] * 3})
+    plan = convert(make_plan(client_on(usual, recurrent_step)))
+    built, conclusion, outcomes = both(bench, plan, store, options={})
+    assert column(built, outcomes, outcomes.succeeded) == {"fine": True, "out of range": False}
+    assert np.abs(conclusion.aggregate["delta"]).min() > 0

@@ -60,13 +60,14 @@ def test_a_missing_checkpoint_is_asked_for(bench, server):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ({"name": "learning_rat", "value": 1}, "did you mean 'learning_rate'"),
-        ({"name": "learning_rate", "value": 1e39}, "cannot be 1e"),
+        ({"learning_rat": 1}, "did you mean 'learning_rate'"),
+        ({"learning_rate": 1e39}, "cannot be 1e"),
+        ({"learning_rate": 1, "server/learning_rate": 2}, "the same entry"),
     ],
 )
 def test_a_bad_override_is_refused(bench, plan, override, message):
     with pytest.raises(InputError, match=message):
-        bench.build(bench.source(plan, overrides=[override]))
+        bench.build(bench.source(plan, overrides=override))
 
 
 def test_a_feature_that_the_data_lacks_or_has_as_another_type(bench, plan):

@@ -52,7 +52,7 @@ def two_stages(saves_accumulators=True):
     "server", [tiny_plan.server, two_stages, lambda: two_stages(False), server_v2]
 )
 def test_rounds_match_numpy_however_blocks_are_cut(bench, server):
-    overrides = [{"name": "learning_rate", "value": 0.5}]
+    overrides = {"learning_rate": 0.5}
     built = bench.build(bench.source(make_plan(server=server()), overrides=overrides))
     assert built.training.server.terms is not None
     state, weights = None, np.zeros(2)
@@ -119,7 +119,7 @@ def test_the_servers_noise_repeats_is_fresh_each_round_and_comes_with_no_uploads
 
 
 def test_the_noise_multiplier_is_read_after_the_overrides(bench):
-    plan, overrides = make_plan(server=noisy_server()), [{"name": "sum/stddev", "value": 1}]
+    plan, overrides = make_plan(server=noisy_server()), {"sum/stddev": 1}
     assert checks.noise_multiplier(Task(plan=bench.source(plan, PRIVATE))) == 1.5
     assert (
         checks.noise_multiplier(Task(plan=bench.source(plan, PRIVATE, overrides=overrides))) == 0.5
