@@ -30,7 +30,7 @@ def _print(args: Namespace, value: Any, text: str | None = None) -> None:
     else:
         writer = YAML(typ="safe", pure=True)
         writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-        writer.width = 100
+        writer.width, writer.default_flow_style = 100, False
         writer.dump(value, sys.stdout)
 
 
