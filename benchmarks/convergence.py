@@ -16,6 +16,7 @@ import pathlib
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -37,9 +38,12 @@ SPLITS = {  # The partition, and the published best accuracy over 50 rounds.
 MARGIN = 1.5
 
 
-def accuracies(task: dict[str, Any], output: pathlib.Path) -> list[float]:
+def accuracies(
+    task: dict[str, Any], output: pathlib.Path, overrides: Sequence[str] = ()
+) -> list[float]:
     """On the test set, in percent, at each evaluation."""
-    return [100 * x for x in simulate(task, output).rounds["eval_accuracy"].drop_null().to_pylist()]
+    shares = simulate(task, output, overrides).rounds["eval_accuracy"].drop_null()
+    return [100 * share for share in shares.to_pylist()]
 
 
 def verdict(passed: bool, text: str) -> bool:
@@ -86,7 +90,7 @@ def write_fashion(source: pathlib.Path, folder: pathlib.Path) -> None:
     lenet().save(folder / "lenet.keras")
 
 
-def check_fashion(split: str, folder: pathlib.Path, stop_when_within: bool) -> bool:
+def check_fashion(split: str, folder: pathlib.Path, flags: argparse.Namespace) -> bool:
     partition, published = SPLITS[split]
     task: dict[str, Any] = {
         "seed": 42,
@@ -110,9 +114,9 @@ def check_fashion(split: str, folder: pathlib.Path, stop_when_within: bool) -> b
     done = json.loads(record.read_text())["round"] if record.exists() else 0
     for rounds in range(max(done, 1), 51):  # Each call extends the run by a round.
         task["training"]["rounds"] = rounds
-        curve = accuracies(task, folder / split)
+        curve = accuracies(task, folder / split, flags.set)
         print(f"{split}, round {rounds}: {curve[-1]:.2f}%", flush=True)
-        if stop_when_within and max(curve) >= published - MARGIN:
+        if flags.stop_when_within and max(curve) >= published - MARGIN:
             break
     return verdict(
         abs(max(curve) - published) <= MARGIN,
@@ -182,6 +186,7 @@ def main() -> None:
         default="/usr/share/datasets/fashion-mnist",
         help="the IDX files; the default is where Debian's dataset-fashion-mnist puts them",
     )
+    parser.add_argument("--set", action="append", default=[], help="KEY=VALUE, for `fashion`")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = flags.output or pathlib.Path(scratch)
@@ -191,7 +196,7 @@ def main() -> None:
         else:
             if not (folder / "lenet.keras").exists():
                 write_fashion(flags.data, folder)
-            passed = [check_fashion(name, folder, flags.stop_when_within) for name in flags.splits]
+            passed = [check_fashion(name, folder, flags) for name in flags.splits]
     sys.exit(0 if all(passed) else 1)
 
 
