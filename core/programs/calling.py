@@ -30,7 +30,11 @@ class Traced:
     whose rounding would then depend on the machine.
     """
 
-    def __init__(self, function: Callable[[Nest, Nest], Nest], xla: bool = False) -> None:
+    def __init__(
+        self, function: Callable[[Nest, Nest], Nest], xla: bool = False, optimize: bool = True
+    ) -> None:
+        """Without `optimize`, TensorFlow skips its graph rewrites, which take a while."""
+        self._optimize = optimize and not xla
         self._function = function
         self._xla = xla
         self._traced: Any = None
@@ -59,7 +63,7 @@ class Traced:
             call = self._idle.pop()
         except IndexError:
             with _tracing:
-                call = _open(self.trace(fixed, varying))
+                call = _open(self.trace(fixed, varying), self._optimize)
         inputs = [np.asarray(array) for array in tf.nest.flatten((fixed, varying))]
         try:
             outputs = call(*inputs)
@@ -76,7 +80,7 @@ def _own(output: Any, inputs: list[np.ndarray]) -> np.ndarray:
     return np.array(output, object if isinstance(output, bytes) else None)
 
 
-def _open(traced: Any) -> Callable[..., list[Any]]:
+def _open(traced: Any, optimize: bool) -> Callable[..., list[Any]]:
     """A way to call the function that shares no threads with any other."""
     if any(value.dtype == tf.resource for value in traced.captured_inputs):
         # A lookup table, say, which lives in the eager context and which no session can reach.
@@ -91,6 +95,7 @@ def _open(traced: Any) -> Callable[..., list[Any]]:
         inter_op_parallelism_threads=-1,  # The caller's thread.
         device_count={"GPU": 0},
     )
+    config.graph_options.rewrite_options.disable_meta_optimizer = not optimize
     names = config_pb2.CallableOptions(
         feed=[value.name for value in inputs], fetch=[value.name for value in outputs]
     )

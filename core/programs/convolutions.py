@@ -1,8 +1,7 @@
-"""Convolutions and pooling as gathers and matrix products.
+"""Convolutions as gathers and matrix products.
 
-XLA's own convolution gradients are about 80 times slower inside a loop, and its pooling gradient
-is slow anywhere. Each function here takes an operation whose shapes are static, and gives a
-tensor that can stand for its output, or None where it does not apply.
+XLA's own convolution gradients are many times slower inside a loop. Each public function takes an
+operation, and gives a tensor that can stand for its output, or None where that would not pay.
 """
 
 import dataclasses
@@ -11,8 +10,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
-MOST_POSITIONS = 128 * 128
-"""Of an image. Larger ones leave the cache, and TensorFlow's kernels do better."""
+# Past these numbers of values the work leaves the cache, and TensorFlow's kernels do as well.
+MOST_PATCH_VALUES = 1 << 17
+MOST_WINOGRAD_VALUES = 1 << 21
 
 LEAST_WINOGRAD_CHANNELS = 16
 """With fewer, the transforms cost more than they save."""
@@ -162,7 +162,8 @@ def _convolution(
     padding, grouped = op.get_attr("padding"), image.shape[3] != kernel.shape[2]
     if op.get_attr("data_format") != b"NHWC" or padding == b"EXPLICIT" or grouped:
         return None
-    if image.shape[1] * image.shape[2] > MOST_POSITIONS:
+    positions = math.prod(output.shape[:3])
+    if positions * max(kernel.shape[2:]) > MOST_WINOGRAD_VALUES:
         return None
     strides, dilations = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
     axes = [
@@ -175,7 +176,9 @@ def _convolution(
     patches = _Patches(windows, tuple(kernel.shape))
     dense = kernel.shape[:2] == [3, 3] and strides == dilations == [1, 1]
     wide = min(kernel.shape[2:]) >= LEAST_WINOGRAD_CHANNELS and min(output.shape[1:3]) >= 7
-    return _Winograd(patches) if dense and wide and image.dtype.size >= 4 else patches
+    if dense and wide and image.dtype.size >= 4:
+        return _Winograd(patches)
+    return patches if positions * math.prod(kernel.shape[:3]) <= MOST_PATCH_VALUES else None
 
 
 def convolve(op: tf.Operation) -> tf.Tensor | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import sys
 
@@ -10,7 +11,7 @@ from fedbeam.protos.dataset_options_pb2 import Options
 
 
 def configure(options: Options) -> None:
-    """Call before TensorFlow is imported; it changes nothing in a process that already uses it.
+    """Best called before TensorFlow is imported, which is when it chooses its kernels.
 
     Each operation gets one thread unless the options say otherwise, because blocks already fill
     the cores, and because how a product is split among threads changes its rounding.
@@ -21,6 +22,7 @@ def configure(options: Options) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)  # It warns of every fifth trace.
 
 
 def load_tensorflow(options: Options) -> None:

@@ -83,21 +83,29 @@ def _kinds(node: Any, graph: tf.Graph) -> Iterator[str]:
             yield from _kinds(inner, graph)
 
 
-def _outer_products(op: tf.Operation) -> tf.Tensor | None:
-    """A kernel's gradient on a small batch, as a sum of one outer product for each example.
+def _kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
+    """`left.T @ right`. On a small batch it becomes a sum of one outer product for each example.
 
     XLA fuses that with the optimizer's arithmetic into one pass over the kernel, in place. As a
-    matrix product it is packed, written out and read back, which takes twice as long.
+    matrix product it is packed, written out and read back, which takes twice as long. The barriers
+    keep XLA from undoing either form.
     """
     left, right = op.inputs
     if not op.get_attr("transpose_a") or op.get_attr("transpose_b"):
         return None
     if not (left.shape.is_fully_defined() and right.shape.is_fully_defined()):
         return None
+    if left.shape[0] > MOST_OUTER_PRODUCTS:  # XLA's faster library takes no transposed left side.
+        return xla_ops.optimization_barrier(tf.transpose(left))[0] @ right
     transposed = all(user.type == "Transpose" for user in op.outputs[0].consumers())
-    if left.shape[0] > MOST_OUTER_PRODUCTS or (left if transposed else right).shape[1] < NARROW:
+    if (left if transposed else right).shape[1] < NARROW:
         return None
-    # The barrier stops XLA from turning the sum back into slices of what `right` is made from.
+    for user in right.consumers():
+        sibling = user.type == "MatMul" and user.get_attr("transpose_b")
+        # Made just before `op`, by the same gradient function, so it cannot depend on `op`.
+        if sibling and user.outputs[0].consumers() and user._id == op._id - 1:
+            # It reads the old kernel, which XLA would copy unless the update waited for it.
+            left += 0 * user.outputs[0][0, 0]
     left, right = xla_ops.optimization_barrier(left, right)
     pairs = zip(tf.unstack(left), tf.unstack(right), strict=True)
     return functools.reduce(tf.add, (column[:, None] * row for column, row in pairs))
@@ -129,7 +137,7 @@ def _uniform(op: tf.Operation) -> tf.Tensor | None:
 _DEFAULTS = (_PHILOX, tf.random.Algorithm.AUTO_SELECT.value)
 
 _REWRITES: dict[str, Callable[[tf.Operation], Nest]] = {
-    "MatMul": _outer_products,
+    "MatMul": _kernel_gradient,
     "Conv2D": convolutions.convolve,
     "Conv2DBackpropFilter": convolutions.kernel_gradient,
     "Conv2DBackpropInput": convolutions.image_gradient,

@@ -21,10 +21,10 @@ next states. The first state is the output."""
 
 
 def _lstm(cell: Any, given: tf.Tensor, recalled: tf.Tensor, states: States) -> States:
-    enter, keep, candidate, leave = tf.split(given + recalled, 4, -1)
-    gate = cell.recurrent_activation
-    memory = gate(keep) * states[1] + gate(enter) * cell.activation(candidate)
-    return [gate(leave) * cell.activation(memory), memory]
+    # All four quarters go through the gate: XLA does not vectorise a loop with several of them.
+    enter, keep, _, leave = tf.split(cell.recurrent_activation(given + recalled), 4, -1)
+    memory = keep * states[1] + enter * cell.activation(tf.split(given + recalled, 4, -1)[2])
+    return [leave * cell.activation(memory), memory]
 
 
 def _gru(cell: Any, given: tf.Tensor, recalled: tf.Tensor, states: States) -> States:

@@ -45,7 +45,7 @@ def survey(objective: Objective, training: bool) -> Survey:
         facts.update(columns=list(objective.report(result.tally)))
         return result.loss, result.tally, result.assigned
 
-    traced = Traced(probe)
+    traced = Traced(probe, optimize=False)
     graph = traced.trace((weights, _batch(objective, 0)), ()).graph
     _refuse_unseeded(graph)
     try:

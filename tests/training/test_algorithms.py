@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from examples.custom_step.sam import sharpness_aware
+from examples.table.sam import sharpness_aware
 from fedbeam.core.errors import InputError
 from tests.training.rig import HELD_OUT, PLAIN, Rig, sequential
 

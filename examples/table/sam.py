@@ -1,8 +1,6 @@
 """Your own client step: sharpness-aware minimisation, as in FedSAM (Qu et al., 2022).
 
-In a task file that stands beside this one:
-
-    training: {client_step: "sam:sharpness_aware"}
+fedbeam run task.yaml --output run --set training.client_step=sam:sharpness_aware
 """
 
 import tensorflow as tf
