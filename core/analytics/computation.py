@@ -1,5 +1,8 @@
 """Builds the Computation of an `analytics` task, or of a plan that has an ExampleQuerySpec."""
 
+import logging
+from typing import Any
+
 import apsw
 import numpy as np
 import pyarrow as pa
@@ -11,9 +14,12 @@ from fedbeam.core.analytics.plan_phases import GraphPhase, IntrinsicsPhase
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans.loading import load_plan
 from fedbeam.core.plans.state import initial_state
+from fedbeam.core.privacy.exposure import analytics_assumptions
 from fedbeam.core.rounds.computation import Computation, Setting, Workload
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_pb2 import Task
+
+logger = logging.getLogger(__name__)
 
 _BYTES_PER_VALUE = 8
 
@@ -39,11 +45,17 @@ def _workload(download_bytes: int, columns: int, rows: np.ndarray) -> Workload:
     return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows.mean()), np.asarray)
 
 
-def _refuse_early_stopping(task: Task) -> None:
+def _privacy_notes(setting: Setting) -> dict[str, Any]:
+    """What a private answer assumes. Refuses what would void it."""
+    task = setting.task
     if task.training.HasField("early_stopping"):
         raise InputError(
             "training.early_stopping voids the privacy guarantee, as `rounds/` is not private"
         )
+    assumptions = analytics_assumptions(task)
+    if not setting.notes:
+        logger.info("%s", assumptions)
+    return {"privacy": {"assumptions": assumptions}}
 
 
 def _of_task(setting: Setting) -> Computation:
@@ -51,14 +63,14 @@ def _of_task(setting: Setting) -> Computation:
     question = Question(task.analytics, population.schema)
     phase = Collection(question, population, task.seed)
     columns = ["contributors", "groups", "groups_released"]
+    notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
     if phase.budget:
-        _refuse_early_stopping(task)
+        notes |= _privacy_notes(setting)
         columns += ["relative_error", "epsilon", "delta"]
     if not setting.notes:  # Workers and resumed runs get the notes, and need not try again.
         phase.try_out()
     rows = population.counts if task.analytics.group_by else np.ones(1)
     workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
-    notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
     return Computation(phase.initial_state, phase, None, workload, phase.save, columns, notes=notes)
 
 
@@ -85,10 +97,10 @@ def _of_plan(setting: Setting) -> Computation:
         phase = GraphPhase(task, plan, clients)
     else:
         raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
+    notes = {"key_columns": phase.key_columns}
     if phase.is_private:
-        _refuse_early_stopping(task)
+        notes |= _privacy_notes(setting)
     elif task.analytics.HasField("errors"):
         raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
     workload = _workload(phases.client_phase.ByteSize(), len(clients.types), clients.counts)
-    notes = {"key_columns": phase.key_columns}
     return Computation(lambda: initial, phase, None, workload, phase.save, notes=notes)

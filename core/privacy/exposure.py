@@ -91,6 +91,25 @@ def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
     return np.maximum.accumulate(worst[: rounds + 1])
 
 
+def _public_schedule(task: Task) -> str:
+    timed = describes(task, "examples_per_second", "examples_per_second")
+    steered = timed or task.fleet.min_examples or task.training.sampler
+    counts = ", and so are the numbers of examples, on which that can depend" if steered else ""
+    return f"who reports in which round is taken as public{counts}."
+
+
+def analytics_assumptions(task: Task) -> str:
+    """In plain words, for a private query. It takes no credit for sampling."""
+    statement = (
+        "Epsilon covers result/ alone. Neighbouring data sets differ in one client's data being "
+        "replaced, as on a real server, which takes up to twice the noise of adding or removing one"
+    )
+    # Within a round a displaced client is one replaced; over several, one can displace many.
+    if _obstacles(task) or (task.fleet.report_goal and task.training.rounds > 1):
+        return f"{statement}; {_public_schedule(task)}"
+    return statement + "."
+
+
 def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
     """No amplification: the worst schedule that the limits allow, taken as public."""
     fleet, tree = task.fleet, task.privacy.mechanism == "tree"
@@ -105,12 +124,9 @@ def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
     statement = (
         f"No amplification by sampling is claimed, because of {', '.join(obstacles)}. "
         f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
-        "client's updates being zero; who reports in which round is taken as public"
+        "client's updates being zero; " + _public_schedule(task)
     )
-    timed = describes(task, "examples_per_second", "examples_per_second")
-    if timed or fleet.min_examples or task.training.sampler:
-        statement += ", and so are the numbers of examples, on which that can depend"
-    return Exposure(Participation(most, separation, tree, replayed), statement + ".")
+    return Exposure(Participation(most, separation, tree, replayed), statement)
 
 
 def exposure(task: Task, population: int) -> Exposure:

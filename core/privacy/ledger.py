@@ -60,11 +60,14 @@ def _check_source(task: Task, plan_noise_multiplier: float | None) -> None:
 
 
 def _check_stopping(task: Task) -> None:
-    metric = watched_metric(task)
-    if task.training.HasField("early_stopping") and not metric.startswith("eval_"):
+    metric, evaluation = watched_metric(task), task.evaluation
+    # An evaluation plan with no clients of its own scores the training clients.
+    apart = metric.startswith("eval_") and (evaluation.files or evaluation.held_out_clients)
+    if task.training.HasField("early_stopping") and not apart:
         raise InputError(
             f"training.early_stopping voids the privacy guarantee: {metric!r} is measured on the "
-            "training clients without noise, and would choose the model. Watch an eval_ metric"
+            "training clients without noise, and would choose the model. Watch an eval_ metric, "
+            "of evaluation.files or evaluation.held_out_clients"
         )
 
 

@@ -109,5 +109,5 @@ def build_scheduler(
     devices = None
     if task.HasField("fleet"):
         devices = build_devices(task, population, workload)
-    private = private or task.HasField("privacy")
+    private = private or task.HasField("privacy") or task.analytics.HasField("privacy")
     return Coordinator(task, population, clients, workload, sampler, devices, private)

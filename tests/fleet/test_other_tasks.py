@@ -11,10 +11,7 @@ SLOW = {"examples_per_second": {"median": 1}, "deadline_seconds": 8}
 def test_a_real_plan_runs_on_the_fleet_and_reports_its_own_epsilon(shared, tmp_path):
     """The clients hold 2, 6 and 10 examples."""
     case = shared / "fcp" / "cases" / "keras_train"
-    overrides = [
-        {"name": "numerator_state/stddev", "value": 0.2},
-        {"name": "numerator_state/l2_norm_clip", "value": 0.1},
-    ]
+    overrides = {"numerator_state/stddev": 0.2, "numerator_state/l2_norm_clip": 0.1}
     task = {
         "data": {"files": case / "clients", "partition": {"by_file": True}},
         "plan": {

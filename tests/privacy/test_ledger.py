@@ -224,6 +224,11 @@ def test_a_plan_s_own_noise_is_accounted_like_a_model_s():
             "needs training.clients_per_round",
         ),
         ({"training": {"early_stopping": {}}}, 1.0, "'loss' is measured on the training clients"),
+        (
+            {"training": {"early_stopping": {}}, "evaluation": {"every": 1}},
+            1.0,
+            "'eval_loss' is measured on the training clients",
+        ),
     ],
 )
 def test_what_would_void_epsilon_is_refused(sections, plan_noise, message):
