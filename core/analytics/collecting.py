@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.statistic import Pile, Uploads, nothing
-from fedbeam.core.analytics import answer, running, values
+from fedbeam.core.analytics import answer, running, statements, values
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
 from fedbeam.core.analytics.statistics import build_statistics, check_keys
@@ -28,6 +28,8 @@ from fedbeam.protos.task_analytics_pb2 import Analytics
 logger = logging.getLogger(__name__)
 
 _TRIAL_CLIENTS, _TRIAL_ROWS = 64, 100_000
+_FEW_CLIENTS = 1_000
+"""A query may run away on each of so many: their failed rows take a minute or two at most."""
 _COUNTED, _ROUND = "counted", "round"
 
 
@@ -106,7 +108,7 @@ class Collection:
                     if part.statistic.budget:  # Compares the domain's types with the keys'.
                         part.release(part.total(pile))
                 return
-            if failures[0].startswith(running.PAST_LIMIT):
+            if failures[0].startswith(statements.PAST_LIMIT) and len(holders) <= _FEW_CLIENTS:
                 logger.warning(
                     "On client %r, %s", self._population.ids[client].as_py(), failures[0]
                 )

@@ -126,7 +126,7 @@ class ExampleQuery:
         counts = self.examples.counts[clients].tolist()
         answered = {
             position: self._reply_of_rows(columns, counts[position])
-            for piece in block.uploads(outputs)
+            for piece in block.uploads(outputs, ordered=True)
             for position, columns in _by_client(piece)
         }
         no_rows: Vectors = {name: [] for name in outputs}

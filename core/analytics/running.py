@@ -1,180 +1,49 @@
-"""Runs a query for each client of a block, on a table that holds that client's rows alone."""
+"""A query's uploads for a block of clients: all at once where it is simple, or else by SQLite."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 
-import apsw
 import numpy as np
-import pyarrow as pa
 
-from fedbeam.core import randomness
-from fedbeam.core.aggregation import grouping
 from fedbeam.core.aggregation.statistic import Uploads
-from fedbeam.core.analytics import sandbox, simple, values
+from fedbeam.core.analytics import processes, simple, statements, values
 from fedbeam.core.analytics.query import Query
-from fedbeam.core.errors import InputError
 from fedbeam.core.stores import arrays
 from fedbeam.core.stores.population import Population
 
-STEPS, STEPS_PER_ROW = 5_000_000, 1_000
-MEMORY_BYTES, MEMORY_PER_BYTE = 256 << 20, 20
-PAST_LIMIT = "the query passed its limit"
-
 _BLOCK_ROWS = 1 << 18
-_ROWS_AT_ONCE = 16_384
-_UPLOAD_BYTES_AT_ONCE = 16 << 20
-_SMALLEST_VALUE_LIMIT = 1 << 20
-_INT32_MAX = 2**31 - 1
-_LOAD = (
-    "DELETE FROM examples; INSERT INTO examples SELECT * FROM _block WHERE _rowid_ BETWEEN ? AND ?"
-)
 
 
 class BlockQuery:
     """One query over some clients. `failures` has the cause for each position that has failed."""
 
     def __init__(self, query: Query, population: Population, clients: np.ndarray, seed: int):
-        self._query, self._seed = query, seed
-        self._keys, self._sizes = population.keys[clients], population.sizes[clients]
         rows = population.read(clients, query.reads.names)
-        self._columns = {
-            name: values.to_sqlite(rows.table[name], name) for name in query.reads.names
-        }
-        self._offsets = rows.offsets
+        columns = {name: values.to_sqlite(rows.table[name], name) for name in query.reads.names}
         self.failures = {**rows.unparsable, **rows.unreadable}
-        self._client = 0
-        self._rng: np.random.Generator | None = None
+        keys, sizes = population.keys[clients], population.sizes[clients]
+        self._work = statements.Work(
+            query, seed, columns, rows.offsets, keys, sizes, set(self.failures)
+        )
 
-    def uploads(self, outputs: Mapping[str, int]) -> Iterator[Uploads]:
-        """The outputs at those positions, by name, for the clients that succeed, in pieces."""
-        quick = None if self.failures else simple.run(self._query, self._columns, self._offsets)
-        if quick:
+    def uploads(self, outputs: Mapping[str, int], ordered: bool = False) -> Iterator[Uploads]:
+        """The outputs at those positions, by name, for the clients that succeed, in pieces.
+
+        Only with `ordered` are each client's rows sure to be in SQLite's order.
+        """
+        work = self._work
+        if not work.skipped and (
+            quick := simple.run(work.query, work.columns, work.offsets, ordered)
+        ):
             results, owners = quick
-            yield Uploads({name: results[at] for name, at in outputs.items()}, owners, self._keys)
+            yield Uploads({name: results[at] for name, at in outputs.items()}, owners, work.keys)
             return
         start = 0
-        while start < len(self._keys):
-            with sandbox.database(self._query.now) as database:
-                self._stage(database, start)
-                counts = self._run_from(database, start)
-                columns = _fetch(database, outputs)
+        while start < len(work.keys):
+            columns, counts, failures = processes.call(statements.run, work, start, outputs)
+            self.failures |= failures
             owners = np.repeat(np.arange(start, start + len(counts)), counts)
-            yield Uploads(columns, owners, self._keys)
+            yield Uploads(columns, owners, work.keys)
             start += len(counts)
-
-    def _stage(self, database: apsw.Connection, start: int) -> None:
-        """Puts the rows of the clients from `start` on in a table that the query cannot name."""
-        width = max(len(self._columns), 1)
-        database.execute(sandbox.declare("examples", self._query.reads))
-        database.execute(f"CREATE TABLE _block ({_numbered(width)})")
-        database.execute(f"CREATE TABLE _upload ({_numbered(len(self._query.outputs))})")
-        insert, end = f"INSERT INTO _block VALUES ({', '.join('?' * width)})", self._offsets[-1]
-        with database:
-            for first in range(self._offsets[start], end, _ROWS_AT_ONCE):
-                size = min(_ROWS_AT_ONCE, end - first)
-                lists = [c.slice(first, size).to_pylist() for c in self._columns.values()]
-                database.executemany(insert, zip(*lists or [[None] * size], strict=True))
-        database.create_scalar_function("random", self._random, 0)
-        database.create_scalar_function("randomblob", self._random_blob, 1)
-
-    def _run_from(self, database: apsw.Connection, start: int) -> list[int]:
-        """Runs clients until their uploads are large. Returns the number of rows from each."""
-        query, cursor = self._query, database.cursor()
-        upload = f"INSERT INTO _upload {query.sql}"
-        offsets, sizes = self._offsets[start:] - self._offsets[start], self._sizes[start:]
-        steps = np.minimum(STEPS + STEPS_PER_ROW * np.diff(offsets), _INT32_MAX)
-        memory = MEMORY_BYTES + MEMORY_PER_BYTE * sizes
-        limits = zip(
-            itertools.repeat(query.max_steps) if query.max_steps else steps.tolist(),
-            itertools.repeat(query.max_memory_mb << 20) if query.max_memory_mb else memory.tolist(),
-            np.minimum(_SMALLEST_VALUE_LIMIT + MEMORY_PER_BYTE * sizes, _INT32_MAX).tolist(),
-            strict=False,
-        )
-        full = apsw.memory_used() + _UPLOAD_BYTES_AT_ONCE
-        counts: list[int] = []
-        uploaded = 0
-        for (first, last), limit in zip(itertools.pairwise(offsets.tolist()), limits, strict=True):
-            self._client, count = start + len(counts), 0
-            if self._client not in self.failures:
-                cursor.execute(_LOAD, (first + 1, last))
-                # A cached statement counts the steps of earlier clients too: a fresh one decides.
-                for cached in (True, False):
-                    if not (cause := self._attempt(database, upload, cached, *limit)):
-                        count = database.changes()
-                        break
-                    # SQLite can report an interruption after it has committed the rows.
-                    cursor.execute("DELETE FROM _upload WHERE _rowid_ > ?", (uploaded,))
-                else:
-                    self.failures[self._client] = cause
-            counts.append(count)
-            uploaded += count
-            if apsw.memory_used() > full:
-                break
-        return counts
-
-    def _attempt(
-        self,
-        database: apsw.Connection,
-        sql: str,
-        cached: bool,
-        steps: int,
-        memory: int,
-        length: int,
-    ) -> str:
-        """Runs the loaded client under its limits. Returns the cause, if it fails."""
-        self._rng = None
-        database.set_progress_handler(_stop, steps)
-        database.limit(apsw.SQLITE_LIMIT_LENGTH, length)
-        outside = apsw.hard_heap_limit(apsw.memory_used() + memory)
-        try:
-            database.execute(sql, can_cache=cached)
-        except apsw.InterruptError:
-            return f"{PAST_LIMIT} of {steps:,} steps (analytics.max_steps)"
-        except (MemoryError, apsw.NoMemError):
-            return f"{PAST_LIMIT} of {memory >> 20:,} MB (analytics.max_memory_mb)"
-        except apsw.TooBigError:
-            return f"{PAST_LIMIT} of {length:,} bytes in one value"
-        except apsw.Error as error:
-            return f"the query failed: {error}"
-        finally:
-            apsw.hard_heap_limit(outside)
-            database.limit(apsw.SQLITE_LIMIT_LENGTH, _INT32_MAX)
-            database.set_progress_handler(None)
-        return ""
-
-    def _stream(self) -> np.random.Generator:
-        self._rng = self._rng or randomness.stream(self._seed, "sql", int(self._keys[self._client]))
-        return self._rng
-
-    def _random(self, *_: object) -> int:
-        return int(self._stream().integers(-(2**63) + 1, 2**63))
-
-    def _random_blob(self, *arguments: object) -> bytes:
-        (size,) = arguments
-        length = max(size, 1) if isinstance(size, int | float) else 1
-        if length > _SMALLEST_VALUE_LIMIT:
-            raise apsw.TooBigError
-        return self._stream().bytes(int(length))
-
-
-def _stop() -> bool:
-    return True
-
-
-def _numbered(count: int) -> str:
-    return ", ".join(f"c{index}" for index in range(count))
-
-
-def _fetch(database: apsw.Connection, outputs: Mapping[str, int]) -> dict[str, pa.ChunkedArray]:
-    pieces: dict[str, list[pa.ChunkedArray]] = {name: [] for name in outputs}
-    rows = database.execute(f"SELECT {', '.join(f'c{at}' for at in outputs.values())} FROM _upload")
-    try:
-        while flat := list(itertools.chain.from_iterable(itertools.islice(rows, _ROWS_AT_ONCE))):
-            for index, name in enumerate(outputs):
-                pieces[name].append(values.from_sqlite(flat[index :: len(outputs)], name))
-    except UnicodeDecodeError:
-        raise InputError("the query gives text that is not UTF-8: CAST it to BLOB") from None
-    return {name: grouping.unify(parts, name) for name, parts in pieces.items()}
 
 
 def cut(population_rows: np.ndarray, sizes: np.ndarray, clients: np.ndarray) -> list[np.ndarray]:

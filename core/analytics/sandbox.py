@@ -49,10 +49,7 @@ def declare(table: str, schema: pa.Schema) -> str:
 
 @contextlib.contextmanager
 def database(now: datetime.datetime | None) -> Iterator[apsw.Connection]:
-    """A process has one open at a time: SQLite's memory limit covers all its connections.
-
-    Little is lost by that, as threads that step through small queries fight for Python's lock.
-    """
+    """A process has one open at a time: SQLite's memory limit covers all its connections."""
     with _alone, contextlib.closing(apsw.Connection(":memory:", vfs=_system(now).name)) as opened:
         opened.pragma("temp_store", "memory")
         # A misspelt "column" is then an error, and not a string.

@@ -55,9 +55,12 @@ def _parse(query: Query) -> tuple[list[_Item], list[str]] | None:
 
 
 def run(
-    query: Query, columns: Mapping[str, pa.ChunkedArray], offsets: np.ndarray
+    query: Query, columns: Mapping[str, pa.ChunkedArray], offsets: np.ndarray, ordered: bool
 ) -> tuple[list[pa.ChunkedArray], np.ndarray] | None:
-    """The query's outputs and each row's client; None where SQLite must run it."""
+    """The query's outputs and each row's client; None where SQLite must run it.
+
+    With `ordered`, a client's groups are sorted by key as SQLite's are, which takes longer.
+    """
     # These queries stay within the default limits, but only SQLite can judge a task's own.
     if query.max_steps or query.max_memory_mb or not (parsed := _parse(query)):
         return None
@@ -71,6 +74,8 @@ def run(
         if keys:
             grouped = [pa.chunked_array([owners]), *(columns[key] for key in keys)]
             groups, first = grouping.factorize(grouped, len(owners))
+            if ordered:
+                groups, first = _in_key_order(grouped, groups, first)
             owners = owners[first]
     else:
         groups = first = np.arange(len(owners))
@@ -88,6 +93,16 @@ def run(
             return None
         outputs.append(output)
     return outputs, owners
+
+
+def _in_key_order(
+    keys: list[pa.ChunkedArray], groups: np.ndarray, first: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers the groups anew. SQLite puts nulls first."""
+    distinct = [key.take(first) for key in keys]
+    columns = [column for key in distinct for column in (key.is_valid(), key)]
+    order = grouping.key_order(columns, len(first))
+    return np.argsort(order)[groups], first[order]
 
 
 def _aggregate(

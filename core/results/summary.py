@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbeam.core import files
@@ -15,6 +16,7 @@ BOOKKEEPING = {
     *("download_bytes", "upload_bytes", "eval_example_count", "eval_failed"),
 }
 _SHOWN_METRICS = 12
+_SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 10, 8, 32
 
 
 def is_headline(column: str) -> bool:
@@ -66,8 +68,34 @@ def summary_text(run: Run) -> str:
         for name in ("model.keras", "server.ckp", "result", "exact", "errors")
         if files.stat(path := files.join(run.folder, name)) or files.walk(path)
     ]
+    if "result" in products and summary["status"] == "finished":
+        lines += _answer(run.result)
     lines.append(f"Results: {run.folder} ({', '.join([*products, 'rounds', 'clients'])})")
     return "\n".join(lines)
+
+
+def aligned(cells: list[list[str]]) -> list[str]:
+    """A line for each row, in columns."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _answer(result: pa.Table) -> list[str]:
+    """The corner of an analytics run's answer."""
+    count, names = result.num_rows, result.column_names[:_SHOWN_COLUMNS]
+    rows = [row.values() for row in result.select(names).slice(0, _SHOWN_ROWS).to_pylist()]
+    title = f"Answer: {count:,} row{'s' * (count != 1)}"
+    title += f", the first {len(rows)}" * (len(rows) < count)
+    title += f", {len(names)} of {result.num_columns} columns" * (len(names) < result.num_columns)
+    table = aligned([list(map(_cell, row)) for row in (names, *rows)])
+    return [title, *(f"  {line}" for line in table)]
+
+
+def _cell(value: Any) -> str:
+    """Keys are clients' text, which must not reach the terminal as control codes."""
+    text = "null" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
+    text = text if text.isprintable() else repr(text)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
 
 
 def _show(value: Any) -> str:

@@ -1,4 +1,3 @@
-import collections
 import datetime
 import decimal
 import itertools
@@ -88,13 +87,13 @@ def test_the_vectorised_path_gives_sqlites_rows(sql, clients):
     block = population.read(np.arange(len(clients)), list(SCHEMA))
     columns = {name: values.to_sqlite(block.table[name], name) for name in SCHEMA}
     outputs, owners = simple.run(
-        prepare(sql, "", population.schema, Analytics()), columns, block.offsets
+        prepare(sql, "", population.schema, Analytics()), columns, block.offsets, True
     )
     found = zip(owners.tolist(), *(output.to_pylist() for output in outputs), strict=True)
     expected = [
         (c, *row) for c, each in enumerate(clients) for row in sqlite(DECLARATION, each, sql)
     ]
-    assert collections.Counter(found) == collections.Counter(expected)
+    assert list(found) == expected
 
 
 @pytest.mark.parametrize(
@@ -114,7 +113,9 @@ def test_the_vectorised_path_gives_sqlites_rows(sql, clients):
 def test_the_vectorised_path_leaves_the_rest_to_sqlite(sql):
     table = Clients(SCHEMA, [[("a", b"", 1.0, 2**62, 1.0)] * 2]).tables[0]
     query = prepare(sql, "", table.schema, Analytics())
-    assert simple.run(query, {name: table[name] for name in SCHEMA}, np.array([0, 2])) is None
+    assert (
+        simple.run(query, {name: table[name] for name in SCHEMA}, np.array([0, 2]), False) is None
+    )
 
 
 def test_integer_sums_are_exact_in_any_order():

@@ -15,6 +15,8 @@ import pytest
 
 from fedbeam.core.analytics import running
 from fedbeam.core.errors import InputError
+from fedbeam.core.results.summary import summary_text
+from fedbeam.core.stores.writing import write_store
 from fedbeam.pipelines import shard, simulate
 from tests.analytics.harness import rows
 
@@ -87,6 +89,31 @@ def test_rounds_count_each_client_once_and_can_be_resumed(folder, tmp_path):
 def test_epsilon_is_spent_once_over_all_rounds(folder, tmp_path):
     keys = task(folder, SUMS | {"privacy": PRIVACY}, training={"rounds": 2, "clients_per_round": 9})
     assert rows(simulate(keys, tmp_path).rounds.select(["epsilon", "delta"])) == [(20, 1e-6)] * 2
+
+
+def test_one_failing_query_cannot_take_other_clients_out_of_a_private_answer(tmp_path):
+    privacy = {"epsilon": 1, "bounds": {"v": {"linf": 2}}}
+    analytics = {"client_sql": "SELECT SUM(v) AS v FROM examples", "sum": "v", "privacy": privacy}
+    answers = []
+    for name, odd in (("sound", 1), ("overflowing", 2**62)):
+        clients = {str(index): pa.table({"v": [1 if index else odd] * 2}) for index in range(20)}
+        write_store(tmp_path / name / "store", clients)
+        keys = task(tmp_path / name, analytics, fleet={"min_reports": 20})
+        run = simulate(keys, tmp_path / name / "out")
+        answers.append(run.result["v"][0].as_py())
+    assert answers[0] - answers[1] == pytest.approx(2)
+    assumptions = run.record["notes"]["privacy"]["assumptions"]
+    assert "being replaced" in assumptions and assumptions.endswith("is taken as public.")
+
+
+def test_the_summary_shows_the_first_rows_of_the_answer(tmp_path):
+    keys = ["\x1b[2J", "a" * 99, *"bcdefghijk"]
+    write_store(tmp_path / "store", {"one": pa.table({"k": keys, "v": [0.5, *range(11)]})})
+    analytics = {"client_sql": "SELECT k, v FROM examples", "group_by": "k", "sum": "v"}
+    lines = summary_text(simulate(task(tmp_path, analytics), tmp_path / "out")).splitlines()
+    shown = [line.split() for line in lines[lines.index("Answer: 12 rows, the first 10") + 1 : -1]]
+    assert shown[:4] == [["k", "v"], [r"'\x1b[2J'", "0.5"], ["a" * 29 + "...", "0"], ["b", "1"]]
+    assert len(shown) == 11
 
 
 def test_a_mistake_is_found_before_the_data_is_sharded(folder, tmp_path):

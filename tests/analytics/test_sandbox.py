@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from fedbeam.core.analytics import running
+from fedbeam.core.analytics import statements
 from fedbeam.core.errors import InputError
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from tests.analytics.harness import Clients, computation, rows, run
@@ -106,9 +106,17 @@ def test_an_interruption_at_any_step_neither_doubles_nor_keeps_rows(max_steps):
     assert sum(found.result["v"].to_pylist()) == found.outcomes.example_count.sum()
 
 
+def test_a_query_that_runs_away_on_a_large_population_is_refused_at_once():
+    sql = "WITH RECURSIVE n(v) AS (SELECT 1 UNION ALL SELECT v FROM n) SELECT SUM(v) AS v FROM n"
+    with pytest.raises(InputError, match=r"ran on none of \d+ clients: .* limit of 1,000 steps"):
+        run(
+            Clients(SCHEMA, [[("a", 1)]] * 1001), {"client_sql": sql, "sum": "v", "max_steps": 1000}
+        )
+
+
 def test_large_uploads_are_taken_in_pieces(monkeypatch):
-    monkeypatch.setattr(running, "_UPLOAD_BYTES_AT_ONCE", 0)
-    monkeypatch.setattr(running, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(statements, "_UPLOAD_BYTES_AT_ONCE", 0)
+    monkeypatch.setattr(statements, "_ROWS_AT_ONCE", 2)
     clients = [[("a", 1), ("b", 2), ("a", 3)], [], [("b", 4)], [("c", 5)] * 3]
     sql = "SELECT country, size + 0 AS v FROM examples"
     found = run(Clients(SCHEMA, clients), task(sql, group_by="country"))
