@@ -45,7 +45,9 @@ class Session:
         # The plan's own ConfigProto only tunes a device's start-up, and could name other hosts.
         config = tf.compat.v1.ConfigProto(
             device_count={"GPU": 0},
-            inter_op_parallelism_threads=-1,  # The caller's thread, so ops run in one order.
+            # The caller's thread, so ops run in one order. With a pool, TensorFlow 2.22 can also
+            # crash on closing a session that has just freed an iterator.
+            inter_op_parallelism_threads=-1,
             intra_op_parallelism_threads=options.threading_options.max_intra_op_parallelism or 1,
             graph_options={"rewrite_options": {"disable_meta_optimizer": True}},
         )
