@@ -9,10 +9,10 @@ reproduction of it. A split takes 30 million example passes; with `--output`, a 
 """
 
 import argparse
-import gzip
 import json
 import math
 import pathlib
+import runpy
 import statistics
 import sys
 import tempfile
@@ -23,6 +23,7 @@ import keras
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from workloads import FASHION
 
 from fedbeam.core.synthetic import CLASSES, FEATURES, synthetic
 from fedbeam.pipelines import simulate
@@ -79,13 +80,10 @@ def lenet() -> keras.Model:
 
 
 def write_fashion(source: pathlib.Path, folder: pathlib.Path) -> None:
-    def read(name: str, header: int) -> np.ndarray:
-        content = gzip.decompress((source / f"{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header)
-
-    for part in ("train", "t10k"):
-        pixels = pa.FixedSizeListArray.from_arrays(read(f"{part}-images-idx3", 16), 784)
-        table = pa.table({"x": pixels, "y": read(f"{part}-labels-idx1", 8).astype(np.int32)})
+    splits = runpy.run_path(str(FASHION))["load"](source)
+    for part, (images, labels) in zip(("train", "t10k"), splits, strict=True):
+        pixels = pa.FixedSizeListArray.from_arrays(images.ravel(), 784)
+        table = pa.table({"x": pixels, "y": labels.astype(np.int32)})
         pq.write_table(table, folder / f"{part}.parquet")
     lenet().save(folder / "lenet.keras")
 

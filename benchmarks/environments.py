@@ -7,12 +7,16 @@ import shutil
 import subprocess
 import sys
 
+import measuring
+
 RUNNERS = pathlib.Path(__file__).with_name("simulators")
 
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
     runner: str
+    modules: str
+    """Imported once before any timing, so that their files are compiled and cached."""
     pins: str
     overrides: str = ""
     """Pins that replace what the packages themselves ask for."""
@@ -22,21 +26,31 @@ class Peer:
 PEERS = {
     "fedjax": Peer(
         "run_fedjax.py",
+        "fedjax",
         "fedjax==0.0.17 jax==0.10.2 jaxlib==0.10.2 dm-haiku==0.0.17 optax==0.2.9 numpy==2.4.6",
         runs_width=True,
     ),
-    "pfl-torch": Peer("run_pfl.py", "pfl==0.6.0 torch==2.13.0 numpy==2.4.6", runs_width=True),
+    "pfl-torch": Peer(
+        "run_pfl.py",
+        "torch._dynamo, pfl.algorithm, pfl.model.pytorch",
+        "pfl==0.6.0 torch==2.13.0 numpy==2.4.6",
+        runs_width=True,
+    ),
     "pfl-tf": Peer(
         "run_pfl.py",
+        "tensorflow, keras, pfl.algorithm, pfl.model.tensorflow",
         "pfl[tf]==0.6.0 tensorflow==2.22.1 tensorflow-probability==0.25.0 keras==3.16.0 "
         "tf-keras==2.22.0 numpy==2.4.6",
     ),
     "flower": Peer(
-        "run_flower.py", "flwr[simulation]==1.42.0 ray==2.55.1 tensorflow-cpu==2.22.1 numpy==2.4.6"
+        "run_flower.py",
+        "tensorflow",
+        "flwr[simulation]==1.42.0 ray==2.55.1 tensorflow-cpu==2.22.1 numpy==2.4.6",
     ),
     # The jaxlib that TFF asks for cannot be installed, and no JAX code runs.
     "tff": Peer(
         "run_tff.py",
+        "tensorflow_federated",
         "tensorflow-federated==0.87.0 tensorflow==2.14.1 numpy==1.25.2",
         overrides="jax==0.4.18 jaxlib==0.4.18",
     ),
@@ -53,6 +67,7 @@ def command(name: str, folder: pathlib.Path) -> list[pathlib.Path]:
         unfinished.touch()
         _install(PEERS[name], home)
         unfinished.unlink()
+    measuring.measure([home / "bin" / "python", "-c", f"import {PEERS[name].modules}"])
     return [home / "bin" / "python", RUNNERS / PEERS[name].runner]
 
 

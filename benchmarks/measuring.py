@@ -47,7 +47,11 @@ class Usage:
 def measure(command: Sequence[object], status: int = 0) -> Usage:
     """Exits, showing the command's output, if it ends with any other status."""
     words, began = [str(word) for word in command], time.time()
-    process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    # Without bytecode, imports take several times as long as they do in an ordinary install.
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    process = subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=variables
+    )
     ended, samples, lines, round_1 = threading.Event(), [0.0], [], None
     threading.Thread(target=_sample_tree, args=(process.pid, ended, samples), daemon=True).start()
     for line in process.stdout or ():

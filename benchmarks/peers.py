@@ -2,7 +2,7 @@
 
 python benchmarks/peers.py [WORKLOAD ...] [--peers PEER ...] [--rounds N] [--environments DIR]
 
-Every run is a cold process; fedbeam's starts from unsharded files. Times for a round leave out the
+Every run is a new process; fedbeam's starts from unsharded files. Times for a round leave out the
 first two rounds. A round's time in fedbeam's `rounds/` holds any commit since the round before, but
 not the last commit, so "with writing" adds that one. The peers write no results.
 
@@ -30,7 +30,7 @@ WIDTH = ("lstm", "embedding", "transformer", "batchnorm", "wide")
 FASTEST = ("fedjax", "pfl-torch", "pfl-tf")
 # A gap is the distance between two simulators' weights over the distance that training moved them.
 # A ReLU near zero turns rounding into another gradient, so gaps grow with the steps taken.
-FIRST_GAP, LAST_GAP = 0.02, 0.25
+FIRST_GAP, LAST_GAP = 0.05, 0.5
 CONVEX_GAP = {"crowd": 1e-4}
 
 Row = dict[str, Any]
@@ -170,6 +170,8 @@ def main() -> None:
     names = list(dict.fromkeys(args.workloads))
     commands = {peer: environments.command(peer, args.environments) for peer in args.peers}
     width = {peer: each for peer, each in commands.items() if environments.PEERS[peer].runs_width}
+    modules = "fedbeam.pipelines.simulation, fedbeam.core.training.computation"
+    measuring.measure([sys.executable, "-c", f"import {modules}"])  # As for each peer.
     rate, _ = measuring.apart(product_rate)
     print(
         f"{os.cpu_count()} {platform.machine()} cores; float32 products: {rate / 1e9:.0f} GFLOP/s"

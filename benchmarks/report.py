@@ -7,14 +7,13 @@ import argparse
 import json
 import os
 import pathlib
-import subprocess
 import sys
 import tempfile
-import time
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from measuring import measure
 
 from fedbeam.core.results import tables
 from fedbeam.core.rounds.outcomes import Outcomes
@@ -61,15 +60,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_run(pathlib.Path(folder), given.rounds, given.cohort, given.clients)
         code = "import sys; from fedbeam.pipelines import report; report(sys.argv[1])"
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code, folder]).pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            raise SystemExit("the report failed")
+        usage = measure([sys.executable, "-c", code, folder])
         size = os.path.getsize(os.path.join(folder, "report.html"))
     print(
-        f"{given.rounds * given.cohort:,} client rows: {seconds:.1f} s with imports, "
-        f"{size / 1e3:.0f} kB page, {usage.ru_maxrss / 1e3:.0f} MB peak memory"
+        f"{given.rounds * given.cohort:,} client rows: {usage.seconds:.1f} s with imports, "
+        f"{size / 1e3:.0f} kB page, {usage.peak_mb:.0f} MB peak memory"
     )
 
 
