@@ -199,7 +199,10 @@ def _assemble(clients: np.ndarray, held: Examples, unkept: list[_Loaded]) -> Exa
             failures[int(where[i])] = piece.examples.failures[found[i]]
         sources.append((piece.examples, found, where))
     sources.append((held, np.flatnonzero(in_cache), np.flatnonzero(in_cache)))
-    arrays, end = _like(held.arrays, int(counts.sum())), 0
+    rows = int(counts.sum())
+    if not any(array.dtype.hasobject for array in held.arrays.values()):
+        rows = 4 ** (max(rows, 255).bit_length() + 1 >> 1)  # XLA compiles for each size: use few.
+    arrays, end = _like(held.arrays, rows), 0
     for source, found, where in sources:
         _copy(source, found, arrays, end)
         starts[where] = (end + np.cumsum(counts[where]) - counts[where]) * (counts[where] > 0)

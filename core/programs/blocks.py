@@ -23,7 +23,7 @@ def cut(seconds: np.ndarray, sizes: np.ndarray, overhead: float = 0.0) -> list[n
         return []
     work, smallest = float(seconds.sum()), max(SMALLEST_SECONDS, 4 * overhead)
     count = 2 if work >= 2 * smallest else 1
-    while count < len(seconds) and work / count > max(USUAL_SECONDS, 8 * smallest):
+    while count < len(seconds) and work / count > max(USUAL_SECONDS, 32 * smallest):
         count *= 2
     order = np.argsort(-seconds, kind="stable")
     by_work = (np.cumsum(seconds[order]) - seconds[order] / 2) * count // max(work, 1e-12)

@@ -60,15 +60,17 @@ class Traced:
 
     def __call__(self, fixed: Nest, varying: Nest) -> Nest:
         try:
-            call = self._idle.pop()
+            call, first = self._idle.pop(), False
         except IndexError:
             with _tracing:
-                call = _open(self.trace(fixed, varying), self._optimize)
+                call, first = _open(self.trace(fixed, varying), self._optimize), True
         inputs = [np.asarray(array) for array in tf.nest.flatten((fixed, varying))]
         try:
             outputs = call(*inputs)
         finally:
             self._idle.append(call)
+        if first and self._xla:
+            runtime.release_memory()
         return tf.nest.pack_sequence_as(self._structure, [_own(v, inputs) for v in outputs])
 
 

@@ -11,7 +11,7 @@ from fedbeam.core.programs.batches import offsets
 from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.examples import aligned_empty
 from fedbeam.core.programs.program import REAL, ClientProgram, Nest, Turn, Values
-from fedbeam.core.programs.runner import BlockRunner, Done, Work
+from fedbeam.core.programs.runner import BlockRunner, Done, Work, cause
 
 _log = logging.getLogger(__name__)
 
@@ -51,8 +51,10 @@ class CompiledRunner:
                 total, rows, valid = self._call(*self._inputs(work))
                 if valid:
                     return Done(total, {name: rows[name][: len(work)] for name in rows}, {})
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                _log.debug("XLA rejected the block: %s", error)
+            except tf.errors.ResourceExhaustedError:
+                raise
+            except tf.errors.OpError as error:  # Compiled code never fails on its data.
+                _log.warning("XLA cannot compile the model, so it runs slower: %s", cause(error))
                 self._rejected = True
         return self._plain.run(work)
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 # Past these numbers of values the work leaves the cache, and TensorFlow's kernels do as well.
-MOST_PATCH_VALUES = 1 << 17
+MOST_PATCH_VALUES = 1 << 18
 MOST_WINOGRAD_VALUES = 1 << 21
 
 LEAST_WINOGRAD_CHANNELS = 16

@@ -103,7 +103,7 @@ class BlockRunner:
 
     def _blame(self, work: Work, clients: np.ndarray) -> dict[int, str]:
         """Finds the failing clients by bisection."""
-        errors = {}
+        errors: dict[int, str] = {}
         for part in filter(len, np.array_split(clients, 2)):
             try:
                 self._attempt(work.take(part))

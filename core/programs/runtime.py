@@ -19,7 +19,8 @@ def configure(options: Options) -> None:
     intra_op = max(options.threading_options.max_intra_op_parallelism, 1)
     os.environ["TF_NUM_INTRAOP_THREADS"] = str(intra_op)
     os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"] = "1"
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if "tensorflow" not in sys.modules:  # Else it has chosen, and workers must choose the same.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     logging.getLogger("tensorflow").setLevel(logging.ERROR)  # It warns of every fifth trace.
@@ -47,3 +48,9 @@ def private_pool() -> int:
         flag = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
         ctypes.c_bool.in_dll(ctypes.CDLL(library), flag).value = False
     return int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1))
+
+
+def release_memory() -> None:
+    """Returns freed memory to the system, where the C library keeps it. Compiling leaves much."""
+    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -20,6 +20,7 @@ from fedbeam.core.stores.population import Population
 from fedbeam.core.training import weights
 from fedbeam.core.training.evaluation import Evaluation
 from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.normalization import allow_padding
 from fedbeam.core.training.objective import Objective
 from fedbeam.core.training.recurrence import hoist_products
 from fedbeam.core.training.survey import Survey, survey
@@ -44,6 +45,7 @@ def build(setting: Setting) -> Computation:
     model = load_model(task.model, encoder, task.seed)
     if choice.optimizes(task.options):
         hoist_products(model)
+        allow_padding(model)
     objective = Objective(task.model, model, encoder)
     facts = survey(objective, training=True)
     transposes = choice.optimizes(task.options) and not task.training.client_step

@@ -75,7 +75,7 @@ class Metric:
         """A column for each value: `f1_score_0`, `f1_score_1`, ... where there are several."""
         result = self.metric.result()
         named = result.items() if isinstance(result, dict) else [("", result)]
-        columns = {}
+        columns: dict[str, tf.Tensor] = {}
         for part, value in named:
             name = f"{self.column}_{part}" if part else self.column
             values = tf.unstack(tf.reshape(value, [-1]))

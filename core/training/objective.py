@@ -17,6 +17,7 @@ from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import output_losses
 from fedbeam.core.programs.program import REAL, Values
 from fedbeam.core.stages.pipeline import flip_labels
+from fedbeam.core.training import normalization
 from fedbeam.core.training import weights as weight_names
 from fedbeam.core.training.metrics import find_metrics
 from fedbeam.protos.task_model_pb2 import Model
@@ -79,7 +80,8 @@ class Objective:
             (v, tf.add(seed, [7919 * i, 0])) for i, v in enumerate(generators) if v.shape == (2,)
         ]
         try:
-            with keras.StatelessScope(state, collect_losses=True) as scope:
+            scope = keras.StatelessScope(state, collect_losses=True)
+            with scope, normalization.counting(batch.get(REAL)):
                 before = {name: scope.get_current_value(self._variables[name]) for name in weights}
                 outputs = self.model(self.encoder.model_inputs(batch), training=training)
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]

@@ -45,7 +45,8 @@ class TrainingProgram:
         sender, shared = self._sender(turn.own), self._shared(turn.download)
         norm = self._norm(update)
         finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
-        row, uploads = {}, {}
+        row: Values = {}
+        uploads: Values = {}
         if aggregator.linear:
             coefficient, measured = aggregator.coefficient(norm, sender, shared)
             uploads = {name: value * coefficient for name, value in update.items()}

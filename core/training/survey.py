@@ -26,7 +26,7 @@ class Survey:
     flops: float
     """Of one example's forward pass."""
     pads: bool
-    """Rows that only fill a batch up change nothing. Not so for BatchNorm in training."""
+    """Rows that only fill a batch up change nothing. Not so under an activity regulariser."""
     tables: dict[str, keras.layers.Embedding]
     """By key: the weights that are used only by their Embedding, at ids that the inputs fix."""
     columns: list[str]

@@ -6,7 +6,6 @@ import pytest
 from keras import layers
 
 from tests.training.rig import (
-    HELD_OUT,
     PLAIN,
     STEPWISE,
     Rig,
@@ -84,15 +83,14 @@ def test_batch_norm_is_averaged_outside_the_server_optimizer_and_frozen_stays(tm
 
     clients = [(x + 100, y) for x, y in classified([6, 4])]
     training = {"server_optimizer": {"learning_rate": 0.5}}
-    rig = Rig.of(tmp_path, network(), clients, training=training, evaluation=HELD_OUT)
+    rig = Rig.of(tmp_path, network(), clients, training=training)
     before = rig.weights
     rig.train()
     mean = keras_round(network(), clients, keras.optimizers.SGD())
     halfway = [(old + new) / 2 for old, new in zip(before, mean, strict=True)]
-    assert rig.path == "compiled_step"
+    assert rig.path == "compiled_block"
     assert rig.weights[0] is before[0] and rig.weights[1] is before[1]
     assert_close(rig.weights[2:], [*halfway[2:4], *mean[4:6], *halfway[6:]], 1e-4)
-    assert rig.computation.notes["evaluation"]["path"] == "compiled_block"
 
 
 def test_masked_steps_count_for_nothing(tmp_path):
@@ -121,8 +119,9 @@ def test_several_inputs_and_outputs_with_the_compiled_losses_and_their_weights(t
     x = {"a": rng.normal(size=(3, 2)), "b": rng.normal(size=(3, 3))}
     y = [rng.normal(size=3), np.array([0, 1, 1])]
     mapping = {"features": {"a": "a", "b": "b"}, "label": ["s", "k"]}
-    rig = Rig.of(tmp_path, model, [table(**x, s=y[0], k=y[1])], model_=mapping, options=PLAIN)
+    rig = Rig.of(tmp_path, model, [table(**x, s=y[0], k=y[1])], model_=mapping)
     metrics = rig.train()
+    assert rig.path == "compiled_step"  # The activity regulariser would see the padding.
 
     logits = model(x)[1].numpy()[:, 0]
     theirs = model.train_on_batch(x, y, return_dict=True)

@@ -45,6 +45,16 @@ def test_a_large_table_is_trained_by_its_rows_also_under_clipping(tmp_path, monk
     assert rig.outcomes.metrics["clipped"].all()
 
 
+def test_batch_norm_on_images_with_a_partial_batch(tmp_path):
+    stack = [layers.Conv2D(2, 2), layers.BatchNormalization(momentum=0.5), layers.Flatten()]
+    model = sequential((3, 3, 1), *stack, layers.Dense(3, "softmax"))
+    training = {"client_optimizer": {"learning_rate": 0.5}}
+    assert (
+        both(tmp_path, model, classified([7], (3, 3, 1)), training=training).path
+        == "compiled_block"
+    )
+
+
 def test_recurrent_layers_with_masks_directions_and_states(tmp_path):
     tokens = keras.Input((4,), dtype="int32")
     steps = layers.Embedding(6, 3, mask_zero=True)(tokens)
@@ -74,3 +84,22 @@ def test_a_timed_choice_is_recorded_and_then_kept(tmp_path):
     other = "plain" if timed.path != "plain" else "compiled_step"
     resumed = Rig(dataclasses.replace(timed.setting, notes={"training": {"path": other}}))
     assert resumed.path == other
+
+
+def test_a_cache_with_no_room_changes_neither_the_answer_nor_the_compiled_shapes(tmp_path):
+    model, clients = sequential((20,), layers.Dense(3, "softmax")), classified([3, 9, 5])
+    tight = {"optimization_options": {"autotune_ram_budget": 1}}
+    rigs = [Rig.of(tmp_path, model, clients, options=options) for options in ({}, tight)]
+    assert rigs[0].train() == rigs[1].train()
+    cache = rigs[1].computation.training._cache
+    assert len({len(a) for n in (1, 2, 3) for a in cache.get(np.arange(n)).arrays.values()}) == 1
+
+
+def test_a_lookup_table_inside_the_model(tmp_path):
+    stack = [layers.StringLookup(vocabulary=["a", "b"]), layers.Embedding(3, 2), layers.Flatten()]
+    model = sequential((1,), *stack, dtype="string")
+    model.add(layers.Dense(2, "softmax"))
+    rig = Rig.of(tmp_path, model, [(["b", "b"], [0, 1])])
+    before = rig.weights[0]
+    rig.train()
+    assert (rig.weights[0] != before).any(axis=1).tolist() == [False, False, True]
