@@ -1,5 +1,7 @@
 """FedAvg in TensorFlow Federated: its own algorithm, on its C++ runtime."""
 
+import os
+
 import networks
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -41,3 +43,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # An ordinary exit can hang after the last round.
