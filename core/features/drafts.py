@@ -49,6 +49,11 @@ class Draft:
                 f"column {column!r} is of type {data.type}, which a model cannot take; "
                 "leave it out, or turn it into numbers with model.preprocess"
             )
+        if rule.method == "image" and (arrays.is_list(data.type) or not values.is_text(data.type)):
+            raise InputError(
+                f"{key}: `image` decodes bytes, and column {column!r} is of type {data.type}; "
+                "numbers need no `method`"
+            )
         padded = bool(rule.length) or method in values.TOKENS
         return cls(column, data, key, rule, method, values.usual_shape(data), padded, rule.length)
 
@@ -128,6 +133,8 @@ class Draft:
                 )
             width = steps * self.step_size
         field = Field(self.column, self.method, width or 0, self.padded, fill_text=self._fill_text)
+        if self.rule.method == "image":
+            field = dataclasses.replace(field, image=list(self.shape or ()))
         if self.method == "number":
             return self._scaled(field, summary)
         reserved = 0 if self.method in ("one_hot", "text") else self.padded + (not self.rule.hashed)

@@ -42,6 +42,8 @@ class Feed:
     """The class is spread over a last axis, which `shape` includes."""
     mask_shape: Sequence[int] = ()
     """For a padded label: the shape of an array that is 1 at real steps and 0 at padding."""
+    threshold: float = 0.5
+    """For a binary label: an output above this is the second class. It is 0 for a logit."""
 
     @property
     def mask_name(self) -> str:
@@ -69,7 +71,8 @@ class Feed:
     def decode(self, output: np.ndarray) -> np.ndarray:
         first = self.fields[0]
         if self.classes and first.method != "one_hot":
-            ids = (output[..., 0] > 0.5) * 1 if output.shape[-1] == 1 else output.argmax(-1)
+            ids = (output[..., 0] > self.threshold) * 1
+            ids = ids if output.shape[-1] == 1 else output.argmax(-1)
             if not first.vocabulary:
                 return ids
             names = np.full(self.classes, None, object)
@@ -183,7 +186,7 @@ class Encoder:
     def decode(self, outputs: Any) -> Any:
         """A model's outputs in the labels' own terms: the likeliest class, or unscaled numbers.
 
-        A binary output is read as a probability. An id that has no name gives None.
+        An id that has no name gives None.
         """
         flat = _unpack(self.target_structure, outputs)
         return self.labels({f.name: f.decode(np.asarray(flat[f.name])) for f in self.targets})

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedbeam.core.features import values
+from fedbeam.core.features import images, values
 from fedbeam.core.features.values import Ragged
 
 Causes = dict[int, str]
@@ -45,6 +45,8 @@ class Field:
     whole: bool = False
     ignored: int | None = None
     """A label that is let through although it is out of bounds."""
+    image: Sequence[int] = ()
+    """For numbers that are an encoded image's pixels: its height, width and channels."""
 
     @functools.cached_property
     def _known(self) -> pa.Array:
@@ -54,6 +56,12 @@ class Field:
         self, column: pa.ChunkedArray, dtype: np.dtype, causes: Causes
     ) -> tuple[np.ndarray, np.ndarray]:
         """An array of (rows, width), and each row's length before padding. Adds to `causes`."""
+        if self.image:
+            pixels, bad = images.pixels(column, self.image)
+            self._blame(causes, bad, lambda _: "holds no image that can be decoded")
+            column = pa.chunked_array(
+                [pa.FixedSizeListArray.from_arrays(pixels.ravel(), self.width)]
+            )
         flat = values.flatten(column)
         if self.method not in ("number", "text"):
             flat = values.symbols(flat, self.method, self.fill_text)

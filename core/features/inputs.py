@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.features import values
+from fedbeam.core.features import images, values
 from fedbeam.core.features.drafts import Draft
 from fedbeam.core.features.encoder import Feed
 from fedbeam.core.features.fields import Field
@@ -23,6 +23,9 @@ _log = logging.getLogger(__name__)
 
 def settle(slot: Slot, drafts: Sequence[Draft]) -> None:
     """Lets the shape of an input or output decide the lengths that the task leaves open."""
+    if any(draft.rule.method == "image" for draft in drafts):
+        drafts[0].shape = _image_shape(slot, drafts)
+        return
     if slot.shape is None:
         if len(drafts) == 1 and drafts[0].padded and drafts[0].method == "number":
             drafts[0].step_size = _size((drafts[0].shape or ())[1:])
@@ -48,6 +51,17 @@ def settle(slot: Slot, drafts: Sequence[Draft]) -> None:
             draft.shape = (room,)
 
 
+def _image_shape(slot: Slot, drafts: Sequence[Draft]) -> tuple[int, ...]:
+    shape = tuple(size or 0 for size in slot.shape or ())
+    shape += (1,) * (len(shape) == 2)
+    if len(drafts) > 1 or len(shape) != 3 or not all(shape) or shape[2] not in images.MODES:
+        raise InputError(
+            "model.encode: an image needs an input to itself, of shape (height, width) or "
+            f"(height, width, 1, 3 or 4 channels); {slot.name!r} has shape {slot.shape}"
+        )
+    return shape
+
+
 def shape_for(
     slot: Slot, drafts: Sequence[Draft], widths: Sequence[int], key: str = "model.features"
 ) -> tuple[int, ...]:
@@ -68,11 +82,13 @@ def shape_for(
     parts = [f"{draft.column!r} has {width}" for draft, width in zip(drafts, widths, strict=True)]
     listed = ", ".join(parts[:8]) + (f", and {len(parts) - 8} more" if len(parts) > 8 else "")
     ragged = any(d.is_list and len(set(values.flatten(d.sample).lengths)) > 1 for d in drafts)
+    undecoded = any(d.is_plain_text and d.method == "number" for d in drafts)
     side = "input" if key == "model.features" else "output"
     raise InputError(
         f"{key}: the model's {side} {slot.name!r} has shape {slot.shape}, but the columns give "
         f"{total} values a row ({listed})"
         + ("; `length` in model.encode pads lists of uneven length" if ragged else "")
+        + ("; text and images need a `method` in model.encode" if undecoded else "")
     )
 
 

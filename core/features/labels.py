@@ -55,7 +55,8 @@ def label_feed(slot: Slot, form: LabelForm, drafts: Sequence[Draft], fitted: Sum
     shape = inputs.shape_for(slot, drafts, [field.width for field in fields], KEY)
     mask_shape = (shape[:-1] or shape) if first.padded else ()
     classes = 2 if form.kind == "binary" and math.prod(shape) == 1 else 0
-    return Feed("y/" + slot.name, shape, "float32", fields, classes, mask_shape=mask_shape)
+    feed = Feed("y/" + slot.name, shape, "float32", fields, classes, mask_shape=mask_shape)
+    return dataclasses.replace(feed, threshold=0.0) if classes and form.logits else feed
 
 
 def next_token_feed(slot: Slot, form: LabelForm, tokens: Field) -> Feed:

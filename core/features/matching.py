@@ -75,7 +75,7 @@ class Matching:
             raise InputError(
                 f"model.features: column {draft.column!r} holds text, and the model takes numbers; "
                 f"say how to encode it, as in `encode: [{{columns: {draft.column}, method: "
-                "one_hot}]` (or index, words, characters), or leave it out"
+                "one_hot}]` (or index, words, characters, image), or leave it out"
             )
 
     def encoder(self, fitted: Summaries) -> Encoder:

@@ -16,12 +16,13 @@ _KEYS = {
     "number": ("divide_by", "length"),
     "standardize": ("mean", "stddev", "length"),
     "min_max": ("min", "max", "length"),
+    "image": ("divide_by",),
     "index": (*_SYMBOLS, "length"),
     "one_hot": _SYMBOLS,
     "words": (*_SYMBOLS, "length"),
     "characters": (*_SYMBOLS, "length"),
 }
-NUMERIC = ("number", "standardize", "min_max")
+NUMERIC = ("number", "standardize", "min_max", "image")
 
 
 def check(key: str, rule: Encoding) -> None:
@@ -31,6 +32,8 @@ def check(key: str, rule: Encoding) -> None:
         if name not in ("columns", "method", "fill", *_KEYS[rule.method]):
             methods = " or ".join(method for method, keys in _KEYS.items() if name in keys)
             raise InputError(f"{key}.{name} needs `method` to be {methods}")
+    if rule.method == "image" and "fill" in given:
+        raise InputError(f"{key}.fill does not apply to images")
     if sum(map(bool, (rule.vocabulary, rule.vocabulary_file, rule.hashed))) > 1:
         raise InputError(f"{key}: give only one of vocabulary, vocabulary_file and hashed")
     for first, second in (("mean", "stddev"), ("min", "max")):

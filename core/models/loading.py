@@ -42,12 +42,21 @@ def load_model(config: Model, encoder: Encoder | None = None, seed: int = 0) -> 
 
 def trained_model(config: Model, path: str) -> keras.Model:
     """A run's model.keras, with the custom layers that its task names or its object has."""
-    custom = _custom_objects(config)
+    custom, given = _custom_objects(config), None
     if user_code.is_object(config.keras):
         with contextlib.suppress(InputError):  # It was given in another process.
-            if isinstance(given := user_code.load(config.keras, "model.keras"), keras.Model):
-                custom = _own_code(given) | custom
-    return _read(path, custom)
+            given = user_code.load(config.keras, "model.keras")
+    if not isinstance(given, keras.Model):
+        return _read(path, custom)
+    code = _own_code(given)
+    if "<lambda>" not in code:
+        return _read(path, code | custom)
+    # The lambda is taken from the user's object, and only the weights from the file.
+    with _archive(path) as archive:
+        model = load_model(config, Encoder.from_json(archive.read(ENCODER_ENTRY)))
+    with files.local_copy(path) as copy:
+        model.load_weights(copy)
+    return model
 
 
 def _custom_objects(config: Model) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The loss of each of a model's outputs, and the form of label that it takes."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ class LabelForm:
     """sparse (a class's number), categorical (one-hot), binary, regression, or custom."""
     ignored: int | None = None
     """The loss's `ignore_class`."""
+    logits: bool = False
+    """The loss's `from_logits`."""
 
 
 def label_forms(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[LabelForm]:
@@ -35,10 +38,24 @@ def output_losses(config: Model, model: keras.Model, outputs: Sequence[str]) -> 
     losses = list(given) if isinstance(given, list | tuple) else [given] * len(outputs)
     if len(losses) != len(outputs):
         raise InputError(f"model.loss has {len(losses)} losses for {len(outputs)} outputs")
-    return [_loss(loss) for loss in losses]
+    logits = _gives_logits(model) if plain(config.loss) else []
+    return [_loss(loss, logits[at : at + 1] == [True]) for at, loss in enumerate(losses)]
 
 
-def _loss(given: Any) -> Any:
+def _gives_logits(model: keras.Model) -> list[bool]:
+    """For each output, whether it is a Dense layer's with no activation. A subclass has none."""
+    if isinstance(model, keras.Sequential):
+        last = model.layers[-1:]
+    else:
+        last = [output._keras_history.operation for output in getattr(model, "outputs", None) or ()]
+    return [
+        isinstance(layer, keras.layers.Dense) and layer.activation is keras.activations.linear
+        for layer in last
+    ]
+
+
+def _loss(given: Any, logits: bool) -> Any:
+    """A cross-entropy of `logits` takes them as such, unless its arguments say otherwise."""
     if callable(given):
         return given
     arguments = dict(given) if isinstance(given, dict) else {"name": given}
@@ -55,7 +72,10 @@ def _loss(given: Any) -> Any:
             return keras.losses.get(name)
         # The task's numbers are all floats, and `ignore_class` and `axis` must be integers.
         whole = {k: int(v) for k, v in arguments.items() if k in ("ignore_class", "axis")}
-        return getattr(keras.losses, known[word])(**arguments | whole)
+        kind = getattr(keras.losses, known[word])
+        if logits and "from_logits" in inspect.signature(kind).parameters:
+            arguments.setdefault("from_logits", True)
+        return kind(**arguments | whole)
     except (ValueError, TypeError) as error:
         hint = suggest(name, dir(keras.losses)) if word not in known else error
         raise InputError(f"model.loss: cannot use {name!r}; {hint}") from error
@@ -65,9 +85,11 @@ def _form(loss: Any) -> LabelForm:
     code = getattr(loss, "fn", loss)
     name = getattr(code, "__name__", type(code).__name__).lower()
     name = name.replace("categorical_generalized", "sparse")  # Despite its name, it takes numbers.
-    ignored = getattr(loss, "_fn_kwargs", {}).get("ignore_class")
+    arguments = getattr(loss, "_fn_kwargs", {})
     own = not code.__module__.startswith("keras.")
     for kind in ("sparse", "categorical", "binary"):
         if name.startswith(kind) and (not own or "entropy" in name):
-            return LabelForm(kind, ignored)
+            return LabelForm(
+                kind, arguments.get("ignore_class"), arguments.get("from_logits", False)
+            )
     return LabelForm("custom" if own else "regression")

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.models.loading import load_model, save_model, saved_encoder
+from fedbeam.core.models.loading import load_model, save_model, saved_encoder, trained_model
 from tests.features.helpers import dense, fit, make_task
 
 TABLE = {"a": [1.0, 3.0], "b": [0.0, 5.0], "y": ["no", "yes"]}
@@ -118,6 +118,16 @@ def test_a_lambda_that_no_saved_model_could_run_is_refused():
     model = keras.Sequential([keras.layers.Lambda(lambda x: keras.ops.abs(x))])
     with pytest.raises(InputError, match="uses 'keras', which Keras loses"):
         load_model(make_task(model).model)
+
+
+def test_a_trained_model_takes_its_lambda_from_the_object(tmp_path):
+    layers = [keras.layers.Lambda(lambda x: x + 1), keras.layers.Dense(3)]
+    model, path = keras.Sequential([keras.Input((2,)), *layers]), str(tmp_path / "m.keras")
+    config = make_task(model).model
+    trained = load_model(config)
+    trained.set_weights([np.ones((2, 3)), np.ones(3)])
+    save_model(trained, fit(tmp_path, TABLE, model), path)
+    assert_array_equal(trained_model(config, path)(np.ones((1, 2))), [[5, 5, 5]])
 
 
 def test_a_lambda_in_a_file_is_not_run(tmp_path):
