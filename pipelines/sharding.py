@@ -106,6 +106,9 @@ def _ensure(wanted: recipe.Recipe, folder: str, runner: Runner) -> Store:
         del hold
         folders.discard(edition)  # Only if the job failed: a Store holds its edition.
         pa.default_memory_pool().release_unused()
+    if wanted.scheme == "test":
+        logger.info("Read %s test examples", f"{store.counts.sum():,}")
+        return store
     empty = int((store.counts == 0).sum())
     logger.info(
         "Sharded %s examples into %s clients (%s%s) in %.1f s",

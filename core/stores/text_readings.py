@@ -1,8 +1,9 @@
-"""The ways in which a cell of a text file can be read: as a boolean, a number or a date."""
+"""The ways in which a cell of a text file can be read: a boolean, a number, a date or a list."""
 
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable
 
 import pyarrow as pa
@@ -15,6 +16,9 @@ _MISSING += ["null", "NULL", "None"]
 _SPACE = " '\u00a0\u202f\u2019"
 _SIGN = "[-+\u2212]?"
 _INT64_DIGITS = 19
+_FEW = 32
+_SHORT = 64
+"""Characters. Python's patterns backtrack, so they get no longer value."""
 
 _TIME = r"([ T]\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AaPp][Mm]|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
@@ -59,12 +63,18 @@ class Reading:
 
 
 def first(values: pa.Array, pattern: str, matching: bool = True) -> str | None:
-    """The first value that matches, or that does not. It is usually among the first few."""
-    for some in values[:16], values[16:]:
-        at = pc.index(pc.match_substring_regex(some, pattern), matching).as_py() if some else -1
-        if at >= 0:
-            return some[at].as_py()
-    return None
+    """The first value that matches, or that does not.
+
+    It is usually among the first few, which Python tries: Arrow compiles the pattern at each call.
+    """
+    short = list(itertools.takewhile(lambda v: len(v) <= _SHORT, values[:_FEW].to_pylist()))
+    search = re.compile(pattern.replace("$", r"\Z"), re.ASCII).search
+    for value in short:
+        if bool(search(value)) == matching:
+            return value
+    rest = values[len(short) :]
+    at = pc.index(pc.match_substring_regex(rest, pattern), matching).as_py() if rest else -1
+    return rest[at].as_py() if at >= 0 else None
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
@@ -89,6 +99,19 @@ def _number(kind: str, convention: str) -> Reading:
         return values.cast(target)
 
     return Reading(kind, convention, target, _SIGN + digits, parse)
+
+
+def _list(number: str, target: pa.DataType) -> Reading:
+    """As Python and JSON print a list of numbers, or with spaces alone as NumPy does."""
+
+    def parse(values: pa.Array) -> pa.Array:
+        inner = pc.utf8_trim_whitespace(pc.replace_substring(pc.utf8_trim(values, "[]"), ",", " "))
+        lists = pc.ascii_split_whitespace(inner)
+        empty = pa.scalar([], lists.type)
+        return pc.if_else(pc.equal(inner, ""), empty, lists).cast(pa.list_(target))
+
+    items = rf"{number}((\s*,\s*{number})*|(\s+{number})*)"
+    return Reading("list", "", pa.list_(target), rf"\[\s*({items})?\s*\]", parse)
 
 
 def _date(kind: str, convention: str) -> Reading:
@@ -128,6 +151,8 @@ READINGS = [
         for order in ("day_first", "month_first")
         for kind in ("date", "timestamp")
     ),
+    _list(r"-?\d{1,18}", pa.int64()),
+    _list(r"-?(\d+(\.\d*)?([eE][-+]?\d+)?|nan|NaN|inf)", pa.float64()),
 ]
 """Within a convention, the narrower reading comes first."""
 

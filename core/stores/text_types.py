@@ -16,8 +16,9 @@ from fedbeam.core.stores import arrays, schemas, text_files, text_readings
 from fedbeam.core.stores.text_readings import READINGS
 from fedbeam.protos.task_data_pb2 import Data
 
-KINDS = ("text", "integer", "number", "boolean", "date", "timestamp")
+KINDS = ("text", "integer", "number", "boolean", "date", "timestamp", "list")
 
+_GLANCE = 1024
 _NUMBERS = ("integer", "number")
 _PLAIN_INTEGER = r"^-?(0|[1-9]\d{0,17})$"
 _SIGNS = {
@@ -82,7 +83,9 @@ def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int =
     found = ColumnSurvey(len(present), len(present))
     found.blank = cells.null_count == len(cells)
     found.semicolons = text_files.SEMICOLONS in (table.schema.metadata or {})
-    values = pc.unique(present)
+    # Measurements hardly repeat, and hashing them would cost more than it saves.
+    repeats = 2 * len(pc.unique(present[:_GLANCE])) < _GLANCE
+    values = pc.unique(present) if repeats else present
     if not len(values):
         return found
 

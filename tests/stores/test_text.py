@@ -7,7 +7,7 @@ import json
 import pytest
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import text_files
+from fedbeam.core.stores import pieces, text_files
 from fedbeam.core.stores.formats import peek_schema
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.task.loading import load_task
@@ -173,3 +173,25 @@ def test_a_quick_look_agrees_with_the_store(tmp_path):
 def test_duckdb_fetches_no_extensions():
     query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
     assert text_files.connect().execute(query).fetchall() == [("false",), ("false",)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["[1, 2]", "[]", "", "[-3]"], [[1, 2], [], None, [-3]]),
+        (["[1,2]", "[ 0.5  1.\n 2e1 ]"], [[1.0, 2.0], [0.5, 1.0, 20.0]]),
+        (["[1,5 2,5]"], ["[1,5 2,5]"]),
+        (["[1]", "[see above]"], ["[1]", "[see above]"]),
+    ],
+)
+def test_printed_lists_of_numbers_are_lists(tmp_path, cells, expected):
+    assert repr(column(tmp_path, cells)) == repr(expected)
+
+
+def test_shares_that_are_read_side_by_side_keep_their_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1000)
+    for number in range(6):
+        rows = range(400 * number, 400 * number + 400)
+        (tmp_path / f"{number}.csv").write_text("user,v\n" + "".join(f"u,{v}.5\n" for v in rows))
+    store = build(tmp_path, tmp_path / "*.csv", USER)
+    assert by_client(store, "v")["u"] == [v + 0.5 for v in range(2400)]
