@@ -12,6 +12,7 @@ from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.programs import runtime
+from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.tflite import benchmark, samples
@@ -37,6 +38,8 @@ def export(
     examples. Nothing is written unless all can be exported.
     """
     run, folder = run if isinstance(run, Run) else Run(run), output_folder(output)
+    if folder != run.folder and Record(folder).fields:
+        raise InputError(f"{folder} holds another run: choose another output folder")
     if precision not in (known := (*PRECISIONS, "all")):
         raise InputError(f"no precision is named {precision!r}; {suggest(precision, known)}")
     if examples < 1:

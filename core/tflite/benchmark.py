@@ -14,7 +14,7 @@ from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.tflite.binding import Node, bind
 from fedbeam.core.tflite.config import Case, Source, name_of, read_case
-from fedbeam.core.tflite.interpreter import Interpreter, explaining, open_model, ports
+from fedbeam.core.tflite.interpreter import Interpreter, allocate, explaining, open_model, ports
 
 PERCENTILES = (50, 90, 95, 99)
 SCHEMA = pa.schema(
@@ -70,7 +70,7 @@ def _measure(case: Case, flatbuffer: bytes, threads: int) -> dict[str, Any]:
     for node, (index, tensor) in zip(sources, feeds, strict=True):
         if tensor.shape != tuple(map(abs, node.port.shape)):
             interpreter.resize_tensor_input(index, tensor.shape)
-    interpreter.allocate_tensors()
+    allocate(interpreter)
     load_seconds += time.perf_counter() - started
 
     nanoseconds, total, largest = _run(interpreter, feeds, results, case.num_runs)

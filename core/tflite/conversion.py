@@ -5,9 +5,7 @@ import dataclasses
 import io
 import keyword
 import logging
-import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +19,7 @@ from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.lifting.graph import identifier
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.signature import output_slots
+from fedbeam.core.quiet import native_output_dropped
 from fedbeam.core.tflite.flatbuffer import custom_ops, read_subgraphs
 
 
@@ -119,18 +118,14 @@ def _refusal(ops: list[str], cause: str = "") -> InputError:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The converter prints from C++ at any log level. What matters is in its exception."""
-    sys.stderr.flush()
-    absl, saved = logging.getLogger("absl"), os.dup(2)
+    absl = logging.getLogger("absl")
     with (
-        open(os.devnull, "wb") as null,
+        native_output_dropped(),
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        os.dup2(null.fileno(), 2)
         absl.disabled, was_disabled = True, absl.disabled
         try:
             yield
         finally:
             absl.disabled = was_disabled
-            os.dup2(saved, 2)
-            os.close(saved)

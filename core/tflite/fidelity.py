@@ -11,7 +11,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.tflite.conversion import Converter
-from fedbeam.core.tflite.interpreter import Port, explaining, open_model, ports
+from fedbeam.core.tflite.interpreter import Port, allocate, explaining, open_model, ports
 from fedbeam.core.training.objective import Objective
 from fedbeam.protos.task_model_pb2 import Model
 
@@ -56,7 +56,7 @@ class Judge:
         with explaining(flatbuffer):
             interpreter = open_model(flatbuffer)
             inputs, outputs = ({n: p for p in side for n in p.names} for side in ports(interpreter))
-            interpreter.allocate_tensors()
+            allocate(interpreter)
         tallies, error_sum, largest, size = [], 0.0, 0.0, 0
         first: list[np.ndarray] = []
         for batch in _batches(examples):

@@ -9,6 +9,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.quiet import native_output_dropped
 from fedbeam.core.tflite.flatbuffer import check_identifier, custom_ops
 
 MAX_THREADS = 256
@@ -47,6 +48,12 @@ def open_model(flatbuffer: bytes, threads: int = 1) -> Interpreter:
     if not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be from 1 to {MAX_THREADS}, but is {threads}")
     return Interpreter(model_content=flatbuffer, num_threads=threads)
+
+
+def allocate(interpreter: Interpreter) -> None:
+    """LiteRT announces its XNNPACK delegate at this point, at any log level."""
+    with native_output_dropped():
+        interpreter.allocate_tensors()
 
 
 def ports(interpreter: Interpreter) -> tuple[list[Port], list[Port]]:

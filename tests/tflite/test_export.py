@@ -159,3 +159,9 @@ def test_a_misspelt_threshold_stops_the_run_before_it_starts(tmp_path):
     task = tiny.write_task(tmp_path, tiny.population([3]))
     with pytest.raises(InputError, match="did you mean 'tflite_latency_p95_ms'"):
         simulate(task | {"thresholds": [{"metric": "tflite_p95_ms", "max": 1}]}, tmp_path / "run")
+
+
+def test_the_folder_of_another_run_is_not_written(run, tmp_path):
+    shutil.copy(f"{run.folder}/run.json", tmp_path)
+    with pytest.raises(InputError, match="holds another run"):
+        export(run, tmp_path)
