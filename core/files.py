@@ -9,10 +9,13 @@ import functools
 import glob as globbing
 import os
 import pathlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
+
+from fedbeam.core.errors import InputError
 
 GCS = "gs://"
 
@@ -36,7 +39,11 @@ def join(folder: str, *names: str) -> str:
 def absolute(path: str | os.PathLike[str], start: str = "") -> str:
     """A path that means the same from anywhere. A relative one starts at `start`."""
     path = os.path.expanduser(path)
+    if not path:
+        raise InputError("a path is empty; the working directory is `.`")
     if not is_remote(path):
+        if re.match(r"\w+://", path):
+            raise InputError(f"{path} is neither a local path nor a gs:// one")
         path = os.path.join(start, path)
     if is_remote(path):
         return GCS + os.path.normpath(path.removeprefix(GCS))

@@ -53,6 +53,8 @@ def load(reference: str, key: str) -> Any:
         if reference not in _objects:
             raise InputError(f"{key} was given as a Python object: pass it again from Python")
         return _objects[reference]
+    if ":" not in reference or ".py:" in reference:
+        raise InputError(f"{key} takes module:name, such as steps:train; found {reference!r}")
     try:
         return pkgutil.resolve_name(reference)
     except Exception as error:

@@ -1,10 +1,12 @@
 """The `fedbeam` command: its arguments, its log and its exit status."""
 
 import argparse
+import functools
 import json
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from fedbeam.core.errors import FedbeamError, InputError, RunError
@@ -36,13 +38,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _one_by_one(argv: Sequence[str]) -> list[str]:
+    """`--set a=1 b=2` as a flag for each, or argparse would take a task file for a third."""
+    words: list[str] = []
+    for word in argv:
+        before = words[-1] if words and not word.startswith("-") else ""
+        if before == "--set":
+            words[-1] = f"--set={word}"
+        else:
+            words.append(f"--set={word}" if before.startswith("--set=") and "=" in word else word)
+    return words
+
+
 def _start_log() -> None:
     handler = logging.StreamHandler()
-    layout = "%(message)s" if sys.stderr.isatty() else "%(asctime)s %(levelname)s %(message)s"
+    on_terminal = "\r\x1b[K%(message)s"  # It first wipes a progress bar off the line.
+    layout = on_terminal if sys.stderr.isatty() else "%(asctime)s %(levelname)s %(message)s"
     handler.setFormatter(logging.Formatter(layout, "%Y-%m-%dT%H:%M:%S"))
     log = logging.getLogger("fedbeam")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    """A library's warning, without the path and the line of its source."""
+    logging.getLogger("fedbeam").warning("%s", text)
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
@@ -55,7 +76,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args, unknown = parser.parse_known_args(argv)
+    args, unknown = parser.parse_known_args(_one_by_one(sys.argv[1:] if argv is None else argv))
     args.beam_flags = unknown
     if args.version:
         from importlib.metadata import version
@@ -70,7 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.beam_flags and not args.takes_beam_flags:
             raise InputError(f"unknown argument {args.beam_flags[0]}")
-        with interrupts.handling(interrupts.stop_at_once):
+        with interrupts.handling(interrupts.stop_at_once), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
             args.action(args)
     except (Exception, interrupts.Interrupted) as error:
         if os.environ.get("FEDBEAM_DEBUG"):

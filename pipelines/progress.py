@@ -38,6 +38,8 @@ class ProgressDisplay:
         metrics = "".join(f", {name} {value}" for name, value in self._metrics.items())
         if self._bar is not None:
             self._bar.set_postfix_str(metrics.removeprefix(", "), refresh=False)
+            if round == self._first + 1:  # Compilation says nothing of the time that is left.
+                self._bar.unpause()
             self._bar.update(step)
         elif now - self._logged >= _LOG_SECONDS:
             left = (now - self._began) / (round - self._first) * (self._total - round)

@@ -78,6 +78,8 @@ class Runner:
                 with beam.Pipeline(options=PipelineOptions(self._flags)) as pipeline:
                     build(pipeline)
         except Exception as error:
+            if interruption := _interruption(error):
+                raise interruption from None
             raise _explain(name, error) from error
 
 
@@ -109,10 +111,19 @@ def _parse(flags: list[str]) -> dict[str, Any]:
     if unknown:
         flag = unknown[0].partition("=")[0]
         known = ["--output", "--set", *(f"--{name}" for name in vars(settings))]
-        raise InputError(f"unknown argument {flag}; {suggest(flag, known)}")
+        raise InputError(
+            f"unknown argument {flag}; {suggest(flag, known)} (--set KEY=VALUE changes the task)"
+        )
     if settings.streaming:
         raise InputError("--streaming does not apply: fedbeam's jobs are batch jobs")
     return vars(settings)
+
+
+def _interruption(error: BaseException | None) -> BaseException | None:
+    """Beam turns a signal that arrives inside a DoFn into a RuntimeError."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error
 
 
 def _explain(job: str, error: Exception) -> errors.FedbeamError:

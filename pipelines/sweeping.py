@@ -16,6 +16,7 @@ from fedbeam.core.results.record import FORMAT_VERSION, to_json
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.stores import recipe
+from fedbeam.core.stores.store import Store
 from fedbeam.core.sweeps import comparison
 from fedbeam.core.sweeps.trials import Trial, digest, expand
 from fedbeam.core.task import yaml_proto
@@ -53,7 +54,8 @@ def sweep(
         record = {"format_version": FORMAT_VERSION, "seed": seed, "trials": listed}
         files.write(files.join(folder, comparison.NAME), to_json(record).encode())
 
-        jobs = [_prepare(*pair, folder, runner) for pair in zip(trials, tasks, strict=True)]
+        held: dict[str, Store] = {}
+        jobs = [_prepare(*pair, folder, runner, held) for pair in zip(trials, tasks, strict=True)]
         _run_all(list(filter(None, jobs)), len(trials), runner)
         runs = [Run(files.join(folder, "trials", trial.name)) for trial in trials]
         for each, run in zip(tasks, runs, strict=True):
@@ -75,8 +77,13 @@ def _first_seed(task: Task, folder: str) -> int:
     return task.seed if task.HasField("seed") else drawn
 
 
-def _prepare(trial: Trial, task: Task, folder: str, runner: Runner) -> Job | None:
-    """Trials whose clients are the same share a store."""
+def _prepare(
+    trial: Trial, task: Task, folder: str, runner: Runner, held: dict[str, Store]
+) -> Job | None:
+    """Trials whose clients are the same share a store.
+
+    It is added to `held`, or a later trial's edition in the same folder would delete it.
+    """
     is_random = any(map(task.data.partition.HasField, recipe.RANDOM))
     sharding = [yaml_proto.to_mapping(m) for m in (task.data, task.options.distribute_options)]
     key = digest([sharding, list(task.evaluation.files), is_random and task.seed])
@@ -85,6 +92,8 @@ def _prepare(trial: Trial, task: Task, folder: str, runner: Runner) -> Job | Non
     where, stores = files.join(folder, "trials", trial.name), files.join(folder, "stores", key)
     try:
         with prepared(task, where, runner, stores=stores) as job:
+            if job and job.store not in held:
+                held[job.store] = Store(job.store)
             return job
     except InputError as error:
         raise InputError(f"with {trial.label or 'seed ' + str(trial.seed)}: {error}") from error

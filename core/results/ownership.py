@@ -46,6 +46,9 @@ def exclusive(folder: str) -> Iterator[None]:
 def open_record(folder: str) -> Record:
     """The folder's record, empty for a new run. Refuses a folder where a run would overwrite."""
     record = Record(folder)
+    above, _, last = folder.rpartition("/")
+    if last in _PRODUCTS and files.stat(files.join(above, NAME)):
+        raise InputError(f"{folder} is a table of the run in {above}: choose another output folder")
     for name in () if record.fields else _PRODUCTS:
         path = files.join(folder, name)
         if files.stat(path) or files.walk(path):

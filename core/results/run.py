@@ -70,15 +70,25 @@ class Run:
         """The final Keras model."""
         from fedbeam.core.models.loading import trained_model
 
-        if not files.stat(path := files.join(self.folder, "model.keras")):
-            raise InputError(f"{self.folder} has no model.keras: it is not a finished Keras run")
+        path = files.join(self.folder, "model.keras")
+        # While a run is being extended, the file is that of its earlier end.
+        if self.record["status"] != "finished" or not files.stat(path):
+            raise InputError(f"{self.folder} has no final model: it is not a finished Keras run")
         return trained_model(self.task.model, path)
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The last value in each column of `rounds/`, and the whole run's `failure_rate`."""
-        rounds = self.rounds
-        filled = {name: rounds[name].drop_null() for name in rounds.column_names}
+        """The last value in each column of `rounds/`, and the whole run's `failure_rate`.
+
+        A score that the last evaluation lacks is left out: an earlier model's cannot stand for it.
+        """
+        rounds = scores = self.rounds
+        if "eval_example_count" in rounds.column_names:
+            scores = rounds.filter(rounds["eval_example_count"].is_valid())[-1:]
+        filled = {
+            name: (scores if name.startswith("eval_") else rounds)[name].drop_null()
+            for name in rounds.column_names
+        }
         latest = {name: values[-1].as_py() for name, values in filled.items() if len(values)}
         if rounds.num_rows and (selected := rounds["selected"].to_numpy().sum()):
             latest["failure_rate"] = float(rounds["failed"].to_numpy().sum() / selected)

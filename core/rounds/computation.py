@@ -86,8 +86,6 @@ class Computation:
     """Writes the product of a state (model.keras, server.ckp or result/) into a folder."""
     columns: Sequence[str] = ()
     """The metrics that `rounds/` will have, where they are known beforehand."""
-    client_columns: Sequence[str] = ()
-    """Every key that `Outcomes.metrics` can have in training."""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     """JSON for run.json: the choices made, and why. A resumed run gets them in `Setting.notes`."""
 

@@ -53,4 +53,6 @@ def _why_nobody(run: Run) -> str:
     cause = commonest_failure(run)
     if run.metrics.get("abandoned"):
         return "rounds were abandoned with too few reports" + (f" ({cause})" if cause else "")
+    if "not finite" in cause and run.task.HasField("model"):
+        return f"{cause}; lower the client's learning rate, or scale the features in model.encode"
     return cause or "every cohort was empty"

@@ -41,7 +41,8 @@ def as_text(value: Any) -> str:
 
 def expand(sweep: Sweep, first_seed: int) -> list[Trial]:
     grid = _whole_numbers(yaml_proto.to_mapping(sweep.grid))
-    listed = [_whole_numbers(yaml_proto.to_mapping(each)) for each in sweep.settings] or [{}]
+    given = [_whole_numbers(yaml_proto.to_mapping(each)) for each in sweep.settings]
+    listed = list(map(_by_key, given)) or [{}]
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise InputError(f"sweep.grid: {key} needs a list of values, such as [0.01, 0.1]")
@@ -63,6 +64,15 @@ def expand(sweep: Sweep, first_seed: int) -> list[Trial]:
         for seed in seeds
     )
     return list({trial.name: trial for trial in trials}.values())
+
+
+def _by_key(setting: dict[str, Any]) -> dict[str, Any]:
+    """`training: {epochs: 2}` sets `training.epochs`, and leaves the rest of that section."""
+    spelt = {}
+    for key, value in setting.items():
+        is_section = "." not in key and isinstance(value, dict) and value
+        spelt |= {f"{key}.{name}": value[name] for name in value} if is_section else {key: value}
+    return spelt
 
 
 def _whole_numbers(value: Any) -> Any:

@@ -1,10 +1,13 @@
 """What makes two launches the same run: every setting and input that can change the answer."""
 
+import functools
 import hashlib
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
 
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
@@ -12,6 +15,21 @@ from fedbeam.core.task import yaml_proto
 from fedbeam.protos.task_pb2 import Task
 
 _BUDGETS = ("private_threadpool_size", "autotune_cpu_budget", "autotune_ram_budget")
+
+_SWITCHES = (
+    "training.early_stopping",
+    "aggregation.adaptive_clip",
+    "aggregation.secure_sum",
+    "aggregation.attack",
+    "analytics.errors",
+    "evaluation",
+    "privacy",
+    "privacy.adaptive_clip",
+    "fleet",
+    "fleet.availability",
+    "fleet.retry",
+)
+"""Sections that turn something on even when they are empty."""
 
 
 def is_data(key: str) -> bool:
@@ -29,11 +47,22 @@ def task_identity(task: Task) -> dict[str, Any]:
         if rule.input or rule.code:
             values = yaml_proto.values_of(message, field)
             identity[key] = {"digest": [_digest(value, rule.input, key) for value in values]}
-        elif not (field.has_default_value and getattr(message, field.name) == field.default_value):
+        elif not _is_default(key, getattr(message, field.name), field):
             identity[key] = yaml_proto.to_mapping(message)[field.name]
+    for section in _SWITCHES:
+        *above, name = section.split(".")
+        is_empty = not any(key.startswith(f"{section}.") for key in identity)
+        if is_empty and functools.reduce(getattr, above, task).HasField(name):
+            identity[section] = {"digest": []}
     if task.privacy.target_epsilon:
         identity["training.rounds, from which the noise was solved,"] = task.training.rounds
     return identity
+
+
+def _is_default(key: str, value: Any, field: FieldDescriptor) -> bool:
+    """Whether leaving the key out means the same. An optimizer's epsilon has several defaults."""
+    is_fixed = field.has_default_value and not key.endswith("_optimizer.epsilon")
+    return is_fixed and value == field.default_value
 
 
 def data_identity(source: dict[str, Any]) -> dict[str, Any]:

@@ -90,6 +90,8 @@ def fill(message: Any, mapping: Any, key: str = "") -> None:
         _fill_free_form(message, mapping, key)
         return
     fields = message.DESCRIPTOR.fields_by_name
+    if isinstance(mapping, str) and "name" in fields and rule_of(fields["name"]).choices:
+        mapping = {"name": mapping}  # As in Keras, `adam` is Adam with its defaults.
     if not isinstance(mapping, Mapping):
         raise InputError(
             f"{key or 'a task'} must be a mapping with keys such as {', '.join(list(fields)[:3])}; "

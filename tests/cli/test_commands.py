@@ -91,3 +91,9 @@ def test_protos_stores_and_aggregation_import_without_tensorflow():
     loaded = imported_by("import " + ", ".join(modules))
     assert set(modules) <= loaded
     assert not loaded & {"tensorflow", "apache_beam"}
+
+
+def test_changes_may_stand_before_the_task_file(task, tmp_path, capsys):
+    changes = "data.partition=null", "options.distribute_options.num_devices=5"
+    status, made = run_json(capsys, "shard", "--set", *changes, task, "--output", tmp_path)
+    assert (status, made["clients"]) == (0, 5)

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 
+import apache_beam as beam
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -14,6 +16,7 @@ from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds import driver, merging
 from fedbeam.pipelines import interrupts, open_job, progress, simulate
+from fedbeam.pipelines.runner import Runner
 from tests import tiny
 
 CLIENTS = tiny.population([3, 4, 5, 9, 2, 12, 7, 1])
@@ -67,6 +70,9 @@ def test_a_drawn_seed_is_recorded_and_kept(task, tmp_path):
     [
         ("training.batch_size=5", "training.batch_size was 4 and is now 5"),
         ("seed=1", "seed was 0 and is now 1"),
+        ("training.early_stopping={}", "training.early_stopping is new"),
+        ("aggregation.adaptive_clip={}", "aggregation.adaptive_clip is new"),
+        ("training.server_optimizer.epsilon=1e-7", "epsilon was unset"),
         ("training.rounds=2", "has done 6 rounds"),
     ],
 )
@@ -91,6 +97,11 @@ def test_a_folder_that_is_not_a_run_is_not_overwritten(task, tmp_path):
     with pytest.raises(InputError, match=r"has model\.keras but no run\.json"):
         simulate(task, tmp_path)
     assert os.listdir(tmp_path) == ["model.keras"]
+
+
+def test_a_table_of_another_run_is_no_output_folder(task, unbroken):
+    with pytest.raises(InputError, match="is a table of the run"):
+        simulate(task, files.join(unbroken.folder, "rounds"))
 
 
 def test_a_second_launch_is_refused_while_the_first_lives(task, tmp_path):
@@ -171,3 +182,43 @@ def test_a_signal_commits_the_round_and_stops(task, unbroken, tmp_path, monkeypa
     assert sorted(os.listdir(tmp_path / "tensors")) == sorted(
         os.listdir(f"{unbroken.folder}/tensors")
     )
+
+
+def test_an_earlier_end_is_not_the_final_model_of_an_extended_run(task, unbroken, tmp_path):
+    shutil.copytree(unbroken.folder, tmp_path / "run")
+    with open_job(task, tmp_path / "run", ["training.rounds=9"]):
+        pass
+    with pytest.raises(InputError, match="not a finished Keras run"):
+        _ = Run(tmp_path / "run").model
+
+
+def test_an_earlier_score_does_not_stand_for_a_last_one_that_is_missing(unbroken, tmp_path):
+    shutil.copy(files.join(unbroken.folder, "run.json"), tmp_path)
+    rows = {"selected": [1] * 3, "failed": [0] * 3, "eval_example_count": [5, 5, None]}
+    rows |= {"eval_loss": [0.1, None, None], "eval_accuracy": [0.9, 0.2, None]}
+    (tmp_path / "rounds").mkdir()
+    pq.write_table(pa.table(rows), tmp_path / "rounds/part-1.parquet")
+    metrics = Run(tmp_path).metrics
+    assert (metrics.get("eval_loss"), metrics["eval_accuracy"]) == (None, 0.2)
+
+
+def test_a_signal_inside_a_dofn_is_an_interruption_and_no_failure():
+    def build(pipeline):
+        pipeline | beam.Create([signal.SIGTERM]) | beam.Map(interrupts.stop_at_once)
+
+    with pytest.raises(interrupts.Interrupted) as raised:
+        Runner().run("shard", build)
+    assert raised.value.exit_code == 143
+
+
+@pytest.mark.parametrize(("output", "message"), [("s3://a/b", "neither a local"), ("", "is empty")])
+def test_an_output_that_is_no_path_is_refused(task, output, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        simulate(task, output)
+
+
+@pytest.mark.parametrize("reference", ["json.dumps", "steps.py:train"])
+def test_code_is_named_as_module_and_name(task, reference, tmp_path):
+    with pytest.raises(InputError, match="preprocess takes module:name"):
+        simulate(task, tmp_path, {"model.preprocess": reference})

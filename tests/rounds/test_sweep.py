@@ -49,3 +49,14 @@ def test_a_wrong_setting_is_refused_before_any_trial(tmp_path, section, message)
     with pytest.raises(InputError, match=message):
         sweep(task, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_nested_settings_keep_their_section_and_trials_keep_their_stores(tmp_path):
+    task = tiny.write_task(tmp_path, CLIENTS, data={"store": str(tmp_path / "store")})
+    del task["data"]["partition"]
+    settings = [
+        {"training": {"epochs": 2}, "options.distribute_options.num_devices": n} for n in (2, 3)
+    ]
+    result = sweep(task | {"sweep": {"settings": settings}}, tmp_path / "out")
+    assert [run.rounds["succeeded"].to_pylist() for run in result.runs] == [[2] * 3, [3] * 3]
+    assert result.comparison["training.epochs"].to_pylist() == [2, 2]

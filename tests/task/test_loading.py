@@ -146,3 +146,9 @@ def test_identity_notices_edited_code(tmp_path):
     module.write_text("def pick(): return 2\n")
     changes = identity.differences(before, identity.task_identity(task))
     assert list(changes) == ["training.sampler has changed"]
+
+
+def test_a_bare_word_names_an_optimizer():
+    assert (
+        load_task({}, ["training.server_optimizer=Adam"]).training.server_optimizer.name == "adam"
+    )
