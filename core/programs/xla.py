@@ -23,16 +23,16 @@ _SAFE = frozenset(
     BiasAdd BiasAddGrad Bitcast BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs BroadcastGradientArgs
     BroadcastTo Cast Ceil ClipByValue ConcatOffset ConcatV2 Const Cos Cosh Cumsum DivNoNan
     DynamicStitch Einsum Elu EluGrad EmptyTensorList EnsureShape Equal Erf Erfc Exp ExpandDims Expm1
-    Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN If InvertPermutation
-    IsFinite IsInf IsNan L2Loss LeakyRelu LeakyReluGrad LeftShift Less LessEqual ListDiff Log Log1p
-    LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul MatrixBandPart Max Maximum Mean Min Minimum
-    MirrorPad MirrorPadGrad Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike Pack Pad PadV2
-    PartitionedCall Placeholder PlaceholderWithDefault Pow PreventGradient Prod Range Rank RealDiv
-    Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Reshape ReverseV2 RightShift Rint Round
-    Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin Sinh
-    Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad Softsign SoftsignGrad
-    Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze StatefulPartitionedCall StatelessIf
-    StatelessWhile StopGradient StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad
+    Fill Floor FloorDiv FloorMod Greater GreaterEqual Identity IdentityN If InTopKV2
+    InvertPermutation IsFinite IsInf IsNan L2Loss LeakyRelu LeakyReluGrad LeftShift Less LessEqual
+    ListDiff Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul MatrixBandPart Max Maximum
+    Mean Min Minimum MirrorPad MirrorPadGrad Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike Pack Pad
+    PadV2 PartitionedCall Placeholder PlaceholderWithDefault Pow PreventGradient Prod Range Rank
+    RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Reshape ReverseV2 RightShift
+    Rint Round Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign
+    Sin Sinh Size Slice Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad Softsign
+    SoftsignGrad Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze StatefulPartitionedCall
+    StatelessIf StatelessWhile StopGradient StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad
     TensorListElementShape TensorListFromTensor TensorListGetItem TensorListLength TensorListPopBack
     TensorListPushBack TensorListReserve TensorListSetItem TensorListStack Tile Transpose Unpack
     UnsortedSegmentSum While Xdivy Xlog1py Xlogy ZerosLike

@@ -11,7 +11,7 @@ from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
 from fedbeam.core.stores.population import Population
 from fedbeam.core.training import paths
 from fedbeam.core.training.local import LocalTraining
-from fedbeam.core.training.phase import KerasPhase, Partial
+from fedbeam.core.training.phase import KerasPhase, Partial, Readers
 from fedbeam.core.training.programs import ScoringProgram
 from fedbeam.core.training.survey import Survey
 
@@ -45,15 +45,8 @@ class Evaluation(KerasPhase):
     def conclude(self, state: Tensors, total: Partial | None, round: int) -> Conclusion:
         return Conclusion(state, self._scores(total))
 
-    def _read(
-        self,
-        download: Tensors,
-        round: int,
-        clients: np.ndarray,
-        starts: np.ndarray,
-        counts: np.ndarray,
-        bits: np.ndarray,
-    ) -> tuple[Batches, Tensors]:
+    def _read(self, download: Tensors, readers: Readers) -> tuple[Batches, Tensors]:
+        clients, starts, counts = readers.clients, readers.starts, readers.counts
         if not self._tuning:
             return self._scoring.batches(starts, counts), {}
         task, shuffles = self._task, self._task.training.shuffle
@@ -64,7 +57,7 @@ class Evaluation(KerasPhase):
             int
         )
         firsts = offsets(counts)[:-1]
-        tuning = self._tuning.batches(firsts, tuned, bits if shuffles else None)
+        tuning = self._tuning.batches(firsts, tuned, readers.bits if shuffles else None)
         both = tuning.then(self._scoring.batches(firsts + tuned, counts - tuned))
         own = {"tuning_steps": tuning.steps.astype(np.int32)}
         return dataclasses.replace(both, rows=order[both.rows]), own

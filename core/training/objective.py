@@ -57,6 +57,7 @@ class Objective:
         self._variables = {weight_names.key(i): v for i, v in enumerate(model.weights)}
         known = {id(variable) for variable in model.weights}
         self._generators = [variable for variable in model.variables if id(variable) not in known]
+        self._trackers = [v for metric in model.metrics for v in metric.variables]
         self._blank: list[tuple[keras.Variable, np.ndarray]] | None = None
 
     @property
@@ -79,6 +80,7 @@ class Objective:
         state += [
             (v, tf.add(seed, [7919 * i, 0])) for i, v in enumerate(generators) if v.shape == (2,)
         ]
+        state += [(v, tf.zeros(v.shape, v.dtype)) for v in self._trackers]
         try:
             scope = keras.StatelessScope(state, collect_losses=True)
             with scope, normalization.counting(batch.get(REAL)):

@@ -35,6 +35,18 @@ class Partial:
     """Lists that are joined, in the order of the blocks."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Readers:
+    """Some clients of a block, and where their examples are."""
+
+    block: Block
+    clients: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    bits: np.ndarray
+    """Each one's random bits in this round."""
+
+
 class KerasPhase(abc.ABC):
     """A `Phase` but for `conclude`."""
 
@@ -83,7 +95,8 @@ class KerasPhase(abc.ABC):
     def run(self, download: Tensors, block: Block) -> BlockResult:
         examples = self._cache.get(block.clients)
         able = np.flatnonzero(examples.counts)
-        work = self._work(download, block, examples, able)
+        readers = self._readers(block, examples, able)
+        work = self._work(download, readers, examples)
         done = self.path.runner.run(work) if len(able) else Done(None, {}, {})
 
         names = self._metrics + self._program.measurements
@@ -108,9 +121,12 @@ class KerasPhase(abc.ABC):
             return BlockResult(None, outcomes)
         known = ~np.isnan(table[counted])
         sums = {"columns": table[counted].sum(0, where=known), "known": known.sum(0)}
-        partial = Partial(done.total | sums)
-        self._keep(partial, download, block, work, done, able, counted[able])
-        return BlockResult(partial, outcomes)
+        rows = done.rows
+        if not counted[able].all():
+            readers = self._readers(block, examples, np.flatnonzero(counted))
+            rows = {name: values[counted[able]] for name, values in rows.items()}
+        more = self._more(download, readers, rows)
+        return BlockResult(Partial(done.total | sums | more.sums, more.lists), outcomes)
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         for name, values in right.sums.items():
@@ -131,14 +147,15 @@ class KerasPhase(abc.ABC):
         values = [*(pooled[name] for name in self._metrics), *means[: len(self._metrics)]]
         return dict(zip(self.columns, map(float, values), strict=True))
 
-    def _work(self, download: Tensors, block: Block, examples: Examples, able: np.ndarray) -> Work:
-        clients, counts = block.clients[able], examples.counts[able]
+    def _readers(self, block: Block, examples: Examples, chosen: np.ndarray) -> Readers:
+        clients = block.clients[chosen]
         keys = self._population.keys[clients]
         bits = randomness.client_bits(keys, self._task.seed, self.name, block.round)
-        batches, own = self._read(
-            download, block.round, clients, examples.starts[able], counts, bits
-        )
-        own["seed"] = randomness.mix(~bits).view(np.int32).reshape(-1, 2)
+        return Readers(block, clients, examples.starts[chosen], examples.counts[chosen], bits)
+
+    def _work(self, download: Tensors, readers: Readers, examples: Examples) -> Work:
+        batches, own = self._read(download, readers)
+        own["seed"] = randomness.mix(~readers.bits).view(np.int32).reshape(-1, 2)
         return Work(self._for_graph(download), examples.arrays, batches, own)
 
     def _sample(self, download: Tensors, real: bool) -> Work:
@@ -149,31 +166,16 @@ class KerasPhase(abc.ABC):
             clients = np.zeros(0, np.int64)
             arrays = {name: np.zeros((0, *s.shape), s.dtype) for name, s in self._specs.items()}
             examples = Examples(arrays, clients, clients, {})
-        return self._work(download, Block(1, 0, clients), examples, np.flatnonzero(examples.counts))
+        readers = self._readers(Block(1, 0, clients), examples, np.flatnonzero(examples.counts))
+        return self._work(download, readers, examples)
 
     def _for_graph(self, download: Tensors) -> Tensors:
         return download
 
     @abc.abstractmethod
-    def _read(
-        self,
-        download: Tensors,
-        round: int,
-        clients: np.ndarray,
-        starts: np.ndarray,
-        counts: np.ndarray,
-        bits: np.ndarray,
-    ) -> tuple[Batches, Tensors]:
-        """The clients' batches and own inputs. `bits` are each one's for this round's shuffle."""
+    def _read(self, download: Tensors, readers: Readers) -> tuple[Batches, Tensors]:
+        """The clients' batches and own inputs."""
 
-    def _keep(  # noqa: B027
-        self,
-        partial: Partial,
-        download: Tensors,
-        block: Block,
-        work: Work,
-        done: Done,
-        able: np.ndarray,
-        counted: np.ndarray,
-    ) -> None:
-        """Adds to the partial whatever else the rows hold."""
+    def _more(self, download: Tensors, readers: Readers, rows: Tensors) -> Partial:
+        """Whatever else the rows add to the block's partial. Both are of those who count."""
+        return Partial({})

@@ -8,14 +8,13 @@ from fedbeam.core.algorithms.stragglers import local_epochs
 from fedbeam.core.features.cache import ExampleCache
 from fedbeam.core.options import external_state
 from fedbeam.core.programs.batches import Batches, Reading
-from fedbeam.core.programs.runner import Done, Work
-from fedbeam.core.rounds.computation import Block, Conclusion, Setting, Tensors
+from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
 from fedbeam.core.rounds.job import split_clients
 from fedbeam.core.stages.aggregator import Aggregator, Totals
 from fedbeam.core.stages.pipeline import attackers
 from fedbeam.core.training import paths, weights
 from fedbeam.core.training.local import LocalTraining
-from fedbeam.core.training.phase import KerasPhase, Partial
+from fedbeam.core.training.phase import KerasPhase, Partial, Readers
 from fedbeam.core.training.programs import AGGREGATOR, TrainingProgram
 from fedbeam.core.training.survey import Survey
 
@@ -67,39 +66,26 @@ class Training(KerasPhase):
         kept = (CONTROL, client_state.PREFIX)
         return {name: value for name, value in download.items() if not name.startswith(kept)}
 
-    def _read(
-        self,
-        download: Tensors,
-        round: int,
-        clients: np.ndarray,
-        starts: np.ndarray,
-        counts: np.ndarray,
-        bits: np.ndarray,
-    ) -> tuple[Batches, Tensors]:
-        epochs = local_epochs(self._task, self._population.keys[clients], round)
+    def _read(self, download: Tensors, readers: Readers) -> tuple[Batches, Tensors]:
+        clients, counts = readers.clients, readers.counts
+        epochs = local_epochs(self._task, self._population.keys[clients], readers.block.round)
         reading = Reading(self.reading.batch_size, epochs, self.reading.max_steps)
         own = {"examples": counts.astype(np.float32), "attacker": self._attackers[clients]}
         if self._controls:
             own["correction"] = download[CONTROL] - self._controls.states.read(download, clients)
-        return reading.batches(starts, counts, bits if self._task.training.shuffle else None), own
+        shuffle = readers.bits if self._task.training.shuffle else None
+        return reading.batches(readers.starts, counts, shuffle), own
 
-    def _keep(
-        self,
-        partial: Partial,
-        download: Tensors,
-        block: Block,
-        work: Work,
-        done: Done,
-        able: np.ndarray,
-        counted: np.ndarray,
-    ) -> None:
+    def _more(self, download: Tensors, readers: Readers, rows: Tensors) -> Partial:
+        more = Partial({})
         if self._aggregator.stacks:
-            partial.lists["uploads"] = [done.rows["flat"][counted]]
+            more.lists["uploads"] = [rows["flat"]]
         if self._controls:
-            clients, new = block.clients[able[counted]], done.rows["control"][counted]
-            old = download[CONTROL] - work.own["correction"][counted]
-            partial.sums[CONTROL] = self._controls.change(clients, new - old)
-            partial.lists["written"] = self._controls.states.write(block, clients, new)
+            states, clients = self._controls.states, readers.clients
+            changes = rows["control"] - states.read(download, clients)
+            more.sums[CONTROL] = self._controls.change(clients, changes)
+            more.lists["written"] = states.write(readers.block, clients, rows["control"])
+        return more
 
     def conclude(self, state: Tensors, total: Partial | None, round: int) -> Conclusion:
         totals = self._totals(total) if total else None
