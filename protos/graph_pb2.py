@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedbeam.protos import tensor_pb2 as fedbeam_dot_protos_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x64\x62\x65\x61m/protos/graph.proto\x12\x0e\x66\x65\x64\x62\x65\x61m.tensor\x1a\x1b\x66\x65\x64\x62\x65\x61m/protos/tensor.proto\"f\n\x08GraphDef\x12%\n\x04node\x18\x01 \x03(\x0b\x32\x17.fedbeam.tensor.NodeDef\x12\x33\n\x07library\x18\x02 \x01(\x0b\x32\".fedbeam.tensor.FunctionDefLibrary\"\xbb\x01\n\x07NodeDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\r\n\x05input\x18\x03 \x03(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12/\n\x04\x61ttr\x18\x05 \x03(\x0b\x32!.fedbeam.tensor.NodeDef.AttrEntry\x1a\x46\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.fedbeam.tensor.AttrValue:\x02\x38\x01\"\xd3\x03\n\tAttrValue\x12\x33\n\x04list\x18\x01 \x01(\x0b\x32#.fedbeam.tensor.AttrValue.ListValueH\x00\x12\x0b\n\x01s\x18\x02 \x01(\x0cH\x00\x12\x0b\n\x01i\x18\x03 \x01(\x03H\x00\x12\x0b\n\x01\x62\x18\x05 \x01(\x08H\x00\x12(\n\x04type\x18\x06 \x01(\x0e\x32\x18.fedbeam.tensor.DataTypeH\x00\x12\x31\n\x05shape\x18\x07 \x01(\x0b\x32 .fedbeam.tensor.TensorShapeProtoH\x00\x12-\n\x06tensor\x18\x08 \x01(\x0b\x32\x1b.fedbeam.tensor.TensorProtoH\x00\x12,\n\x04\x66unc\x18\n \x01(\x0b\x32\x1c.fedbeam.tensor.NameAttrListH\x00\x1a\xa6\x01\n\tListValue\x12\t\n\x01s\x18\x02 \x03(\x0c\x12\t\n\x01i\x18\x03 \x03(\x03\x12&\n\x04type\x18\x06 \x03(\x0e\x32\x18.fedbeam.tensor.DataType\x12/\n\x05shape\x18\x07 \x03(\x0b\x32 .fedbeam.tensor.TensorShapeProto\x12*\n\x04\x66unc\x18\t \x03(\x0b\x32\x1c.fedbeam.tensor.NameAttrListB\x07\n\x05value\"\x9a\x01\n\x0cNameAttrList\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x04\x61ttr\x18\x02 \x03(\x0b\x32&.fedbeam.tensor.NameAttrList.AttrEntry\x1a\x46\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.fedbeam.tensor.AttrValue:\x02\x38\x01\"C\n\x12\x46unctionDefLibrary\x12-\n\x08\x66unction\x18\x01 \x03(\x0b\x32\x1b.fedbeam.tensor.FunctionDef\"\xb6\x02\n\x0b\x46unctionDef\x12(\n\tsignature\x18\x01 \x01(\x0b\x32\x15.fedbeam.tensor.OpDef\x12)\n\x08node_def\x18\x03 \x03(\x0b\x32\x17.fedbeam.tensor.NodeDef\x12\x31\n\x03ret\x18\x04 \x03(\x0b\x32$.fedbeam.tensor.FunctionDef.RetEntry\x12@\n\x0b\x63ontrol_ret\x18\x06 \x03(\x0b\x32+.fedbeam.tensor.FunctionDef.ControlRetEntry\x1a*\n\x08RetEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x43ontrolRetEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb8\x01\n\x05OpDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\tinput_arg\x18\x02 \x03(\x0b\x32\x1c.fedbeam.tensor.OpDef.ArgDef\x12\x30\n\noutput_arg\x18\x03 \x03(\x0b\x32\x1c.fedbeam.tensor.OpDef.ArgDef\x1a>\n\x06\x41rgDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04type\x18\x03 \x01(\x0e\x32\x18.fedbeam.tensor.DataTypeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x64\x62\x65\x61m/protos/graph.proto\x12\x0e\x66\x65\x64\x62\x65\x61m.tensor\x1a\x1b\x66\x65\x64\x62\x65\x61m/protos/tensor.proto\"f\n\x08GraphDef\x12%\n\x04node\x18\x01 \x03(\x0b\x32\x17.fedbeam.tensor.NodeDef\x12\x33\n\x07library\x18\x02 \x01(\x0b\x32\".fedbeam.tensor.FunctionDefLibrary\"\xbb\x01\n\x07NodeDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\r\n\x05input\x18\x03 \x03(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12/\n\x04\x61ttr\x18\x05 \x03(\x0b\x32!.fedbeam.tensor.NodeDef.AttrEntry\x1a\x46\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.fedbeam.tensor.AttrValue:\x02\x38\x01\"\xea\x03\n\tAttrValue\x12\x33\n\x04list\x18\x01 \x01(\x0b\x32#.fedbeam.tensor.AttrValue.ListValueH\x00\x12\x0b\n\x01s\x18\x02 \x01(\x0cH\x00\x12\x0b\n\x01i\x18\x03 \x01(\x03H\x00\x12\x0b\n\x01\x62\x18\x05 \x01(\x08H\x00\x12(\n\x04type\x18\x06 \x01(\x0e\x32\x18.fedbeam.tensor.DataTypeH\x00\x12\x31\n\x05shape\x18\x07 \x01(\x0b\x32 .fedbeam.tensor.TensorShapeProtoH\x00\x12-\n\x06tensor\x18\x08 \x01(\x0b\x32\x1b.fedbeam.tensor.TensorProtoH\x00\x12\x15\n\x0bplaceholder\x18\t \x01(\tH\x00\x12,\n\x04\x66unc\x18\n \x01(\x0b\x32\x1c.fedbeam.tensor.NameAttrListH\x00\x1a\xa6\x01\n\tListValue\x12\t\n\x01s\x18\x02 \x03(\x0c\x12\t\n\x01i\x18\x03 \x03(\x03\x12&\n\x04type\x18\x06 \x03(\x0e\x32\x18.fedbeam.tensor.DataType\x12/\n\x05shape\x18\x07 \x03(\x0b\x32 .fedbeam.tensor.TensorShapeProto\x12*\n\x04\x66unc\x18\t \x03(\x0b\x32\x1c.fedbeam.tensor.NameAttrListB\x07\n\x05value\"\x9a\x01\n\x0cNameAttrList\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x04\x61ttr\x18\x02 \x03(\x0b\x32&.fedbeam.tensor.NameAttrList.AttrEntry\x1a\x46\n\tAttrEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.fedbeam.tensor.AttrValue:\x02\x38\x01\"C\n\x12\x46unctionDefLibrary\x12-\n\x08\x66unction\x18\x01 \x03(\x0b\x32\x1b.fedbeam.tensor.FunctionDef\"\xb6\x02\n\x0b\x46unctionDef\x12(\n\tsignature\x18\x01 \x01(\x0b\x32\x15.fedbeam.tensor.OpDef\x12)\n\x08node_def\x18\x03 \x03(\x0b\x32\x17.fedbeam.tensor.NodeDef\x12\x31\n\x03ret\x18\x04 \x03(\x0b\x32$.fedbeam.tensor.FunctionDef.RetEntry\x12@\n\x0b\x63ontrol_ret\x18\x06 \x03(\x0b\x32+.fedbeam.tensor.FunctionDef.ControlRetEntry\x1a*\n\x08RetEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x43ontrolRetEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb8\x01\n\x05OpDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\tinput_arg\x18\x02 \x03(\x0b\x32\x1c.fedbeam.tensor.OpDef.ArgDef\x12\x30\n\noutput_arg\x18\x03 \x03(\x0b\x32\x1c.fedbeam.tensor.OpDef.ArgDef\x1a>\n\x06\x41rgDef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04type\x18\x03 \x01(\x0e\x32\x18.fedbeam.tensor.DataTypeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,23 +47,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODEDEF_ATTRENTRY']._serialized_start=297
   _globals['_NODEDEF_ATTRENTRY']._serialized_end=367
   _globals['_ATTRVALUE']._serialized_start=370
-  _globals['_ATTRVALUE']._serialized_end=837
-  _globals['_ATTRVALUE_LISTVALUE']._serialized_start=662
-  _globals['_ATTRVALUE_LISTVALUE']._serialized_end=828
-  _globals['_NAMEATTRLIST']._serialized_start=840
-  _globals['_NAMEATTRLIST']._serialized_end=994
+  _globals['_ATTRVALUE']._serialized_end=860
+  _globals['_ATTRVALUE_LISTVALUE']._serialized_start=685
+  _globals['_ATTRVALUE_LISTVALUE']._serialized_end=851
+  _globals['_NAMEATTRLIST']._serialized_start=863
+  _globals['_NAMEATTRLIST']._serialized_end=1017
   _globals['_NAMEATTRLIST_ATTRENTRY']._serialized_start=297
   _globals['_NAMEATTRLIST_ATTRENTRY']._serialized_end=367
-  _globals['_FUNCTIONDEFLIBRARY']._serialized_start=996
-  _globals['_FUNCTIONDEFLIBRARY']._serialized_end=1063
-  _globals['_FUNCTIONDEF']._serialized_start=1066
-  _globals['_FUNCTIONDEF']._serialized_end=1376
-  _globals['_FUNCTIONDEF_RETENTRY']._serialized_start=1283
-  _globals['_FUNCTIONDEF_RETENTRY']._serialized_end=1325
-  _globals['_FUNCTIONDEF_CONTROLRETENTRY']._serialized_start=1327
-  _globals['_FUNCTIONDEF_CONTROLRETENTRY']._serialized_end=1376
-  _globals['_OPDEF']._serialized_start=1379
-  _globals['_OPDEF']._serialized_end=1563
-  _globals['_OPDEF_ARGDEF']._serialized_start=1501
-  _globals['_OPDEF_ARGDEF']._serialized_end=1563
+  _globals['_FUNCTIONDEFLIBRARY']._serialized_start=1019
+  _globals['_FUNCTIONDEFLIBRARY']._serialized_end=1086
+  _globals['_FUNCTIONDEF']._serialized_start=1089
+  _globals['_FUNCTIONDEF']._serialized_end=1399
+  _globals['_FUNCTIONDEF_RETENTRY']._serialized_start=1306
+  _globals['_FUNCTIONDEF_RETENTRY']._serialized_end=1348
+  _globals['_FUNCTIONDEF_CONTROLRETENTRY']._serialized_start=1350
+  _globals['_FUNCTIONDEF_CONTROLRETENTRY']._serialized_end=1399
+  _globals['_OPDEF']._serialized_start=1402
+  _globals['_OPDEF']._serialized_end=1586
+  _globals['_OPDEF_ARGDEF']._serialized_start=1524
+  _globals['_OPDEF_ARGDEF']._serialized_end=1586
 # @@protoc_insertion_point(module_scope)

@@ -169,6 +169,11 @@ class Hosted:
             reseed = functools.partial(self._host.reseed, lane)
             self._call(seeds, reseed, [DT_INT64] * 2, [DT_INT64] * 2)
             node.input[at : at + 2] = [_output(scope, seeds, port) for port in (0, 1)]
+        elif node.op.startswith("CacheDataset"):
+            # A feed, or a second caller, could otherwise replace the name that `safety` saw.
+            if (file := self._graph.constant(scope, inputs[1])) is not None:
+                graphs.make_constant(own := self._add(scope, f"{node.name}/file", []), file)
+                node.input[1] = _output(scope, own, 0)
         elif node.op.startswith("ParallelMapDataset") and not keeps_read_ahead(self._options):
             node.op = "MapDataset"
             del node.input[len(inputs) - 1]

@@ -7,7 +7,7 @@ from tensorflow.python.framework import op_def_registry
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans.graphs import MAIN, Graph, node_name
-from fedbeam.protos.graph_pb2 import NodeDef
+from fedbeam.protos.graph_pb2 import AttrValue, NodeDef
 
 CHECKPOINT_OPS = ("RestoreV2", "Restore", "RestoreSlice", "SaveSlices", "SaveV2", "Save")
 SERVED_OPS = (*CHECKPOINT_OPS, "ExternalDataset", "CreateTaskEligibilityInfo")
@@ -34,7 +34,7 @@ _HARMLESS = re.compile(
 # The ops that reach outside although they are not marked as stateful.
 _HARMFUL = re.compile(
     r"""
-    _\w+ | \w*Py[Ff]unc\w* | \w*File\w* | \w*Reader\w* | \w*Snapshot\w* | \w*DataService\w*
+    _\w+ | \w*Py[Ff]unc\w* | \w*File\w* | \w*Reader\w* | Snapshot\w+ | \w*DataService\w*
     | \w*(Sql|LMDB|CSV|TFRecord|TextLine|FixedLengthRecord|Sleep|Save|Load)Dataset\w*
     | DatasetFromGraph | DatasetToTFRecord | RegisterDataset\w* | ImmutableConst | Abort
     | Debug\w+ | Remote\w+ | \w*Rpc\w* | Xla\w+ | \w*TPU\w* | TRT\w+ | BatchFunction | Unbatch
@@ -50,6 +50,8 @@ def check_ops(graph: Graph, paths: Iterable[str], allowed: Collection[str]) -> N
     ops = {node.op for _, node in graph} - graph.functions.keys() - set(SERVED_OPS)
     if unknown := sorted(op for op in ops if op_def_registry.get(op) is None):
         raise InputError(f"the plan has ops that TensorFlow lacks: {', '.join(unknown)}")
+    if MAIN in graph.functions:
+        raise InputError("the plan has a function with no name")
     if shadowed := sorted(n for n in graph.functions if n in SERVED_OPS or op_def_registry.get(n)):
         raise InputError(f"the plan has a function with the name of the op {shadowed[0]}")
     refused = {
@@ -74,7 +76,9 @@ def check_ops(graph: Graph, paths: Iterable[str], allowed: Collection[str]) -> N
 
 def _reaches_outside(graph: Graph, scope: str, node: NodeDef) -> bool:
     def text(attr: str) -> bytes:
-        return node.attr[attr].s if attr in node.attr else b""
+        """A function's caller can fill in an attr, which might then be anything."""
+        value = node.attr.get(attr, AttrValue(s=b""))
+        return value.s if value.HasField("s") else b"unknown"
 
     if node.op == "PrintV2":
         return text("output_stream") not in _CONSOLE
