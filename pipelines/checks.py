@@ -30,6 +30,10 @@ def check_before_sharding(task: Task) -> None:
         check_aggregation(task)
         resolve(task.training.client_optimizer, "client")
         resolve(task.training.server_optimizer, "server")
+    elif kind_of(task) == "plans":
+        from fedbeam.core.plans.checks import check_plans
+
+        check_plans(task)
     if (schema := peek_schema(task.data)) is not None:
         _check_columns(task, schema)
 
@@ -37,7 +41,7 @@ def check_before_sharding(task: Task) -> None:
 def check_stores(task: Task, store: Store, test_store: Store | None) -> None:
     if peek_schema(task.data) is None:
         _check_columns(task, store.schema)
-    if test_store:
+    if test_store and kind_of(task) != "plans":  # An evaluation plan checks what it parses itself.
         try:
             _check_columns(task, test_store.schema)
         except InputError as error:

@@ -15,6 +15,7 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.plans.loading import load_plan
 from fedbeam.core.plans.state import initial_state
 from fedbeam.core.privacy.exposure import analytics_assumptions
+from fedbeam.core.programs.runtime import load_tensorflow
 from fedbeam.core.rounds.computation import Computation, Setting, Workload
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_pb2 import Task
@@ -79,6 +80,13 @@ def _of_plan(setting: Setting) -> Computation:
     plan = load_plan(task.plan.file)
     phases = plan.phase[0]
     assert isinstance(setting.population, Store)
+    graphs = (
+        plan.server_graph_bytes,
+        plan.server_graph_prepare_bytes,
+        plan.server_graph_result_bytes,
+    )
+    if any(each.value for each in graphs) or task.plan.checkpoint or task.plan.eligibility.file:
+        load_tensorflow(task.options)
     screen = None
     if task.plan.HasField("eligibility"):
         from fedbeam.core.plans.eligibility import Gate  # Imports TensorFlow.

@@ -1,16 +1,66 @@
 """What a run asks of its plans and its data before any client runs."""
 
+import logging
+
 import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.plans import loading, outline, state
+from fedbeam.core.plans import loading, outline, seeding, state
 from fedbeam.core.plans.graphs import Graph
 from fedbeam.core.plans.outline import Feature
 from fedbeam.core.plans.records import PlanStore, leaf_type
+from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.plan_pb2 import Plan
 from fedbeam.protos.task_pb2 import Task
+
+_log = logging.getLogger(__name__)
+
+
+def load_plans(task: Task) -> list[tuple[Plan, Tensors]]:
+    """The plan and then any evaluation plan, each with its initial state."""
+    plan = _load_whole_plan(task.plan.file)
+    initial = state.initial_state(task.plan, plan)
+    if not task.evaluation.HasField("plan"):
+        return [(plan, initial)]
+    source = task.evaluation.plan
+    scoring = _load_whole_plan(source.file)
+    own = state.initial_state(source, scoring, initial)
+    reads, trained = outline.state_specs(scoring), outline.state_specs(plan) or initial
+    weights = [name for name in reads if own[name].ndim and own[name].dtype.kind == "f"]
+    if weights and trained.keys().isdisjoint(weights):
+        raise InputError(
+            f"{source.file} would score the same weights after every round: it reads "
+            f"{weights[0]!r}, and no weights that {task.plan.file} trains"
+        )
+    return [(plan, initial), (scoring, own)]
+
+
+def _load_whole_plan(path: str) -> Plan:
+    plan = loading.load_plan(path)
+    phase = plan.phase[0]
+    if phase.client_phase.HasField("federated_compute_eligibility"):
+        raise InputError(f"{path} is an eligibility plan: give it as plan.eligibility.file")
+    if not (phase.HasField("server_phase") or phase.HasField("server_phase_v2")):
+        raise InputError(f"{path} has no server phase; `fedbeam run-client` runs a client alone")
+    return plan
+
+
+def check_plans(task: Task) -> None:
+    """All that can be said of the plans and their checkpoints without the data."""
+    plan, _ = load_plans(task)[0]
+    with loading.naming(task.plan.file):
+        repeats = _repeats_its_noise(plan)
+    if repeats:
+        _log.warning(
+            "%s seeds its own noise, so a server adds the same in every round: that has no epsilon",
+            task.plan.file,
+        )
+
+
+def _repeats_its_noise(plan: Plan) -> bool:
+    return any(seeding.stream(*found).key is not None for found in outline.server_noise(plan))
 
 
 def selectors(task: Task) -> list[bytes]:
@@ -80,9 +130,9 @@ def _feeds(column: pa.DataType, dtype: np.dtype, converts: bool) -> bool:
 
 
 def noise_multiplier(task: Task) -> float | None:
-    """The plan's own noise over its clip norm; None where the state does not show them."""
+    """The plan's own noise over its clip norm; None without both, or without fresh noise."""
     plan = loading.load_plan(task.plan.file)
     initial = state.initial_state(task.plan, plan)
-    if not outline.server_draws(plan):
+    if not outline.server_noise(plan) or _repeats_its_noise(plan):
         return None
     return state.gaussian_noise_multiplier({n: initial[n] for n in outline.state_specs(plan)})

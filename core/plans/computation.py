@@ -36,15 +36,12 @@ _TRIAL_CLIENTS = 16
 
 def build(setting: Setting) -> Computation:
     task = setting.task
-    plan = _load_whole_plan(task.plan.file)
-    initial = state.initial_state(task.plan, plan)
+    (plan, initial), *scoring = checks.load_plans(task)
     notes: dict[str, Any] = {}
     training, notes["plan"] = _phase(setting, "plan", task.plan, plan, initial, setting.population)
     evaluation = None
-    if task.evaluation.HasField("plan"):
+    for plan, own in scoring:
         source, population = task.evaluation.plan, setting.evaluation_population
-        plan = _load_whole_plan(source.file)
-        own = state.initial_state(source, plan, initial)
         evaluation, notes["evaluation_plan"] = _phase(
             setting, "evaluation_plan", source, plan, own, population or setting.population
         )
@@ -65,16 +62,6 @@ def build(setting: Setting) -> Computation:
 def _borrowing(source: PlanSource, plan: Plan, own: Tensors) -> Callable[[Tensors], Tensors]:
     names = list(outline.state_specs(plan) or own)
     return lambda trained: state.overridden(source, own | trained, names)
-
-
-def _load_whole_plan(path: str) -> Plan:
-    plan = loading.load_plan(path)
-    phase = plan.phase[0]
-    if phase.client_phase.HasField("federated_compute_eligibility"):
-        raise InputError(f"{path} is an eligibility plan: give it as plan.eligibility.file")
-    if not (phase.HasField("server_phase") or phase.HasField("server_phase_v2")):
-        raise InputError(f"{path} has no server phase; `fedbeam run-client` runs a client alone")
-    return plan
 
 
 def build_server(plan: Plan, initial: Tensors, options: Options, source: PlanSource) -> Server:

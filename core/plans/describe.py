@@ -113,7 +113,7 @@ def _server(plan: Plan) -> dict[str, Any]:
     else:
         metrics = [metric.stat_name for metric in (*plan.metrics, *phase.server_phase.metrics)]
     metrics = [name.removesuffix(":0") for name in metrics]
-    return described | {"metrics": metrics, "server_adds_noise": outline.server_draws(plan)}
+    return described | {"metrics": metrics, "server_adds_noise": bool(outline.server_noise(plan))}
 
 
 def _listed(specs: dict[str, Spec]) -> dict[str, str]:

@@ -16,6 +16,8 @@ from fedbeam.core.programs.batches import Batches
 _COUNTED = {"TakeDataset": "take", "SkipDataset": "skip", "RepeatDataset": "repeat"}
 _TRANSPARENT = ("PrefetchDataset", "OptionsDataset", "FinalizeDataset", "ModelDataset")
 _SHUFFLES = ("ShuffleDataset", "ShuffleDatasetV3")
+_FOLDED: dict[str, Any] = {"Equal": np.equal, "LogicalAnd": np.logical_and, "SelectV2": np.where}
+"""With these, tf.data works out a seeded shuffle's second seed."""
 DATASET_OPS = (
     "ExternalDataset",
     *_SHUFFLES,
@@ -51,6 +53,14 @@ class InputPipeline:
         """None where the plan steps through single examples."""
         return next((stage.count for stage in self.stages if stage.kind == "batch"), None)
 
+    @property
+    def ends(self) -> bool:
+        endless = False
+        for stage in self.stages:
+            endless |= stage.kind == "repeat" and stage.count < 0
+            endless &= stage.kind != "take" or stage.count < 0
+        return not endless
+
     def batches(
         self, starts: np.ndarray, counts: np.ndarray, seeds: np.ndarray
     ) -> tuple[Batches, Batches]:
@@ -73,9 +83,15 @@ class InputPipeline:
         return steps, examples
 
 
-def constant(value: Value) -> np.ndarray | None:
+def constant(value: Value, depth: int = 4) -> np.ndarray | None:
+    """A Const's value, or that of a short expression of them."""
     op = value.op
-    return tensors.from_proto(op.node.attr["value"].tensor) if op.type == "Const" else None
+    if op.type == "Const":
+        return tensors.from_proto(op.node.attr["value"].tensor)
+    if op.type not in _FOLDED or not depth:
+        return None
+    inputs = [constant(each, depth - 1) for each in op.inputs]
+    return None if any(each is None for each in inputs) else np.asarray(_FOLDED[op.type](*inputs))
 
 
 def recognise(dataset: Value) -> InputPipeline:
@@ -118,11 +134,7 @@ def _shuffle(op: Op) -> Stage:
 
 
 def require_end(pipeline: InputPipeline) -> None:
-    endless = False
-    for stage in pipeline.stages:
-        endless |= stage.kind == "repeat" and stage.count < 0
-        endless &= stage.kind != "take" or stage.count < 0
-    if endless:
+    if not pipeline.ends:
         raise InputError("the plan reads a dataset that repeats for ever to its end")
 
 

@@ -12,6 +12,7 @@ from fedbeam.core.plans import program
 from fedbeam.core.plans.client import Client
 from fedbeam.core.plans.decoding import SIZE
 from fedbeam.core.plans.inlining import NotLoweredError
+from fedbeam.core.plans.input_pipeline import require_end
 from fedbeam.core.plans.server import Sums
 from fedbeam.core.plans.tensors import Spec, misfit
 from fedbeam.core.programs.batches import offsets
@@ -68,6 +69,7 @@ class Lowered:
                 download, arrays, self.pipeline.batches(none, none, none)[0], {program.SEED: none}
             )
             runner.run(work)
+            require_end(self.pipeline)  # Tracing has shown that the loop has no other way out.
             return runner.obstacle(work)
         except InputError:
             raise

@@ -206,8 +206,8 @@ def state_specs(plan: Plan) -> dict[str, Spec]:
     )
 
 
-def server_draws(plan: Plan) -> bool:
-    """Whether the server's update draws Gaussian noise."""
+def server_noise(plan: Plan) -> list[tuple[str, NodeDef]]:
+    """The nodes, with their scopes, at which the server's update draws Gaussian noise."""
     phase = plan.phase[0]
     if phase.HasField("server_phase_v2"):
         graph = graphs.parse(plan.server_graph_result_bytes.value, "result graph")
@@ -215,4 +215,4 @@ def server_draws(plan: Plan) -> bool:
     else:
         graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
         roots = [phase.server_phase.apply_aggregrated_updates_op]
-    return any("Normal" in node.op for _, node in graph.pruned(roots))
+    return [(scope, node) for scope, node in graph.pruned(roots) if "Normal" in node.op]

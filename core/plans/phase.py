@@ -1,6 +1,7 @@
 """One exchange of a plan: its server broadcasts, its clients run, and its server concludes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 from fedbeam.core import randomness
 from fedbeam.core.plans.client import Client
 from fedbeam.core.plans.eligibility import Gate
+from fedbeam.core.plans.inlining import NotLoweredError
 from fedbeam.core.plans.lowering import Lowered
+from fedbeam.core.plans.program import Dissection
 from fedbeam.core.plans.routing import ClientError
 from fedbeam.core.plans.server import Server, Upload
 from fedbeam.core.programs import blocks
@@ -21,6 +24,18 @@ from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 NON_FINITE = "non_finite"
 """A client's column: 1 where its upload has an infinity or a NaN. A round's: their number."""
+
+_RUN_COLUMNS = {
+    *Outcomes.concatenate([]).totals(),
+    *("round", "seconds", "simulated_seconds", "download_bytes", "upload_bytes", "abandoned"),
+    *("client_id", "contribution_result", "error_status", "error_message", NON_FINITE),
+    *("retry_token", "retry_delay_seconds", "epsilon", "delta", "privacy_assumptions"),
+}
+
+
+def _column(name: str) -> str:
+    """The column of a number that the plan names, which must not replace one of the run's."""
+    return f"plan/{name}" if name in _RUN_COLUMNS else name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +68,12 @@ class PlanPhase:
         return sum(spec.nbytes for spec in self.server.upload_specs.values())
 
     def examples(self, counts: np.ndarray) -> np.ndarray:
-        return self.lowered.pipeline.work(counts)[1] if self.lowered else counts
+        """What clients read, on either path. Where the graph does not show it: all, once."""
+        try:
+            pipeline = (self.lowered or Dissection(self.client)).pipeline
+        except NotLoweredError:
+            return counts
+        return pipeline.work(counts)[1] if pipeline.ends else counts
 
     def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
         """The estimates of seconds need only be rough."""
@@ -71,14 +91,18 @@ class PlanPhase:
         bits = randomness.client_bits(self.store.keys[clients], self.seed, "client", round)
         return (bits >> np.uint64(1)).astype(np.int64)
 
-    def run(self, download: Tensors, block: Block) -> BlockResult:
-        clients, seeds = block.clients, self.client_seeds(block.clients, block.round)
-        numbers = [
-            name
+    @functools.cached_property
+    def _numbers(self) -> dict[str, str]:
+        """The uploads that are single numbers, by their columns."""
+        return {
+            _column(name): name
             for name, spec in self.server.upload_specs.items()
             if spec.size == 1 and not spec.dtype.hasobject
-        ]
-        columns = {name: np.zeros(len(clients)) for name in (NON_FINITE, *numbers)}
+        }
+
+    def run(self, download: Tensors, block: Block) -> BlockResult:
+        clients, seeds = block.clients, self.client_seeds(block.clients, block.round)
+        columns = {name: np.zeros(len(clients)) for name in (NON_FINITE, *self._numbers)}
         outcomes = Outcomes.success(clients, metrics=columns)
         if self.gate:
             self.gate.screen(outcomes, block.round)
@@ -90,8 +114,8 @@ class PlanPhase:
             outcomes.example_count[done] = ran.example_count
             outcomes.example_size_bytes[done] = ran.example_size_bytes
             outcomes.metrics[NON_FINITE][done] = ran.non_finite
-            for name in numbers if len(done) else ():
-                outcomes.metrics[name][done] = sent[name].ravel()
+            for column, name in self._numbers.items() if len(done) else ():
+                outcomes.metrics[column][done] = sent[name].ravel()
 
         def uploads() -> Iterator[Upload]:
             keys = self.store.keys[clients].tolist()
@@ -120,9 +144,9 @@ class PlanPhase:
         upload = made.upload
         outcomes.example_count[row] = made.example_count
         outcomes.example_size_bytes[row] = made.example_size_bytes
-        for name, column in outcomes.metrics.items():
+        for column, name in self._numbers.items():
             if name in upload and upload[name].size == 1 and not upload[name].dtype.hasobject:
-                column[row] = upload[name].item()
+                outcomes.metrics[column][row] = upload[name].item()
         floats = (value for value in upload.values() if value.dtype.kind == "f")
         outcomes.metrics[NON_FINITE][row] = not all(np.isfinite(value).all() for value in floats)
         return upload
@@ -137,7 +161,8 @@ class PlanPhase:
             return Conclusion(state, {NON_FINITE: 0})
         partial = total.partial if total else None
         conclusion = self.server.conclude(self.prepare(state), partial, self._round_seed(round))
-        metrics = {NON_FINITE: total.non_finite if total else 0, **conclusion.metrics}
+        metrics: dict[str, Any] = {NON_FINITE: total.non_finite if total else 0}
+        metrics |= {_column(name): value for name, value in conclusion.metrics.items()}
         for short in ("loss", "accuracy"):  # The names that reports and early stopping look for.
             names = [name for name in conclusion.metrics if name.endswith(f"/{short}")]
             if len(names) == 1:

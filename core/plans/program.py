@@ -22,17 +22,26 @@ NON_FINITE, ACCEPTED, SENT = "non_finite", "accepted", "sent/"
 """The keys of a client's row. SENT comes before the name of an uploaded tensor."""
 
 _KNOWN_EFFECTS = {
-    *(
-        "RestoreV2",
-        "ReduceDataset",
-        "StatefulPartitionedCall",
-        "Empty",
-        "PrintV2",
-        "DummySeedGenerator",
-    ),
+    *("RestoreV2", "ReduceDataset", "StatefulPartitionedCall"),
+    *("Empty", "PrintV2", "DummySeedGenerator"),
     *(*outline.SAVES, *replay.CHECKS, *seeding.TWINS, *loops.ITERATOR_OPS),
     *input_pipeline.DATASET_OPS,
 }
+
+
+class Dissection:
+    """A client graph's one loop and its input pipeline. Raises NotLoweredError."""
+
+    def __init__(self, client: Client) -> None:
+        graph = client.graph
+        if len(graph.find(["ExternalDataset"])) != 1:
+            raise NotLoweredError("it does not read exactly one dataset")
+        self.replayer = replay.Replayer(graph)
+        self.main = inlining.of_graph(graph, client.targets, list(client.outputs.values()))
+        self.loop = loops.find(self.replayer, self.main)
+        self.pipeline = input_pipeline.recognise(self.loop.dataset)
+        if isinstance(self.loop, loops.Reduction):
+            input_pipeline.require_end(self.pipeline)
 
 
 class PlanProgram:
@@ -45,19 +54,14 @@ class PlanProgram:
     def __init__(self, client: Client, specs: dict[str, Spec], terms: list[Term] | None) -> None:
         graph = client.graph
         self._specs, self._terms = specs, terms
-        if len(graph.find(["ExternalDataset"])) != 1:
-            raise NotLoweredError("it does not read exactly one dataset")
-        self._replayer = replay.Replayer(graph)
-        self._main = inlining.of_graph(graph, client.targets, list(client.outputs.values()))
-        self._loop = loops.find(self._replayer, self._main)
-        self.pipeline = input_pipeline.recognise(self._loop.dataset)
+        parts = Dissection(client)
+        self._replayer, self._main, self._loop = parts.replayer, parts.main, parts.loop
+        self.pipeline = parts.pipeline
         for kind in sorted(
             {node.op for _, node in graph} - _KNOWN_EFFECTS - graph.functions.keys()
         ):
             if getattr(op_def_registry.get(kind), "is_stateful", True):
                 raise NotLoweredError(f"it has the stateful op {kind}")
-        if isinstance(self._loop, loops.Reduction):
-            input_pipeline.require_end(self.pipeline)
         self.decoder = Decoder(self._replayer, self._main, self.pipeline)
         self._restored = {
             Value(op, port): (name, tensors.numpy_type(op.node.attr["dtypes"].list.type[port]))

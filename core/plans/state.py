@@ -23,7 +23,11 @@ def initial_state(source: PlanSource, plan: Plan, trained: Tensors | None = None
         if not source.checkpoint:
             raise InputError(f"{source.file} needs an initial server state: give plan.checkpoint")
         raise InputError(f"{source.checkpoint} is not a checkpoint of {source.file}: it {problem}")
-    return overridden(source, state, list(specs or state))
+    try:
+        return overridden(source, state, list(specs or state))
+    except InputError as error:
+        key = "plan" if trained is None else "evaluation.plan"
+        raise InputError(f"{key}.overrides: {error}") from error
 
 
 def overridden(source: PlanSource, state: Tensors, names: list[str]) -> Tensors:
@@ -32,10 +36,15 @@ def overridden(source: PlanSource, state: Tensors, names: list[str]) -> Tensors:
     for given, value in sorted(source.overrides.items()):
         name = _resolve(given, names)
         if seen.setdefault(name, given) != given:
-            raise InputError(f"overrides: {seen[name]!r} and {given!r} are the same entry")
+            raise InputError(f"{seen[name]!r} and {given!r} are the same entry")
+        if "/dp_event/" in name:
+            raise InputError(
+                f"{name} only describes the noise, and has no effect: "
+                "set stddev, to the multiplier times l2_norm_clip"
+            )
         old = state[name]
         if old.dtype.hasobject or not _holds(old.dtype, value):
-            raise InputError(f"overrides: {name} is {tensors.Spec.of(old)}, so cannot be {value}")
+            raise InputError(f"{name} is {tensors.Spec.of(old)}, so cannot be {value}")
         state[name] = np.full_like(old, value)
     return state
 
@@ -50,10 +59,12 @@ def _holds(dtype: np.dtype, value: float) -> bool:
 def _resolve(given: str, names: list[str]) -> str:
     found = [given] if given in names else [name for name in names if name.endswith(f"/{given}")]
     if len(found) > 1:
-        raise InputError(f"overrides: {given!r} could be any of {', '.join(found)}")
+        raise InputError(f"{given!r} could be any of {', '.join(found)}")
     if not found:
         known = names if "/" in given else [name.rpartition("/")[2] for name in names]
-        raise InputError(f"overrides: the plan reads no entry {given!r}; {suggest(given, known)}")
+        raise InputError(f"the plan reads no entry {given!r}; {suggest(given, known)}")
+    if found[0] != given and given.isdigit():
+        raise InputError(f"{given!r} is only a position: to set all of {found[0]}, name it")
     return found[0]
 
 

@@ -79,6 +79,7 @@ def centred(records):
     [
         (lambda d: usual(d).take(2), 6, 6),
         (lambda d: usual(d.shuffle(4)).repeat(3).take(5), 16, 13),
+        (lambda d: usual(d.shuffle(5, seed=3)).repeat(2), 20, 20),
         (lambda d: usual(d.skip(2)).repeat(2).prefetch(4).take(4), 15, 11),
         (lambda d: d.map(parse_one).batch(4, drop_remainder=True), 10, 8),
         (lambda d: d.repeat().batch(3).map(centred, num_parallel_calls=4).take(5), 15, 15),
@@ -90,6 +91,11 @@ def test_statistics_count_what_is_read(bench, pipeline, read, used):
     assert column(built, outcomes, outcomes.example_size_bytes)["has 10"] == read * SIZE
     assert column(built, outcomes, outcomes.metrics["count"])["has 10"] == used
     assert built.workload.examples(np.array([10])) == read
+
+
+def test_a_fleet_is_given_the_same_work_on_the_whole_graph_path(bench):
+    built = bench.build(make_plan(client_on(lambda d: usual(d).repeat(3))), options=WHOLE)
+    assert built.workload.examples(np.array([0, 10])).tolist() == [0, 30]
 
 
 counted = st.builds(Stage, st.sampled_from(["take", "skip", "repeat"]), st.integers(0, 4))

@@ -7,8 +7,10 @@ import runpy
 import numpy as np
 import pyarrow as pa
 import pytest
+import tensorflow as tf
 
-from fedbeam.core.plans import checkpoints, loading
+from fedbeam import pipelines
+from fedbeam.core.plans import checkpoints, loading, outline
 from fedbeam.core.plans.server import Upload
 from fedbeam.core.plans.server_v1 import ServerV1
 from fedbeam.core.rounds.computation import Block
@@ -84,6 +86,35 @@ def test_each_client_and_the_server_match(shared, bench, check, name, graph, opt
         else:
             assert outcomes.status[row] == FLRunnerResult.TENSORFLOW_ERROR
             assert edge["message"].startswith(outcomes.messages[row])
+
+
+def test_a_run_ends_with_a_checkpoint_that_the_plans_own_ops_restore(shared, check, tmp_path):
+    case = shared / "fcp/cases/keras_train"
+    task = {
+        "data": {"files": str(case / "clients/*.tfrecord")},
+        "plan": {"file": str(case / "plan.pb"), "checkpoint": str(case / "initial.ckp.gz")},
+        "training": {"rounds": 1},
+        "options": {"distribute_options": {"auto_shard_policy": "FILE", "num_devices": 3}},
+    }
+    run = pipelines.simulate(task, tmp_path / "run")
+    assert run.record["privacy"]["noise_multiplier"] == 0
+    plan, again = loading.load_plan(case / "plan.pb"), str(tmp_path / "again.ckp")
+    op, v1 = plan.server_savepoint, tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(v1.GraphDef.FromString(plan.server_graph_bytes.value), name="")
+        for path, names in (
+            (str(tmp_path / "run/server.ckp"), outline.restore_ops(op)),
+            (again, outline.save_ops(op)),
+        ):
+            for name in filter(None, names):
+                session.run(name, {op.saver_def.filename_tensor_name: path})
+    reader = tf.train.load_checkpoint(again)
+    state = checkpoints.read_checkpoint(tmp_path / "run/server.ckp")
+    check(state, case / "expected/server.npz")
+    restored = [name for name in state if not name.startswith("metrics/")]  # Those are only saved.
+    assert "server/global_model_weights/trainable/0" in restored
+    for name in restored:
+        np.testing.assert_array_equal(reader.get_tensor(name), state[name])
 
 
 def test_a_devices_recorded_upload_is_aggregated(shared, bench, check):

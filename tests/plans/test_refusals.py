@@ -9,12 +9,15 @@ import tensorflow as tf
 
 from examples.plan import tiny_plan
 from examples.plan.tiny_plan import STATE, save, v1
+from fedbeam import pipelines
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans import checks
+from fedbeam.core.plans import checks, tensors
 from fedbeam.core.plans.describe import describe_plan
 from fedbeam.core.plans.loading import load_plan
+from fedbeam.protos.plan_pb2 import Dataset
 from fedbeam.protos.task_pb2 import Task
-from tests.plans.building import WHOLE, client_on, make_plan, play, server_v2, usual
+from tests.plans.building import WHOLE, client_on, make_plan, play, records, server_v2, usual
+from tests.plans.test_clients import iterating, to_the_end
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +66,36 @@ def test_a_missing_checkpoint_is_asked_for(bench, server):
         ({"learning_rat": 1}, "did you mean 'learning_rate'"),
         ({"learning_rate": 1e39}, "cannot be 1e"),
         ({"learning_rate": 1, "server/learning_rate": 2}, "the same entry"),
+        ({"0": 1}, "to set all of server/bias/0, name it"),
+        ({"noise_multiplier": 1}, "has no effect: set stddev"),
     ],
 )
-def test_a_bad_override_is_refused(bench, plan, override, message):
-    with pytest.raises(InputError, match=message):
-        bench.build(bench.source(plan, overrides=override))
+def test_a_bad_override_is_refused(bench, override, message):
+    more = ("server/bias/0", "server/dp_event/noise_multiplier")
+    state = STATE | {name: np.zeros((), "f4") for name in more}
+    source = bench.source(make_plan(server=tiny_plan.server(state)), state, overrides=override)
+    with pytest.raises(InputError, match=f"^plan.overrides: .*{message}"):
+        bench.build(source)
+
+
+def test_a_wrong_checkpoint_is_found_before_the_data_is_sharded(bench, plan):
+    data = Dataset(client_data=[{"client_id": "a", "example": records(2)}])
+    task = {
+        "data": {"files": bench.file(data), "format": "dataset"},
+        "plan": bench.source(plan, {}),
+    }
+    with pytest.raises(InputError, match="is not a checkpoint of"):
+        pipelines.simulate(task, bench.folder / "run")
+    assert not (bench.folder / "run/store").exists()
+
+
+def test_an_evaluation_plan_that_would_never_see_the_trained_weights(bench, plan):
+    other = {"model/weights_": STATE["server/weights"], "server/learning_rate": np.ones((), "f4")}
+    scoring = make_plan()
+    graph = scoring.server_graph_bytes
+    graph.value = graph.value.replace(b"server/weights", b"model/weights_")
+    with pytest.raises(InputError, match="would score the same weights after every round"):
+        bench.build(plan, evaluation={"plan": bench.source(scoring, other)})
 
 
 def test_a_feature_that_the_data_lacks_or_has_as_another_type(bench, plan):
@@ -84,6 +112,8 @@ def test_a_feature_that_the_data_lacks_or_has_as_another_type(bench, plan):
 def test_an_endless_dataset_is_refused(bench):
     with pytest.raises(InputError, match="repeats for ever"):
         bench.build(make_plan(client_on(lambda d: usual(d).repeat())))
+    with pytest.raises(InputError, match="repeats for ever"):
+        bench.build(make_plan(iterating(lambda state, d: to_the_end(state, d.repeat()))))
 
 
 def doing(effect):
@@ -146,3 +176,61 @@ def test_unknown_ops_are_all_named(bench):
     with pytest.raises(InputError, match="TensorFlow lacks: AlsoInvented, Invented"):
         bench.build(plan)
     assert describe_plan(bench.file(plan))["ops"]["Invented"] == 1
+
+
+def test_a_cache_stays_in_memory_whatever_its_file_name_is_fed(bench, tmp_path):
+    plan = make_plan(server=server_v2())
+    step = plan.phase[0].server_phase_v2.tensorflow_spec_prepare
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(v1.GraphDef.FromString(plan.server_graph_prepare_bytes.value), name="")
+        name = tf.constant("")
+        total = tf.data.Dataset.range(2).cache(name).reduce(0, lambda n, _: n + 1)
+    plan.server_graph_prepare_bytes.Pack(graph.as_graph_def())
+    step.target_node_names.append(total.op.name)
+    fed = np.array(bytes(tmp_path / "cached"), object)
+    step.constant_inputs[name.name].CopyFrom(tensors.to_proto(fed))
+    bench.build(plan, options=WHOLE)
+    assert not list(tmp_path.glob("cached*"))
+
+
+def printing(tmp_path):
+    """A plan with a print in a function; its client graph, the function, the call and the print."""
+
+    @tf.function(autograph=False)
+    def effect():
+        tf.print("text")
+        return 0
+
+    plan = doing(lambda _: effect())
+    graph = v1.GraphDef.FromString(plan.client_graph_bytes.value)
+    (call,) = [node for node in graph.node if node.op == "StatefulPartitionedCall"]
+    (function,) = [
+        each for each in graph.library.function if each.signature.name == call.attr["f"].func.name
+    ]
+    (node,) = [node for node in function.node_def if node.op == "PrintV2"]
+    node.attr["output_stream"].s = f"file://{tmp_path}/written".encode()
+    return plan, graph, function, call.attr["f"].func, node
+
+
+def test_a_file_name_that_the_caller_fills_in_is_refused(bench, tmp_path):
+    plan, graph, function, called, node = printing(tmp_path)
+    function.signature.attr.add(name="where", type="string")
+    called.attr["where"].CopyFrom(node.attr["output_stream"])
+    node.attr["output_stream"].placeholder = "where"
+    plan.client_graph_bytes.Pack(graph)
+    with pytest.raises(InputError, match="PrintV2"):
+        play(bench.build(plan, options=WHOLE))
+    assert not (tmp_path / "written").exists()
+
+
+def test_a_function_with_no_name_is_refused(bench, tmp_path):
+    plan, graph, function, called, _ = printing(tmp_path)
+    function.signature.name = called.name = ""
+    plan.client_graph_bytes.Pack(graph)
+    with pytest.raises(InputError, match="a function with no name"):
+        play(bench.build(plan, options=WHOLE))
+
+
+def test_a_copy_is_no_dataset_snapshot(bench):
+    plan = doing(lambda device: tf.raw_ops.Snapshot(input=device.weights()))
+    assert play(bench.build(plan, options=WHOLE))[1].succeeded.all()

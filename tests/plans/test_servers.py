@@ -100,9 +100,10 @@ PRIVATE = STATE | {
 }
 
 
-def noisy_server():
+def noisy_server(seed=None):
     def update(state, sums):
-        return {"server/noise": tf.random.normal([4000]) * state["server/sum/stddev"]}, {}
+        noise = tf.random.normal([4000], seed=seed)
+        return {"server/noise": noise * state["server/sum/stddev"]}, {}
 
     return tiny_plan.server(PRIVATE, update)
 
@@ -126,6 +127,24 @@ def test_the_noise_multiplier_is_read_after_the_overrides(bench):
     )
     silent = make_plan(server=tiny_plan.server(PRIVATE))
     assert checks.noise_multiplier(Task(plan=bench.source(silent, PRIVATE))) is None
+
+
+def test_noise_that_is_the_same_every_round_has_no_epsilon(bench, caplog):
+    source = bench.source(make_plan(server=noisy_server(seed=1)), PRIVATE)
+    phase = bench.build(source, options=WHOLE).training
+    first, second = (phase.conclude(PRIVATE, None, n).state["server/noise"] for n in (1, 2))
+    assert first.tobytes() == second.tobytes()
+    assert checks.noise_multiplier(Task(plan=source)) is None
+    checks.check_plans(Task(plan=source))
+    assert "seeds its own noise" in caplog.text
+
+
+def test_a_plans_metric_does_not_replace_a_column_of_the_run(bench):
+    def update(state, sums):
+        return tiny_plan.average(state, sums)[0], {"round": sums["count"] + 1}
+
+    conclusion, _ = play(bench.build(make_plan(server=tiny_plan.server(update=update))))
+    assert conclusion.metrics == {"non_finite": 0, "plan/round": 19}
 
 
 def test_queries_on_one_cohort_compose_and_unknown_noise_gives_no_figure():
