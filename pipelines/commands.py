@@ -101,7 +101,7 @@ def _bench_tflite(args: Namespace) -> None:
 
 
 def _inspect(args: Namespace) -> None:
-    """Explain a plan, a store or a run."""
+    """Explain a plan, a store, a run or a sweep."""
     _print(args, pipelines.inspect(args.path))
 
 

@@ -168,7 +168,7 @@ def _claim(
         "contributed": False,
         "stopped": "",
     }
-    privacy = None
+    privacy = simulation.computation.notes.get("privacy")
     if ledger := simulation.ledger:
         _log.info("%s", ledger.assumptions)
         names = ("noise_multiplier", "delta", "assumptions")

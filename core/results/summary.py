@@ -60,7 +60,9 @@ def summary_text(run: Run) -> str:
         f"Clients: {totals['succeeded']:,} succeeded, {totals['failed']:,} failed"
         + (f" ({causes}); most often: {commonest_failure(run)}" if causes else ""),
     ]
-    metrics = list(summary["metrics"].items())[:_SHOWN_METRICS]
+    metrics = _leading(summary["metrics"])
+    if failed := run.metrics.get("eval_failed"):
+        metrics.append(("eval_failed", failed))
     width = max((len(name) for name, _ in metrics), default=0)
     lines += [f"  {name:<{width}}  {_show(value)}" for name, value in metrics]
     products = [
@@ -72,6 +74,13 @@ def summary_text(run: Run) -> str:
         lines += _answer(run.result)
     lines.append(f"Results: {run.folder} ({', '.join([*products, 'rounds', 'clients'])})")
     return "\n".join(lines)
+
+
+def _leading(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Scores and the privacy spent come first. The tables and `--json` have the rest."""
+    names = [name for name in metrics if name != "weight" and not name.endswith("_client_mean")]
+    names.sort(key=lambda name: (not name.startswith("eval_"), name not in ("epsilon", "delta")))
+    return [(name, metrics[name]) for name in names[:_SHOWN_METRICS]]
 
 
 def aligned(cells: list[list[str]]) -> list[str]:

@@ -75,9 +75,8 @@ class Job:
                 notes=self.notes,
             )
         )
-        scheduler = build_scheduler(
-            task, population, clients, computation.workload, private=ledger is not None
-        )
+        private = ledger is not None or "privacy" in computation.notes
+        scheduler = build_scheduler(task, population, clients, computation.workload, private)
         return Simulation(
             task, population, computation, scheduler, ledger, scored, _last_round(task, ledger)
         )

@@ -90,7 +90,7 @@ def build_scheduler(
     workload: Workload,
     private: bool = False,
 ) -> Scheduler:
-    """`clients` are those not held out. `private` says that a plan adds noise of its own."""
+    """`clients` are those not held out. `private` says that a plan or a query adds noise."""
     clients = np.sort(clients).astype(np.int64)
     _check_supply(task, population, clients)
     training = task.training
@@ -109,5 +109,5 @@ def build_scheduler(
     devices = None
     if task.HasField("fleet"):
         devices = build_devices(task, population, workload)
-    private = private or task.HasField("privacy") or task.analytics.HasField("privacy")
+    private = private or task.HasField("privacy")
     return Coordinator(task, population, clients, workload, sampler, devices, private)

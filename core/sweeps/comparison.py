@@ -73,9 +73,8 @@ class SweepResult:
             lines.append(
                 [row["setting"] or "(as it is)", *scores, f"{row['failed']}/{row['trials']}"]
             )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*text, f"Results: {files.join(self.folder, 'comparison')}"])
+        where = files.join(self.folder, "comparison")
+        return "\n".join([*summary.aligned(lines), f"Results: {where}"])
 
     def _repr_html_(self) -> str:
         from fedbeam.core.report.notebook import html

@@ -39,7 +39,7 @@ def is_data(key: str) -> bool:
 
 def task_identity(task: Task) -> dict[str, Any]:
     """JSON values by dotted key. Files and code stand in it as digests."""
-    identity = {}
+    identity: dict[str, Any] = {}
     for key, message, field in yaml_proto.walk(task, skip_free=True):
         rule = yaml_proto.rule_of(field)
         if is_data(key) or key.endswith(_BUDGETS):

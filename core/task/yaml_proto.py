@@ -40,6 +40,8 @@ def parse_yaml(text: str | bytes, place: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "alias" in problem:
+            problem += "; a pattern that starts with * needs quotes, or ./ before it"
         raise InputError(f"{place}{line}: not valid YAML: {problem}") from error
     except RecursionError:
         raise InputError(f"{place} is nested deeper than {MAX_DEPTH} levels") from None
@@ -74,8 +76,12 @@ def is_map(field: FieldDescriptor) -> bool:
 def is_section(field: FieldDescriptor) -> bool:
     """Whether the field's values are messages with named keys."""
     if is_map(field):
-        return is_section(field.message_type.fields_by_name["value"])
-    return bool(field.message_type) and field.message_type.full_name not in _FREE_FORM
+        return is_section(_fields_below(field)["value"])
+    return field.message_type is not None and field.message_type.full_name not in _FREE_FORM
+
+
+def _fields_below(field: Any) -> Mapping[str, FieldDescriptor]:
+    return field.message_type.fields_by_name
 
 
 def _below(key: str, name: object) -> str:
@@ -110,13 +116,9 @@ def fill(message: Any, mapping: Any, key: str = "") -> None:
 
 def _hint(message: Message, name: str) -> str:
     """The nearest key, looking one level down too, for a key that lost its indentation."""
-    fields = message.DESCRIPTOR.fields
+    fields: Any = message.DESCRIPTOR.fields
     for field in fields:
-        if (
-            is_section(field)
-            and not field.is_repeated
-            and name in field.message_type.fields_by_name
-        ):
+        if is_section(field) and not field.is_repeated and name in _fields_below(field):
             return f"did you mean '{field.name}.{name}'?"
     return suggest(name, [field.name for field in fields])
 
@@ -144,7 +146,7 @@ def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) 
     if is_map(field):
         if not isinstance(value, Mapping):
             raise InputError(f"{key} must be a mapping; found {_show(value)}")
-        entry = field.message_type.fields_by_name["value"]
+        entry = _fields_below(field)["value"]
         for name, item in value.items():
             if entry.message_type:
                 fill(target[str(name)], {} if item is None else item, _below(key, name))
@@ -235,7 +237,7 @@ def to_mapping(message: Message) -> Any:
     mapping: dict[str, Any] = {}
     for field, value in message.ListFields():
         if is_map(field):
-            entry = field.message_type.fields_by_name["value"]
+            entry = _fields_below(field)["value"]
             mapping[field.name] = {name: plain(entry, value[name]) for name in sorted(value)}
         elif field.is_repeated:
             mapping[field.name] = [plain(field, item) for item in value]

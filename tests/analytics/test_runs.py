@@ -102,7 +102,7 @@ def test_one_failing_query_cannot_take_other_clients_out_of_a_private_answer(tmp
         run = simulate(keys, tmp_path / name / "out")
         answers.append(run.result["v"][0].as_py())
     assert answers[0] - answers[1] == pytest.approx(2)
-    assumptions = run.record["notes"]["privacy"]["assumptions"]
+    assumptions = run.record["privacy"]["assumptions"]
     assert "being replaced" in assumptions and assumptions.endswith("is taken as public.")
 
 

@@ -97,3 +97,11 @@ def test_changes_may_stand_before_the_task_file(task, tmp_path, capsys):
     changes = "data.partition=null", "options.distribute_options.num_devices=5"
     status, made = run_json(capsys, "shard", "--set", *changes, task, "--output", tmp_path)
     assert (status, made["clients"]) == (0, 5)
+
+
+def test_the_summary_leads_with_the_score_and_the_privacy_spent(task, tmp_path, capsys):
+    changes = "evaluation.held_out_clients=0.5", "privacy={clip_norm: 1, noise_multiplier: 1}"
+    assert main(["run", task, "--output", str(tmp_path), "--set", *changes]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line[0] == " "]
+    assert names[:4] == ["eval_loss", "epsilon", "delta", "loss"]
+    assert not {"weight", "loss_client_mean"} & set(names)

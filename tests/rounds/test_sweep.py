@@ -4,7 +4,7 @@ import pytest
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.pipelines import simulate, sweep
+from fedbeam.pipelines import inspect, simulate, sweep
 from tests import tiny
 
 CLIENTS = tiny.population([3, 4, 5, 9])
@@ -33,6 +33,7 @@ def test_trials_equal_single_runs_survive_divergence_and_resume(tmp_path):
     assert grown.comparison[RATE].to_pylist() == [0.5, 1]
     assert files.walk(files.join(grown.runs[1].folder, "rounds")) == before
     assert "0/2" in str(grown)
+    assert inspect(tmp_path / "out")["comparison"] == grown.comparison.to_pylist()
 
 
 @pytest.mark.parametrize(

@@ -152,3 +152,8 @@ def test_a_bare_word_names_an_optimizer():
     assert (
         load_task({}, ["training.server_optimizer=Adam"]).training.server_optimizer.name == "adam"
     )
+
+
+def test_a_bare_glob_is_explained():
+    with pytest.raises(InputError, match="needs quotes"):
+        load_task({}, ["data.files=*.csv"])
