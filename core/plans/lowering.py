@@ -15,10 +15,10 @@ from fedbeam.core.plans.inlining import NotLoweredError
 from fedbeam.core.plans.input_pipeline import require_end
 from fedbeam.core.plans.server import Sums
 from fedbeam.core.plans.tensors import Spec, misfit
-from fedbeam.core.programs.batches import offsets
 from fedbeam.core.programs.choice import PLAIN
 from fedbeam.core.programs.runner import BlockRunner, Work, cause
 from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.stores.arrays import offsets_of
 from fedbeam.core.stores.population import RECORD, Population
 
 
@@ -93,7 +93,7 @@ class Lowered:
         arrays = {name: values for name, values in examples.arrays.items() if name != SIZE}
         done = runner.run(Work(download, arrays, used, {program.SEED: seeds[healthy]}))
         kept = np.flatnonzero(done.rows.get(program.ACCEPTED, []))
-        sizes = np.diff(offsets(examples.arrays[SIZE][read.rows])[offsets(read.sizes)])
+        sizes = np.diff(offsets_of(examples.arrays[SIZE][read.rows])[offsets_of(read.sizes)])
         rows = {name: values[kept] for name, values in done.rows.items()}
         sums = None
         if self._terms is not None and len(kept):

@@ -5,19 +5,7 @@ import dataclasses
 import numpy as np
 
 from fedbeam.core import randomness
-
-
-def offsets(lengths: np.ndarray) -> np.ndarray:
-    """Where each of some consecutive runs begins, and then where the last one ends."""
-    edges = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=edges[1:])
-    return edges
-
-
-def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
-    """`arange(start, start + length)` for each pair, one after another."""
-    edges = offsets(lengths)
-    return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], lengths)
+from fedbeam.core.stores.arrays import offsets_of, ranges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +21,8 @@ class Batches:
 
     def take(self, clients: np.ndarray) -> "Batches":
         """The batches of some of the clients, by their positions here."""
-        steps = ranges(offsets(self.steps)[clients], self.steps[clients])
-        rows = ranges(offsets(self.sizes)[steps], self.sizes[steps])
+        steps = ranges(offsets_of(self.steps)[clients], self.steps[clients])
+        rows = ranges(offsets_of(self.sizes)[steps], self.sizes[steps])
         return Batches(self.rows[rows], self.sizes[steps], self.steps[clients])
 
     def then(self, other: "Batches") -> "Batches":
@@ -49,7 +37,7 @@ class Batches:
     @property
     def examples(self) -> np.ndarray:
         """How many examples each client reads."""
-        return np.diff(offsets(self.sizes)[offsets(self.steps)])
+        return np.diff(offsets_of(self.sizes)[offsets_of(self.steps)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,19 +66,19 @@ class Reading:
         counts = counts.astype(np.int64)
         steps = self.steps(counts)
         per_epoch = np.maximum(-(-counts // self.batch_size), 1)
-        read = ranges(0, steps) % np.repeat(per_epoch, steps) * self.batch_size
+        read = ranges(0 * steps, steps) % np.repeat(per_epoch, steps) * self.batch_size
         sizes = np.minimum(np.repeat(counts, steps) - read, self.batch_size)
 
         epochs = -(-steps // per_epoch)
         lengths = np.repeat(counts, epochs)
         rows = ranges(np.repeat(starts, epochs), lengths)
         if shuffle is not None:
-            places = ranges(0, epochs * counts).astype(np.uint64)
+            places = ranges(0 * counts, epochs * counts).astype(np.uint64)
             keys = randomness.mix(np.repeat(shuffle, epochs * counts) + places)
             passes = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
             # One sort orders every pass: its number is the key's high half.
             order = np.argsort(passes << np.uint64(32) | keys >> np.uint64(32), kind="stable")
             rows = rows[order]
         if self.max_steps is not None:
-            rows = rows[ranges(offsets(epochs * counts)[:-1], self.examples(counts))]
+            rows = rows[ranges(offsets_of(epochs * counts)[:-1], self.examples(counts))]
         return Batches(rows, sizes, steps)

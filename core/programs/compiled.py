@@ -7,11 +7,11 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
 from fedbeam.core.programs import graphs, xla
-from fedbeam.core.programs.batches import offsets
 from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.examples import aligned_empty
 from fedbeam.core.programs.program import REAL, ClientProgram, Nest, Turn, Values
 from fedbeam.core.programs.runner import BlockRunner, Done, Work, cause
+from fedbeam.core.stores.arrays import offsets_of
 
 _log = logging.getLogger(__name__)
 
@@ -66,8 +66,8 @@ class CompiledRunner:
         )
         reading = (
             _within(batches.rows, rows),
-            _within(offsets(batches.sizes), rows + 1),
-            _within(offsets(batches.steps), clients + 1),
+            _within(offsets_of(batches.sizes), rows + 1),
+            _within(offsets_of(batches.steps), clients + 1),
         )
         own = {name: _within(values, clients) for name, values in work.own.items()}
         return (work.download, np.int32(len(work))), (work.arrays, own, reading)

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.programs import graphs, xla
-from fedbeam.core.programs.batches import Batches, offsets
+from fedbeam.core.programs.batches import Batches
 from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.program import ClientProgram, Nest, Turn, Values
+from fedbeam.core.stores.arrays import offsets_of
 
 _log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ class BlockRunner:
 
     def _inputs(self, work: Work) -> tuple[Nest, Nest]:
         batches = work.batches
-        reading = (batches.rows, offsets(batches.sizes), offsets(batches.steps))
+        reading = (batches.rows, offsets_of(batches.sizes), offsets_of(batches.steps))
         return work.download, (work.arrays, work.own, reading)
 
     def _attempt(self, work: Work) -> tuple[Nest, Arrays]:

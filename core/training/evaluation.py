@@ -6,8 +6,9 @@ import numpy as np
 
 from fedbeam.core import randomness
 from fedbeam.core.features.cache import ExampleCache
-from fedbeam.core.programs.batches import Batches, Reading, offsets
+from fedbeam.core.programs.batches import Batches, Reading
 from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
+from fedbeam.core.stores.arrays import offsets_of
 from fedbeam.core.stores.population import Population
 from fedbeam.core.training import paths
 from fedbeam.core.training.local import LocalTraining
@@ -56,7 +57,7 @@ class Evaluation(KerasPhase):
         tuned = np.minimum(np.rint(counts * task.evaluation.fine_tune_share), counts - 1).astype(
             int
         )
-        firsts = offsets(counts)[:-1]
+        firsts = offsets_of(counts)[:-1]
         tuning = self._tuning.batches(firsts, tuned, readers.bits if shuffles else None)
         both = tuning.then(self._scoring.batches(firsts + tuned, counts - tuned))
         own = {"tuning_steps": tuning.steps.astype(np.int32)}

@@ -1,7 +1,7 @@
 """LSTM, GRU and SimpleRNN with the least work inside the loop over time.
 
-Keras's loop has five small matrix products at each step, forward and back. Only two depend on the
-step before. Here the other three are each one large product over all the steps, outside the loop.
+Keras's loop has six small matrix products at each step, forward and back. Only two depend on the
+step before. Here the other four are each one large product over all the steps, outside the loop.
 """
 
 import functools
