@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 from fedbeam.core.errors import FedbeamError, InputError, RunError
+from fedbeam.core.programs import runtime
 from fedbeam.pipelines import commands, interrupts
 
 _EXITS = """exit status: 0 success, 2 bad input, 3 the run failed, 4 a threshold was missed,
@@ -103,3 +105,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps({"status": "error", "exit_code": status, "message": message}))
         return status
     return 0
+
+
+def console() -> int:
+    """The installed command. It owns its process, so it may set that up for a quick start."""
+    gc.set_threshold(200_000, 50)  # Imports and tracing make millions of lasting objects.
+    logging.getLogger().addHandler(logging.NullHandler())  # Beam's imports warn through the root.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps much more.
+    runtime.HIDDEN_FROM_KERAS.extend(["matplotlib", "scipy"])
+    status = main()
+    gc.freeze()  # Spares the collections at exit.
+    return status

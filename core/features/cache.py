@@ -22,7 +22,6 @@ Decode = Callable[[pa.Table], tuple[Arrays, dict[int, str]]]
 
 READ_BYTES = 16 << 20
 # A population that fits is loaded whole once a 32nd of it has been asked for, if it is this small.
-PRELOAD_CLIENTS = 200_000
 PRELOAD_BYTES = 1 << 30
 PRELOAD_AFTER = 1 / 32
 
@@ -116,9 +115,7 @@ class ExampleCache:
         string_bytes = strings * sys.getsizeof(b"") + (stored // max(rows, 1) if strings else 0)
         self._capacity = min(rows, self._free_bytes // max(self._row_bytes + string_bytes, 1))
         self._free_bytes -= self._capacity * self._row_bytes
-        self._may_preload = (
-            self._capacity == rows and size <= PRELOAD_CLIENTS and stored < PRELOAD_BYTES
-        )
+        self._may_preload = self._capacity == rows and stored < PRELOAD_BYTES
         self._arrays = _like(arrays, self._capacity)
 
     def _read(self, clients: np.ndarray) -> _Loaded:

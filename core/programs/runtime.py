@@ -9,6 +9,9 @@ import sys
 from fedbeam.core.quiet import native_output_dropped
 from fedbeam.protos.dataset_options_pb2 import Options
 
+HIDDEN_FROM_KERAS: list[str] = []
+"""Packages that Keras is not to find when it loads. It imports some only for plots and audio."""
+
 
 def configure(options: Options) -> None:
     """Best called before TensorFlow is imported, which is when it chooses its kernels.
@@ -31,10 +34,16 @@ def load_tensorflow(options: Options) -> None:
     configure(options)
     if "tensorflow" in sys.modules:
         return
-    with native_output_dropped():
-        import tensorflow as tf
+    hidden = [name for name in HIDDEN_FROM_KERAS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        with native_output_dropped():
+            import tensorflow as tf
 
-        tf.config.list_physical_devices()  # Looking for a GPU has its own notices.
+            tf.config.list_physical_devices()  # Looking for a GPU has its own notices.
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def private_pool() -> int:

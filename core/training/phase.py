@@ -70,7 +70,7 @@ class KerasPhase(abc.ABC):
         self._metrics = metrics
         self._specs = local.objective.encoder.specs
         self._optimizer = resolve(setting.task.training.client_optimizer, "client")
-        self._report = Traced(lambda tally, _: local.objective.report(tally))
+        self._report = Traced(lambda tally, _: local.objective.report(tally), optimize=False)
         download = self.broadcast(self.initial_state(), 1)
         recorded = setting.notes.get(self.name, {}).get("path")
         self.path = paths.choose_path(

@@ -40,7 +40,7 @@ def test_the_readmes_commands(monkeypatch):
         if line.startswith("fedbeam"):
             follow(line, monkeypatch)
     assert Run("runs/demo").metrics["eval_accuracy"] > 0.6
-    assert Run("runs/private").metrics["epsilon"] == pytest.approx(8, rel=0.01)
+    assert Run("runs/flaky").metrics["failure_rate"] == pytest.approx(0.5, abs=0.05)
     assert Run("runs/demo").table("device/tflite").num_rows == 1
 
     pathlib.Path("data").mkdir()
