@@ -16,7 +16,7 @@ $(VENV)/.dependencies: pyproject.toml setup.py
 setup: $(VENV)/.dependencies
 	@find $(SOURCE) -type f ! -path '*/__pycache__/*' | sort > $(VENV)/.files.new
 	@if ! cmp -s $(VENV)/.files.new $(VENV)/.files || [ $< -nt $(VENV)/.files ] || [ ! -d build ]; then \
-		$(BIN)/python -m pip install --quiet --no-deps -e . -C editable_mode=strict \
+		$(BIN)/python -m pip install -qq --no-deps -e . -C editable_mode=strict \
 		&& cp $(VENV)/.files.new $(VENV)/.files; fi
 
 demo: setup

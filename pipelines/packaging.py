@@ -57,7 +57,7 @@ def _own_files() -> dict[str, pathlib.Path]:
 def _users_files() -> dict[str, pathlib.Path]:
     found = {}
     for name, module in list(sys.modules.items()):
-        stem, source = name.replace(".", "/"), vars(module or object).get("__file__")
+        stem, source = name.replace(".", "/"), vars(module or object).get("__file__", "")
         for entry in f"{stem}.py", f"{stem}/__init__.py":
             if source in (f"{folder}/{entry}" for folder in user_code.folders):
                 found[entry] = pathlib.Path(source)

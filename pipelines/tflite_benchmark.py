@@ -27,7 +27,7 @@ def bench_tflite(
     `config` is a TfliteBenchmarkConfig, the path of one or of a .tflite file, or a list of these.
     If some models cannot be run, the others' rows are written before the InputError is raised.
     """
-    sources = list(config) if isinstance(config, list | tuple) else [config]
+    sources: list[Any] = list(config) if isinstance(config, list | tuple) else [config]
     folder, names = output_folder(output), [name_of(source) for source in sources]
     if not sources:
         raise InputError("no model to benchmark was given")

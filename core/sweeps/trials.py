@@ -68,7 +68,7 @@ def expand(sweep: Sweep, first_seed: int) -> list[Trial]:
 
 def _by_key(setting: dict[str, Any]) -> dict[str, Any]:
     """`training: {epochs: 2}` sets `training.epochs`, and leaves the rest of that section."""
-    spelt = {}
+    spelt: dict[str, Any] = {}
     for key, value in setting.items():
         is_section = "." not in key and isinstance(value, dict) and value
         spelt |= {f"{key}.{name}": value[name] for name in value} if is_section else {key: value}

@@ -41,7 +41,7 @@ def column(tmp_path, cells, separator=",", **data):
         ('user,x,day\n7,"1,234.5",1/15/24\n007,,2/3/24\n7,\u22122,12/25/24', {}),
         (",user,x,day\n0,7,1234.5,15 Jan 2024\n1,007,,2024/02/03\n2,7,-2,25-Dec-24\n", {}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
-        (gzip.compress(CLEAN.encode()), {"name": "it's [a] *.csv.gz"}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {"name": "it's [a] *.csv.gz"}),
         (CLEAN, {"name": "export", "format": "csv"}),
         (
             '{"user": 7, "x": 1234.5, "day": "2024-01-15"}\n\n'
@@ -144,7 +144,11 @@ def test_json_keeps_lists_flattens_objects_and_allows_sparse_keys(tmp_path):
         ("", {}, "no examples"),
         ("usr,x\n1,2\n", {}, "no column 'user'; did you mean 'usr'"),
         ("user\nZürich\n".encode("cp1252"), {}, "not utf-8 text: set data.encoding"),
-        (gzip.compress(CLEAN.encode())[:-12], {"name": "a.csv.gz"}, "cannot read .*a.csv.gz"),
+        (
+            gzip.compress(CLEAN.encode(), mtime=0)[:-12],
+            {"name": "a.csv.gz"},
+            "cannot read .*a.csv.gz",
+        ),
         (CLEAN, {"types": {"x": "integer"}}, "data.types.x is integer, .*'1234.5'"),
         (CLEAN, {"types": {"xx": "text"}}, "data.types: the data has no column 'xx'"),
         (CLEAN, {"types": {"x": "numbr"}}, "did you mean 'number'"),
