@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
 from apache_beam.runners.worker import sdk_worker, sdk_worker_main
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
@@ -23,6 +23,12 @@ from fedbeam.core.errors import RunError
 
 # Beam's worker prints a traceback that it also hands to the launcher, which explains it.
 sdk_worker.print = lambda *_, **__: None
+# If a job fails before a worker has connected, Beam never tells it to stop, and waits for it.
+for _handler in (
+    worker_handlers.SubprocessSdkWorkerHandler,
+    worker_handlers.EmbeddedGrpcWorkerHandler,
+):
+    _handler.stop_worker = lambda self: self.worker_thread.join(timeout=3)
 
 
 def run(
