@@ -1,9 +1,11 @@
 """Runs a grid or list of settings, times seeds, as one Beam pipeline."""
 
+import dataclasses
 import json
 import logging
 import os
 import secrets
+import uuid
 from collections.abc import Sequence
 
 import apache_beam as beam
@@ -14,6 +16,7 @@ from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.results import ownership
 from fedbeam.core.results.record import FORMAT_VERSION, to_json
 from fedbeam.core.results.run import Run
+from fedbeam.core.rounds import sharing
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.stores import recipe
 from fedbeam.core.stores.store import Store
@@ -101,8 +104,13 @@ def _prepare(
 
 def _run_all(jobs: list[Job], total: int, runner: Runner) -> None:
     _log.info("Running %d of %d trials", len(jobs), total)
-    with stopping_jobs(jobs, runner) as signals:
-        if jobs:
-            runner.run("sweep", lambda p: p | beam.Create(jobs, reshuffle=False) | RunTrials())
+    token = uuid.uuid4().hex
+    jobs = [dataclasses.replace(job, sweep=token) for job in sorted(jobs, key=lambda j: j.store)]
+    try:
+        with stopping_jobs(jobs, runner) as signals:
+            if jobs:
+                runner.run("sweep", lambda p: p | beam.Create(jobs, reshuffle=False) | RunTrials())
+    finally:
+        sharing.clear()
     if signals:
         raise interrupts.Interrupted(signals[0], "stopped; the same command continues the sweep")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.rounds.sharing import Shelf
 from fedbeam.core.stores.population import Population
 from fedbeam.protos.task_pb2 import Task
 
@@ -108,3 +109,5 @@ class Setting:
     encoder: str = ""
     """The fitted preprocessing of a Keras task, as JSON."""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shelf: Shelf = dataclasses.field(default_factory=Shelf)
+    """In a sweep, shared with other trials that have the same stores and encoder."""

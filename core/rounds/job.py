@@ -13,6 +13,7 @@ from fedbeam.core import randomness, user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.ledger import Ledger, build_ledger
 from fedbeam.core.programs import runtime
+from fedbeam.core.rounds import sharing
 from fedbeam.core.rounds.computation import Setting
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.sampling.building import build_scheduler, cohort_size
@@ -37,6 +38,8 @@ class Job:
     objects: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The Python objects that the task refers to, for workers in other processes."""
     module_folders: tuple[str, ...] = ()
+    sweep: str = ""
+    """A random token that the trials of one sweep have in common."""
 
     def simulation(self) -> Simulation:
         """Built once in each process, and kept until `release`."""
@@ -63,6 +66,7 @@ class Job:
             scored = np.arange(len(tests.ids))
         module = computation_module(task)
         ledger = build_ledger(task, clients, _plans_own_noise(task))
+        data = (self.sweep, self.store, self.test_store, self.encoder)
         computation = module.build(
             Setting(
                 task=task,
@@ -73,6 +77,7 @@ class Job:
                 noise_multiplier=ledger.noise_multiplier if ledger else 0.0,
                 encoder=self.encoder,
                 notes=self.notes,
+                shelf=sharing.shelf_for(data) if self.sweep else sharing.Shelf(),
             )
         )
         private = ledger is not None or "privacy" in computation.notes

@@ -57,7 +57,10 @@ def build(setting: Setting) -> Computation:
 
     def cache_of(population: Population, share: float) -> ExampleCache:
         budget = int(cache_bytes(task.options) * share)
-        return ExampleCache(population, encoder.columns, encoder.encode, budget)
+        return setting.shelf.get(
+            (population is setting.population, budget),
+            lambda: ExampleCache(population, encoder.columns, encoder.encode, budget),
+        )
 
     tests = setting.evaluation_population
     apart = tests is not None and tests is not setting.population

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -22,6 +23,7 @@ from fedbeam.core.stores.population import Population
 from fedbeam.core.training import paths
 from fedbeam.core.training.local import RATE, LocalTraining
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+from fedbeam.protos.task_pb2 import Task
 
 _BYTES_PER_SECOND = 1e9
 _TRIAL_CLIENTS = 16
@@ -73,9 +75,15 @@ class KerasPhase(abc.ABC):
         self._report = Traced(lambda tally, _: local.objective.report(tally), optimize=False)
         download = self.broadcast(self.initial_state(), 1)
         recorded = setting.notes.get(self.name, {}).get("path")
-        self.path = paths.choose_path(
-            program, demands, setting.task.options, recorded, lambda r: self._sample(download, r)
-        )
+
+        def trace() -> tuple[Any, paths.Path]:
+            sample = functools.partial(self._sample, download)
+            return program, paths.choose_path(
+                program, demands, setting.task.options, recorded, sample
+            )
+
+        key = (self.name, recorded, _traced_keys(setting.task))
+        self._program, self.path = setting.shelf.get(key, trace)
 
     def initial_state(self) -> Tensors:
         return self._layout.initial_state()
@@ -179,3 +187,18 @@ class KerasPhase(abc.ABC):
     def _more(self, download: Tensors, readers: Readers, rows: Tensors) -> Partial:
         """Whatever else the rows add to the block's partial. Both are of those who count."""
         return Partial({})
+
+
+def _traced_keys(task: Task) -> bytes:
+    """The task without the keys that reach a graph only as its inputs, or never."""
+    task = Task.FromString(task.SerializeToString())
+    section: Any
+    for section, names in (
+        (task, "seed data execution"),
+        (task.training, "rounds server_optimizer early_stopping"),
+        (task.training.client_optimizer, "learning_rate schedule"),
+        (task.privacy, "noise_multiplier target_epsilon max_epsilon delta"),
+    ):
+        for name in filter(section.HasField, names.split()):
+            section.ClearField(name)
+    return task.SerializeToString(deterministic=True)

@@ -4,6 +4,7 @@ import pytest
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
+from fedbeam.core.programs import calling
 from fedbeam.pipelines import inspect, simulate, sweep
 from tests import tiny
 
@@ -61,3 +62,24 @@ def test_nested_settings_keep_their_section_and_trials_keep_their_stores(tmp_pat
     result = sweep(task | {"sweep": {"settings": settings}}, tmp_path / "out")
     assert [run.rounds["succeeded"].to_pylist() for run in result.runs] == [[2] * 3, [3] * 3]
     assert result.comparison["training.epochs"].to_pylist() == [2, 2]
+
+
+def test_trials_share_compiled_programs_only_where_the_graph_is_the_same(tmp_path, monkeypatch):
+    opened, open_session = [], calling._open
+    monkeypatch.setattr(calling, "_open", lambda f, *a: opened.append(f) or open_session(f, *a))
+    task = tiny.write_task(
+        tmp_path,
+        CLIENTS,
+        training={"shuffle": True},
+        privacy={"clip_norm": 1, "noise_multiplier": 1},
+    )
+    settings = [
+        {},
+        {"training.client_optimizer.learning_rate": 0.01, "privacy.noise_multiplier": 0},
+        {"training.client_optimizer.momentum": 0.5},
+    ]
+    result = sweep(task | {"sweep": {"settings": settings, "repeats": 2}}, tmp_path / "out")
+    assert sum(f.function_def.attr["_XlaMustCompile"].b for f in opened) == 2
+    for number, setting in enumerate(settings):
+        single = simulate(task, tmp_path / str(number), setting | {"seed": 1})
+        tiny.assert_same_run(result.runs[2 * number + 1], single)
