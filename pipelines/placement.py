@@ -46,9 +46,10 @@ def _rounds_per_job(job: Job, runner: Runner) -> int:
     if runner.dataflow:  # Each job takes minutes to start, so it holds all that its graph can.
         from fedbeam.pipelines.dataflow import GRAPH_BYTES, graph_bytes
 
-        one_round = graph_bytes(RunRoundsFannedOut(job, 0, 0))  # With an evaluation, if any.
+        empty = graph_bytes(RunRoundsFannedOut(job, 1, 0))
+        one_round = graph_bytes(RunRoundsFannedOut(job, 0, 0)) - empty  # With any evaluation.
         task = job.task
         share = (1 + 1 / task.evaluation.every) / 2 if task.HasField("evaluation") else 1
-        return max(1, int(GRAPH_BYTES / (one_round * share)))
+        return max(1, int((GRAPH_BYTES - empty) / (one_round * share)))
     size = max(1, job.simulation().computation.workload.download_bytes)
     return max(1, min(10, _LOCAL_JOB_BYTES // (30 * size)))
