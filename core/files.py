@@ -107,6 +107,11 @@ def walk(folder: str) -> list[FileInfo]:
     return sorted(filter(None, map(stat, paths)))
 
 
+def exists(path: str) -> bool:
+    """Whether it is a file, or a folder with a file somewhere below it."""
+    return bool(stat(path) or walk(path))
+
+
 def match(pattern: str) -> list[FileInfo]:
     """The file of that very name, or else the files that the glob matches, sorted by path."""
     if literal := stat(pattern):

@@ -1,11 +1,13 @@
 """Users' code has one way in: `module:name` in a task or, from Python, the object itself."""
 
+import dataclasses
 import hashlib
 import inspect
 import itertools
 import pathlib
 import pkgutil
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from fedbeam.core.errors import InputError
@@ -45,6 +47,25 @@ def search_in(folder: str) -> None:
         folders.append(folder)
     if folder not in sys.path:
         sys.path.append(folder)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """What another process needs before it can `load` some references."""
+
+    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    folders: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, references: Iterable[str] = ()) -> "Bundle":
+        """Objects are pickled with it, so name them only for workers in other processes."""
+        objects = {name: _objects[name] for name in references if name in _objects}
+        return cls(objects, tuple(folders))
+
+    def install(self) -> None:
+        adopt(self.objects)
+        for folder in self.folders:
+            search_in(folder)
 
 
 def load(reference: str, key: str) -> Any:

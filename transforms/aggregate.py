@@ -78,17 +78,13 @@ def _add_shard(
     group: tuple[int, Iterable[tuple[str, Any]]], aggregation: Aggregation
 ) -> Iterator[Any]:
     shard, uploads = group
-    total = None
-    for client, same in itertools.groupby(sorted(uploads, key=_by_key), _by_key):
-        (_, upload), *others = same
-        if others:
-            raise InputError(f"client {client!r} has {1 + len(others)} uploads; ids must differ")
-        try:
-            partial = aggregation.accumulate(upload, _client_key(client))
-        except InputError as error:
-            yield beam.pvalue.TaggedOutput("rejected", (client, str(error)))
-        else:
-            total = aggregation.merge(total, partial) if total else partial
+    ordered = sorted(uploads, key=_by_key)
+    for (client, _), (following, _) in itertools.pairwise(ordered):
+        if client == following:
+            raise InputError(f"client {client!r} has more than one upload; ids must differ")
+    total, rejected = aggregation.collect((id, _client_key(id), upload) for id, upload in ordered)
+    for pair in rejected.items():
+        yield beam.pvalue.TaggedOutput("rejected", pair)
     if total:
         yield shard, total
 

@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from fedbeam.core.aggregation.intrinsic import Config, Intrinsic, Upload
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.randomness import subseed
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
+
+Label = TypeVar("Label")
 
 _INTRINSICS: dict[str, Callable[[Config, int], Sequence[Intrinsic]]] = {
     dense.SUM: lambda config, _: [Dense(config)],
@@ -89,6 +91,20 @@ class Aggregation:
                 raise InputError(f"the upload has no tensor {spec.name!r}")
             tensors[spec.name] = spec.check(convert_tensor(upload[spec.name]))
         return Partial(1, [each.accumulate(tensors, client) for each in self.intrinsics])
+
+    def collect(
+        self, uploads: Iterable[tuple[Label, int, Mapping[str, Any]]], total: Partial | None = None
+    ) -> tuple[Partial | None, dict[Label, str]]:
+        """Adds each (label, client, upload) to `total`, and says by label why any was rejected."""
+        rejected = {}
+        for label, client, upload in uploads:
+            try:
+                partial = self.accumulate(upload, client)
+            except InputError as error:
+                rejected[label] = str(error)
+            else:
+                total = self.merge(total, partial) if total else partial
+        return total, rejected
 
     def presummed(self, sums: Mapping[Term, np.ndarray], count: int) -> Partial:
         """The partial of `count` uploads whose `terms` were added up elsewhere.

@@ -74,6 +74,11 @@ def parts(folder: str) -> list[str]:
     ]
 
 
+def write_part(path: str, table: pa.Table) -> None:
+    with files.writing(path) as draft:
+        pq.write_table(table, draft)
+
+
 def read_part(path: str, columns: Sequence[str] | None = None) -> pa.Table:
     with files.open_read(path) as file:
         return pq.ParquetFile(file).read(columns)

@@ -37,5 +37,5 @@ def test_no_upload_still_gives_a_result(tmp_path):
 
 
 def test_a_repeated_id_is_an_error(tmp_path):
-    with pytest.raises(Exception, match="'a' has 2 uploads"):
+    with pytest.raises(Exception, match="'a' has more than one upload"):
         aggregate(tmp_path, [("a", {"x": np.ones(8, np.float32)})] * 2)

@@ -1,0 +1,21 @@
+"""The names in a run's folder that do not depend on its task: of files, and of columns."""
+
+from fedbeam.core.rounds.outcomes import Outcomes
+
+STORE, TEST_STORE = "store", "test-store"
+ENCODER_FILE = "encoder.json"
+MODEL_FILE = "model.keras"
+SERVER_FILE = "server.ckp"
+
+COUNTS = tuple(Outcomes.concatenate([]).totals())
+"""The columns of `rounds/` that add up the clients' outcomes."""
+ROUND_COLUMNS = (
+    *("round", "seconds", *COUNTS, "download_bytes", "upload_bytes"),
+    *("simulated_seconds", "abandoned", "epsilon", "delta", "privacy_assumptions"),
+)
+"""Those that the round itself may write. The others are the model's, the plan's or the query's."""
+CLIENT_COLUMNS = (
+    *("round", "client_id", "contribution_result", "error_status", "error_message"),
+    *("example_count", "example_size_bytes", "retry_token", "retry_delay_seconds"),
+    "simulated_seconds",
+)
