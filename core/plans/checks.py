@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.plans import loading, outline, seeding, state
+from fedbeam.core.plans import loading, noise, outline, state
 from fedbeam.core.plans.graphs import Graph
 from fedbeam.core.plans.outline import Feature
 from fedbeam.core.plans.records import PlanStore, leaf_type
@@ -51,16 +51,9 @@ def check_plans(task: Task) -> None:
     """All that can be said of the plans and their checkpoints without the data."""
     plan, _ = load_plans(task)[0]
     with loading.naming(task.plan.file):
-        repeats = _repeats_its_noise(plan)
-    if repeats:
-        _log.warning(
-            "%s seeds its own noise, so a server adds the same in every round: that has no epsilon",
-            task.plan.file,
-        )
-
-
-def _repeats_its_noise(plan: Plan) -> bool:
-    return any(seeding.stream(*found).key is not None for found in outline.server_noise(plan))
+        flaw = noise.ServerNoise(plan).flaw()
+    if flaw:
+        _log.warning("%s has no epsilon, as %s", task.plan.file, flaw)
 
 
 def selectors(task: Task) -> list[bytes]:
@@ -130,9 +123,10 @@ def _feeds(column: pa.DataType, dtype: np.dtype, converts: bool) -> bool:
 
 
 def noise_multiplier(task: Task) -> float | None:
-    """The plan's own noise over its clip norm; None without both, or without fresh noise."""
+    """The plan's own noise over its clip norm; None without both, or without sound noise."""
     plan = loading.load_plan(task.plan.file)
     initial = state.initial_state(task.plan, plan)
-    if not outline.server_noise(plan) or _repeats_its_noise(plan):
+    drawn = noise.ServerNoise(plan)
+    if not drawn.nodes or drawn.flaw():
         return None
-    return state.gaussian_noise_multiplier({n: initial[n] for n in outline.state_specs(plan)})
+    return noise.multiplier({n: initial[n] for n in outline.state_specs(plan)})

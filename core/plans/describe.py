@@ -5,6 +5,7 @@ from typing import Any
 
 from fedbeam.core.plans import checks, graphs, loading, outline, tensors
 from fedbeam.core.plans.graphs import MAIN, Graph
+from fedbeam.core.plans.noise import ServerNoise
 from fedbeam.core.plans.tensors import Spec
 from fedbeam.core.stores.providers import parse_selector
 from fedbeam.protos.plan_pb2 import ExampleQuerySpec, ExampleSelector, Plan
@@ -113,7 +114,7 @@ def _server(plan: Plan) -> dict[str, Any]:
     else:
         metrics = [metric.stat_name for metric in (*plan.metrics, *phase.server_phase.metrics)]
     metrics = [name.removesuffix(":0") for name in metrics]
-    return described | {"metrics": metrics, "server_adds_noise": bool(outline.server_noise(plan))}
+    return described | {"metrics": metrics, "server_adds_noise": bool(ServerNoise(plan).nodes)}
 
 
 def _listed(specs: dict[str, Spec]) -> dict[str, str]:

@@ -204,15 +204,3 @@ def state_specs(plan: Plan) -> dict[str, Spec]:
         phase.prepare_router.prepare_server_state_input_filepath_tensor_name,
         phase.tensorflow_spec_prepare.target_node_names,
     )
-
-
-def server_noise(plan: Plan) -> list[tuple[str, NodeDef]]:
-    """The nodes, with their scopes, at which the server's update draws Gaussian noise."""
-    phase = plan.phase[0]
-    if phase.HasField("server_phase_v2"):
-        graph = graphs.parse(plan.server_graph_result_bytes.value, "result graph")
-        roots = list(phase.server_phase_v2.tensorflow_spec_result.target_node_names)
-    else:
-        graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
-        roots = [phase.server_phase.apply_aggregrated_updates_op]
-    return [(scope, node) for scope, node in graph.pruned(roots) if "Normal" in node.op]

@@ -66,22 +66,3 @@ def _resolve(given: str, names: list[str]) -> str:
     if found[0] != given and given.isdigit():
         raise InputError(f"{given!r} is only a position: to set all of {found[0]}, name it")
     return found[0]
-
-
-def gaussian_noise_multiplier(state: Tensors) -> float | None:
-    """From TensorFlow Privacy's GaussianSumQuery states: each has `l2_norm_clip` and `stddev`.
-
-    Several queries on one cohort, such as an adaptive clip's count beside the update, act as one
-    whose multiplier is (sum of z^-2)^-1/2 (McMahan et al., 2018). None where there is no such
-    state, or there is also noise of another kind.
-    """
-    multipliers = []
-    for name, stddev in state.items():
-        if name.endswith("/stddev"):
-            clip = state.get(name.removesuffix("stddev") + "l2_norm_clip")
-            if clip is None or clip.size != 1 or stddev.size != 1 or not clip.item() > 0:
-                return None
-            multipliers.append(abs(stddev.item()) / clip.item())
-    if not multipliers:
-        return None
-    return sum(z**-2 for z in multipliers) ** -0.5 if all(multipliers) else 0.0

@@ -7,7 +7,7 @@ from examples.plan import tiny_plan
 from examples.plan.tiny_plan import STATE, UPLOAD, v1
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import checks
-from fedbeam.core.plans.state import gaussian_noise_multiplier
+from fedbeam.core.plans.noise import multiplier
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_pb2 import Task
 from fedbeam.protos.tensor_pb2 import DT_INT32
@@ -100,10 +100,9 @@ PRIVATE = STATE | {
 }
 
 
-def noisy_server(seed=None):
+def noisy_server(draw=lambda state: tf.random.normal([4000])):
     def update(state, sums):
-        noise = tf.random.normal([4000], seed=seed)
-        return {"server/noise": noise * state["server/sum/stddev"]}, {}
+        return {"server/noise": draw(state) * state["server/sum/stddev"]}, {}
 
     return tiny_plan.server(PRIVATE, update)
 
@@ -129,14 +128,42 @@ def test_the_noise_multiplier_is_read_after_the_overrides(bench):
     assert checks.noise_multiplier(Task(plan=bench.source(silent, PRIVATE))) is None
 
 
-def test_noise_that_is_the_same_every_round_has_no_epsilon(bench, caplog):
-    source = bench.source(make_plan(server=noisy_server(seed=1)), PRIVATE)
-    phase = bench.build(source, options=WHOLE).training
-    first, second = (phase.conclude(PRIVATE, None, n).state["server/noise"] for n in (1, 2))
-    assert first.tobytes() == second.tobytes()
-    assert checks.noise_multiplier(Task(plan=source)) is None
+def stateless(seed):
+    return tf.random.stateless_normal([4000], seed)
+
+
+def drawn_seed(seed=None):
+    return tf.random.uniform([2], maxval=2**62, dtype=tf.int64, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("draw", "fresh"),
+    [
+        (lambda state: tf.random.normal([4000], seed=1), False),
+        (lambda state: stateless([1, 2]), False),
+        (lambda state: tf.function(stateless, autograph=False)(tf.constant([1, 2])), False),
+        (lambda state: stateless(tf.cast(state["server/weights"], tf.int64)), False),
+        (lambda state: stateless(drawn_seed(seed=1)), False),
+        (lambda state: stateless(drawn_seed()), True),
+        (lambda state: tf.function(stateless, autograph=False)(drawn_seed()), True),
+    ],
+)
+def test_only_noise_that_is_fresh_each_round_has_an_epsilon(bench, caplog, draw, fresh):
+    source = bench.source(make_plan(server=noisy_server(draw)), PRIVATE)
+    server = bench.build(source, options=WHOLE).training.server
+    first, second = (server.conclude(PRIVATE, None, n).state["server/noise"] for n in (1, 2))
+    assert (first.tobytes() != second.tobytes()) == fresh
+    assert checks.noise_multiplier(Task(plan=source)) == (1.5 if fresh else None)
     checks.check_plans(Task(plan=source))
-    assert "seeds its own noise" in caplog.text
+    assert ("seeds its own noise" in caplog.text) != fresh
+
+
+def test_truncated_noise_has_no_epsilon(bench, caplog):
+    plan = make_plan(server=noisy_server(lambda state: tf.random.truncated_normal([4000])))
+    task = Task(plan=bench.source(plan, PRIVATE))
+    assert checks.noise_multiplier(task) is None
+    checks.check_plans(task)
+    assert "is not Gaussian" in caplog.text
 
 
 def test_a_plans_metric_does_not_replace_a_column_of_the_run(bench):
@@ -150,9 +177,9 @@ def test_a_plans_metric_does_not_replace_a_column_of_the_run(bench):
 def test_queries_on_one_cohort_compose_and_unknown_noise_gives_no_figure():
     state = {"a/stddev": 3.0, "a/l2_norm_clip": 1.0, "b/stddev": 2.0, "b/l2_norm_clip": 0.5}
     state = {name: np.array(value) for name, value in state.items()}
-    assert gaussian_noise_multiplier(state) == pytest.approx(2.4)
-    assert gaussian_noise_multiplier(state | {"b/stddev": np.array(0.0)}) == 0
-    assert gaussian_noise_multiplier(state | {"tree/stddev": np.array(1.0)}) is None
+    assert multiplier(state) == pytest.approx(2.4)
+    assert multiplier(state | {"b/stddev": np.array(0.0)}) == 0
+    assert multiplier(state | {"tree/stddev": np.array(1.0)}) is None
 
 
 def with_secure_count(**scheme):
