@@ -2,22 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCE := protos core transforms pipelines
+# mypy and editors need the strict editable mode, which links each file. With -qq pip shows errors,
+# but not the notice that setuptools gives for every editable install.
+LINK := $(BIN)/python -m pip install -qq -C editable_mode=strict
 
 .PHONY: setup demo test lint protos bench clean
 
 $(VENV)/.dependencies: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -U "pip>=24"
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	$(LINK) -e ".[dev]"
 	touch $@
 
-# mypy and editors need the strict editable mode, which links each file. So link again whenever
-# the list of files changes.
+# Links again whenever the list of files changes.
 setup: $(VENV)/.dependencies
 	@find $(SOURCE) -type f ! -path '*/__pycache__/*' | sort > $(VENV)/.files.new
 	@if ! cmp -s $(VENV)/.files.new $(VENV)/.files || [ $< -nt $(VENV)/.files ] || [ ! -d build ]; then \
-		$(BIN)/python -m pip install -qq --no-deps -e . -C editable_mode=strict \
-		&& cp $(VENV)/.files.new $(VENV)/.files; fi
+		$(LINK) --no-deps -e . && cp $(VENV)/.files.new $(VENV)/.files; fi
 
 demo: setup
 	$(BIN)/fedbeam demo
