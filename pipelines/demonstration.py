@@ -3,12 +3,10 @@
 import os
 from collections.abc import Sequence
 
-import pyarrow.parquet as pq
-
 from fedbeam.core import files, synthetic
 from fedbeam.core.errors import InputError
 from fedbeam.core.programs import runtime
-from fedbeam.core.results import ownership
+from fedbeam.core.results import ownership, tables
 from fedbeam.core.results.run import Run
 from fedbeam.pipelines.simulation import simulate
 from fedbeam.protos.dataset_options_pb2 import Options
@@ -51,8 +49,7 @@ def _write_inputs(folder: str) -> None:
     import keras
 
     for name, table in zip(("train", "test"), synthetic.synthetic(), strict=True):
-        with files.writing(files.join(folder, f"{name}.parquet")) as draft:
-            pq.write_table(table, draft)
+        tables.write_part(files.join(folder, f"{name}.parquet"), table)
     scores = keras.layers.Dense(synthetic.CLASSES, "softmax", kernel_initializer="zeros")
     with files.writing(files.join(folder, "model.keras")) as draft:
         keras.Sequential([keras.Input((synthetic.FEATURES,)), scores]).save(draft)

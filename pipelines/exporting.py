@@ -6,12 +6,13 @@ import os
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.programs import runtime
+from fedbeam.core.results import tables
+from fedbeam.core.results.names import ENCODER_FILE, MODEL_FILE
 from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.computation import Tensors
@@ -22,7 +23,6 @@ from fedbeam.pipelines.tflite_benchmark import bench_tflite, output_folder
 _log = logging.getLogger(__name__)
 
 PRECISIONS = ("float32", "float16", "int8")
-_ENCODER_NAME = "encoder.json"
 
 
 def export(
@@ -47,7 +47,8 @@ def export(
     if not run.task.HasField("model"):
         raise InputError(f"{run.folder} did not train a Keras model, so it has none to export")
     round = max(run.record["checkpoints"], default=None) if round is None else round
-    state, fitted = run.state(round), files.read(files.join(run.folder, _ENCODER_NAME))
+    state, fitted = run.state(round), files.read(files.join(run.folder, ENCODER_FILE))
+    run.find_code()
     # Only the task may name code to run.
     encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
     data, sample = samples.scoring_sample(run, encoder, examples)
@@ -68,7 +69,7 @@ def export(
         place = files.join(folder, name) if precision == "all" else folder
         files.delete(benchmark.row_path(place, files.join(place, CONFIG_NAME)))  # An older model's.
         write_case(place, converted.flatbuffer, found.inputs, found.outputs)
-        files.write(files.join(place, _ENCODER_NAME), fitted)
+        files.write(files.join(place, ENCODER_FILE), fitted)
         about = {
             "round": round,
             "precision": name,
@@ -82,7 +83,7 @@ def export(
     return _write_table(rows, folder)
 
 
-def device_metrics(run: Run, precision: str = "float32") -> dict[str, float]:
+def device_metrics(run: Run, precision: str) -> dict[str, float]:
     """Exports the last checkpoint to the run's `device/<precision>`, and benchmarks it."""
     folder = files.join(run.folder, "device", precision)
     (scores,) = export(run, folder, precision=precision).to_pylist()
@@ -96,7 +97,7 @@ def device_metrics(run: Run, precision: str = "float32") -> dict[str, float]:
 
 def _model(run: Run, state: Tensors, encoder: str) -> Any:
     """The run's own copy of the model serves where it can, as the task's file may be gone."""
-    from fedbeam.core.training.computation import MODEL_FILE, model_at
+    from fedbeam.core.training.computation import model_at
 
     own = run.task
     own.model.keras = files.join(run.folder, MODEL_FILE)
@@ -124,6 +125,5 @@ def _write_table(rows: list[dict[str, Any]], folder: str) -> pa.Table:
         for field in pa.Table.from_pylist(rows).schema
     ]
     table = pa.Table.from_pylist(rows, pa.schema(fields, benchmark.SCHEMA.metadata))
-    with files.writing(files.join(folder, "export", "part-0.parquet")) as draft:
-        pq.write_table(table, draft)
+    tables.write_part(files.join(folder, "export", "part-0.parquet"), table)
     return table

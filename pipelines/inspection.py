@@ -6,27 +6,36 @@ from typing import Any
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.results import record, tables
+from fedbeam.core.results.names import SWEEP_FILE
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import summarize
-from fedbeam.core.sweeps import comparison
+from fedbeam.core.stores import folders
+from fedbeam.core.stores.store import Store
+
+_TAKES = "`inspect` takes a plan, or the folder of a store, a run or a sweep"
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A description in plain JSON values. It never loads TensorFlow."""
     path = files.absolute(path)
+
+    def has(name: str) -> bool:
+        return files.stat(files.join(path, name)) is not None
+
     if files.stat(path):
         from fedbeam.core.plans.describe import describe_plan
 
-        return describe_plan(path)
-    if files.stat(files.join(path, record.NAME)):
+        try:
+            return describe_plan(path)
+        except InputError as error:
+            raise InputError(f"{error}; {_TAKES}") from error
+    if has(record.NAME):  # The outcome comes last, where a terminal keeps it in view.
         run = Run(path)
         details = run.record
-        return summarize(run) | {name: details[name] for name in ("checkpoints", "notes", "task")}
-    if files.stat(files.join(path, comparison.NAME)):
+        return {name: details[name] for name in ("task", "notes", "checkpoints")} | summarize(run)
+    if has(SWEEP_FILE):
         rows = tables.read_table(files.join(path, "comparison")).to_pylist()
         return {"folder": path, "comparison": rows}
-    if not files.walk(path):
-        raise InputError(f"there is no plan, store, run or sweep at {path}")
-    from fedbeam.core.stores.store import Store
-
-    return Store(path).describe()
+    if has(folders.POINTER) or has(folders.MANIFEST):
+        return Store(path).describe()
+    raise InputError(f"there is nothing to explain at {path}; {_TAKES}")

@@ -181,6 +181,8 @@ def _claim(
         task=yaml_proto.to_mapping(job.task),
         versions=versions,
         store=job.store,
+        test_store=job.test_store,
+        module_folders=user_code.folders,
         notes=simulation.computation.notes,
         privacy=privacy,
         thresholds=[],

@@ -9,11 +9,11 @@ import uuid
 from collections.abc import Sequence
 
 import apache_beam as beam
-import pyarrow.parquet as pq
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError, RunError
-from fedbeam.core.results import ownership
+from fedbeam.core.results import ownership, tables
+from fedbeam.core.results.names import SWEEP_FILE
 from fedbeam.core.results.record import FORMAT_VERSION, to_json
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds import sharing
@@ -55,7 +55,7 @@ def sweep(
         tasks = [checked_task(task, fixed | t.setting | {"seed": t.seed}) for t in trials]
         listed = [{"name": t.name, "setting": t.setting, "seed": t.seed} for t in trials]
         record = {"format_version": FORMAT_VERSION, "seed": seed, "trials": listed}
-        files.write(files.join(folder, comparison.NAME), to_json(record).encode())
+        files.write(files.join(folder, SWEEP_FILE), to_json(record).encode())
 
         held: dict[str, Store] = {}
         jobs = [_prepare(*pair, folder, runner, held) for pair in zip(trials, tasks, strict=True)]
@@ -64,15 +64,14 @@ def sweep(
         for each, run in zip(tasks, runs, strict=True):
             thresholds.record_verdicts(each, run)
         table = comparison.compare(trials, runs)
-        with files.writing(files.join(folder, "comparison", "part-0.parquet")) as draft:
-            pq.write_table(table, draft)
+        tables.write_part(files.join(folder, "comparison", "part-0.parquet"), table)
     if table["failed"].equals(table["trials"]):
         raise RunError(f"every trial failed; the first: {table['failure'][0]}")
     return comparison.SweepResult(folder, table, runs)
 
 
 def _first_seed(task: Task, folder: str) -> int:
-    path, drawn = files.join(folder, comparison.NAME), secrets.randbits(32)
+    path, drawn = files.join(folder, SWEEP_FILE), secrets.randbits(32)
     if files.stat(path):
         drawn = json.loads(files.read(path))["seed"]
     elif ownership.open_record(folder).fields or files.walk(files.join(folder, "comparison")):

@@ -5,7 +5,10 @@ from typing import Any
 from fedbeam.core.errors import InputError
 from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
+from fedbeam.core.results.summary import verdict_words
 from fedbeam.protos.task_pb2 import Task, Threshold
+
+_FULL = Threshold().precision
 
 
 def check_baselines(task: Task) -> None:
@@ -26,20 +29,29 @@ def _judge(task: Task, run: Run) -> list[dict[str, Any]]:
     """A JSON object for each threshold. A metric with no value misses its threshold."""
     if not task.thresholds:
         return []
-    metrics = run.metrics
-    if any(threshold.metric.startswith("tflite_") for threshold in task.thresholds):
+    metrics = {"": run.metrics}
+    for precision in sorted(set(map(_precision, task.thresholds)) - {""}):
         from fedbeam.pipelines.exporting import device_metrics
 
-        metrics |= device_metrics(run, "float32")
-    return [_verdict(threshold, metrics.get(threshold.metric)) for threshold in task.thresholds]
+        metrics[precision] = device_metrics(run, precision)
+    return [_verdict(each, metrics[_precision(each)].get(each.metric)) for each in task.thresholds]
+
+
+def _precision(threshold: Threshold) -> str:
+    """That of the exported model which it is about; empty for a metric of the run itself."""
+    return threshold.precision if threshold.metric.startswith("tflite_") else ""
 
 
 def _baseline(threshold: Threshold) -> float:
-    baseline = Run(threshold.baseline)
-    judged = {each["metric"]: each["value"] for each in baseline.record["thresholds"]}
-    value = (judged | baseline.metrics).get(threshold.metric)
-    if not isinstance(value, int | float):
-        raise InputError(f"the baseline {threshold.baseline} has no value of {threshold.metric!r}")
+    """A `tflite_` figure is the one that the baseline's own thresholds were judged on."""
+    baseline, precision = Run(threshold.baseline), _precision(threshold)
+    values = baseline.metrics
+    if precision:
+        judged = baseline.record["thresholds"]
+        values = {v["metric"]: v["value"] for v in judged if v.get("precision", _FULL) == precision}
+    if not isinstance(value := values.get(threshold.metric), int | float):
+        wanted = repr(threshold.metric) + f" in {precision}" * bool(precision)
+        raise InputError(f"the baseline {threshold.baseline} has no value of {wanted}")
     return value
 
 
@@ -53,12 +65,12 @@ def _verdict(threshold: Threshold, value: Any) -> dict[str, Any]:
         and (high is None or value <= high)
     )
     verdict = {"metric": threshold.metric, "value": value, "min": low, "max": high, "met": met}
+    if threshold.precision != _FULL:
+        verdict["precision"] = threshold.precision
     return verdict | ({"baseline": base} if threshold.baseline else {})
 
 
 def describe(verdict: dict[str, Any]) -> str:
-    value = verdict["value"]
-    words = {"min": "at least", "max": "at most"}
-    bounds = [f"{words[end]} {verdict[end]:.6g}" for end in words if verdict[end] is not None]
+    value, (subject, bounds) = verdict["value"], verdict_words(verdict)
     found = f"is {value:.6g}" if isinstance(value, int | float) else "has no finite value"
-    return f"{verdict['metric']} {found}, and must be {' and '.join(bounds)}"
+    return f"{subject} {found}, and must be {bounds}"

@@ -6,6 +6,7 @@ from typing import Any
 from fedbeam.core.report import blocks
 from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table, Tile, Tiles, number
 from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys, prefixed
+from fedbeam.core.results.summary import verdict_words
 
 MAX_METRICS = 6
 _NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon does not cover them."
@@ -112,13 +113,9 @@ def _thresholds(views: Sequence[View]) -> list[Block]:
         [
             view.name,
             Cell("✓ met", "good") if verdict["met"] else Cell("✗ missed", "bad"),
-            verdict["metric"],
+            verdict_words(verdict)[0],
             verdict["value"],
-            " and ".join(
-                f"{words} {number(verdict[end], 6)}"
-                for end, words in (("min", "at least"), ("max", "at most"))
-                if verdict[end] is not None
-            ),
+            verdict_words(verdict)[1],
         ]
         for view in views
         for verdict in view.record["thresholds"]

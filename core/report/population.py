@@ -13,6 +13,7 @@ from fedbeam.core.report import blocks, charts, client_rows
 from fedbeam.core.report.blocks import Block, Chart, Note, Section
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.views import View, titled
+from fedbeam.core.results.names import ENCODER_FILE
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
 
@@ -44,13 +45,10 @@ def population(views: Sequence[View]) -> Section:
 
 
 def _store(view: View) -> Store | None:
-    """Where the run left it, or where it is now if the run's folder has moved."""
-    for path in (view.record["store"], files.join(view.run.folder, "store")):
-        try:
-            return Store(path)
-        except (InputError, OSError):
-            continue
-    return None
+    try:
+        return view.run.store()
+    except InputError:
+        return None
 
 
 def _sizes(title: str, counts: np.ndarray, everyone: bool) -> Chart:
@@ -72,7 +70,7 @@ def _label_column(view: View, store: Store) -> str | None:
     names = [
         v for key, v in view.settings.items() if key.startswith("data.") and key.endswith(".label")
     ]
-    if files.stat(path := files.join(view.run.folder, "encoder.json")):
+    if files.stat(path := files.join(view.run.folder, ENCODER_FILE)):
         targets = Encoder.from_json(files.read(path)).targets
         names[:0] = [
             feed.fields[0].column

@@ -13,9 +13,9 @@ from fedbeam.core.report.charts import Line
 from fedbeam.core.report.clients import lead_metric
 from fedbeam.core.report.views import EVAL, View, all_metrics
 from fedbeam.core.results import record, tables
+from fedbeam.core.results.names import SWEEP_FILE
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.stopping import lower_is_better
-from fedbeam.core.sweeps.comparison import NAME
 from fedbeam.core.sweeps.trials import as_text
 
 MAX_DRAWN_TRIALS = 5
@@ -23,12 +23,12 @@ MAX_DRAWN_TRIALS = 5
 
 
 def is_sweep(folder: str) -> bool:
-    return files.stat(files.join(folder, NAME)) is not None
+    return files.stat(files.join(folder, SWEEP_FILE)) is not None
 
 
 def trials(folder: str) -> dict[str, dict[str, Any]]:
     """The folder of each trial that has begun, and its setting."""
-    listed = json.loads(files.read(files.join(folder, NAME)))["trials"]
+    listed = json.loads(files.read(files.join(folder, SWEEP_FILE)))["trials"]
     settings = {files.join(folder, "trials", trial["name"]): trial["setting"] for trial in listed}
     return {path: s for path, s in settings.items() if files.stat(files.join(path, record.NAME))}
 

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 from fedbeam.core import files
 from fedbeam.core.report import charts
 from fedbeam.core.results import tables
+from fedbeam.core.results.names import ROUND_COLUMNS
 from fedbeam.core.results.run import Run
-from fedbeam.core.results.summary import BOOKKEEPING, is_headline
+from fedbeam.core.results.summary import BOOKKEEPING, is_headline, short_name
 
 EVAL = "eval_"
 CLIENT_MEAN = "_client_mean"
 NON_FINITE = "non_finite"
-_SHOWN_ELSEWHERE = ("epsilon", "delta", "simulated_seconds")
 
 
 @dataclasses.dataclass
@@ -71,7 +71,7 @@ class View:
             field.name
             for field in self.rounds.schema
             if pa.types.is_floating(field.type) or pa.types.is_integer(field.type)
-            if field.name not in (*BOOKKEEPING, *_SHOWN_ELSEWHERE) and self.has(field.name)
+            if field.name not in (*BOOKKEEPING, *ROUND_COLUMNS) and self.has(field.name)
             if not self._is_repeat(field.name)
         ]
 
@@ -89,8 +89,8 @@ class View:
 
     def _is_repeat(self, name: str) -> bool:
         """A plan's metric `a/b` is also given as `b`."""
-        short = EVAL * name.startswith(EVAL) + name.rpartition("/")[2]
-        return "/" in name and np.array_equal(self.values(name), self.values(short), equal_nan=True)
+        short = self.values(short_name(name))
+        return "/" in name and np.array_equal(self.values(name), short, equal_nan=True)
 
     def score(self, metric: str) -> str:
         """The column that tells best how good the model is: the evaluation's, if there is one."""

@@ -1,4 +1,4 @@
-"""The names in a run's folder that do not depend on its task: of files, and of columns."""
+"""The names in an output folder that do not depend on the task: of files, and of columns."""
 
 from fedbeam.core.rounds.outcomes import Outcomes
 
@@ -6,6 +6,9 @@ STORE, TEST_STORE = "store", "test-store"
 ENCODER_FILE = "encoder.json"
 MODEL_FILE = "model.keras"
 SERVER_FILE = "server.ckp"
+ANSWERS = ("result", "exact", "errors")
+"""The tables of an analytics task."""
+SWEEP_FILE = "sweep.json"
 
 COUNTS = tuple(Outcomes.concatenate([]).totals())
 """The columns of `rounds/` that add up the clients' outcomes."""

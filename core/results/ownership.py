@@ -11,9 +11,10 @@ from collections.abc import Iterator
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError, RunError
+from fedbeam.core.results.names import ANSWERS, MODEL_FILE, SERVER_FILE
 from fedbeam.core.results.record import NAME, Record
 
-_PRODUCTS = ("rounds", "clients", "evaluation", "tensors", "result", "model.keras", "server.ckp")
+_PRODUCTS = ("rounds", "clients", "evaluation", "tensors", *ANSWERS, MODEL_FILE, SERVER_FILE)
 
 
 @contextlib.contextmanager
@@ -50,8 +51,7 @@ def open_record(folder: str) -> Record:
     if last in _PRODUCTS and files.stat(files.join(above, NAME)):
         raise InputError(f"{folder} is a table of the run in {above}: choose another output folder")
     for name in () if record.fields else _PRODUCTS:
-        path = files.join(folder, name)
-        if files.stat(path) or files.walk(path):
+        if files.exists(files.join(folder, name)):
             raise InputError(
                 f"{folder} has {name} but no {NAME}, so it is not a run that can be continued: "
                 "choose another output folder"

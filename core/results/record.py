@@ -10,7 +10,7 @@ from fedbeam.core.errors import InputError, RunError
 FORMAT_VERSION = 1
 NAME = "run.json"
 PENDING = ".pending"
-"""Files wait here, under their final names, until a commit publishes them."""
+"""Files wait here, under private names, until a commit publishes them."""
 
 
 class Record:

@@ -1,16 +1,18 @@
 """A run's folder, opened for reading."""
 
+import contextlib
 import os
 from typing import Any
 
 import pyarrow as pa
 
-from fedbeam.core import files
+from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
-from fedbeam.core.results import checkpoints, tables
+from fedbeam.core.results import checkpoints, names, tables
 from fedbeam.core.results.record import NAME, Record
 from fedbeam.core.rounds.computation import Tensors
-from fedbeam.core.task import yaml_proto
+from fedbeam.core.stores.store import Store
+from fedbeam.core.task import identity, yaml_proto
 from fedbeam.protos.task_pb2 import Task
 
 
@@ -19,6 +21,8 @@ class Run:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = files.absolute(folder)
+        if files.stat(files.join(self.folder, names.SWEEP_FILE)) and not self.record:
+            raise InputError(f"{self.folder} is a sweep's folder: its runs are those in trials/")
         if not self.record:
             raise InputError(f"{self.folder} is not a run's folder: it has no {NAME}")
 
@@ -70,11 +74,31 @@ class Run:
         """The final Keras model."""
         from fedbeam.core.models.loading import trained_model
 
-        path = files.join(self.folder, "model.keras")
+        path = files.join(self.folder, names.MODEL_FILE)
         # While a run is being extended, the file is that of its earlier end.
         if self.record["status"] != "finished" or not files.stat(path):
             raise InputError(f"{self.folder} has no final model: it is not a finished Keras run")
+        self.find_code()
         return trained_model(self.task.model, path)
+
+    def find_code(self) -> None:
+        """Lets this process import the modules that the model names, from beside the task file."""
+        model = self.task.model
+        if model.preprocess or model.custom_objects:
+            for folder in self.record.get("module_folders", ()):
+                user_code.search_in(folder)
+
+    def store(self, test: bool = False) -> Store:
+        """The sharded data or test set that the run read, even if the folder has been moved."""
+        record = self.record
+        own = files.join(self.folder, names.TEST_STORE if test else names.STORE)
+        edition = record.get("test_store" if test else "store") or own
+        for path in edition, os.path.dirname(edition), own:  # The same files, sharded again.
+            with contextlib.suppress(InputError, OSError):
+                found = identity.data_identity((store := Store(path)).source)
+                if found == record["identity"]["data"].get("evaluation" if test else "data"):
+                    return store
+        raise InputError(f"the store that {self.folder} read, {edition}, is gone or has changed")
 
     @property
     def metrics(self) -> dict[str, Any]:

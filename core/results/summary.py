@@ -6,15 +6,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbeam.core import files
+from fedbeam.core.results.names import ANSWERS, COUNTS, MODEL_FILE, ROUND_COLUMNS, SERVER_FILE
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS, Outcomes
+from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS
 
-_COUNTS = tuple(Outcomes.concatenate([]).totals())
-BOOKKEEPING = {
-    *_COUNTS,
-    *("round", "seconds", "failure_rate", "privacy_assumptions", "abandoned"),
-    *("download_bytes", "upload_bytes", "eval_example_count", "eval_failed"),
-}
+BOOKKEEPING = {*ROUND_COLUMNS, "failure_rate", "eval_example_count", "eval_failed"}
+BOOKKEEPING -= {"epsilon", "delta", "simulated_seconds"}
+"""The columns that say how a run went about its work, and not what came of it."""
 _SHOWN_METRICS = 12
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 10, 8, 32
 
@@ -22,6 +20,16 @@ _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 10, 8, 32
 def is_headline(column: str) -> bool:
     """Whether it is one of the few metrics that say how a run is going."""
     return column.rpartition("/")[2].removeprefix("eval_") in ("loss", "accuracy", "epsilon")
+
+
+def short_name(column: str) -> str:
+    """A plan's `eval_a/loss` is also given as `eval_loss`, if no other name ends in that way."""
+    prefix = "eval_" if column.startswith("eval_") and "/" in column else ""
+    return prefix + column.rpartition("/")[2]
+
+
+def without_repeats(columns: list[str]) -> list[str]:
+    return [name for name in columns if "/" not in name or short_name(name) not in columns]
 
 
 def summarize(run: Run) -> dict[str, Any]:
@@ -34,7 +42,7 @@ def summarize(run: Run) -> dict[str, Any]:
         "folder": run.folder,
         **{name: record[name] for name in ("status", "message", "round", "seed", "privacy")},
         "seconds": total("seconds"),
-        "totals": {name: total(name) for name in _COUNTS},
+        "totals": {name: total(name) for name in COUNTS},
         "metrics": {name: v for name, v in run.metrics.items() if name not in BOOKKEEPING},
         "thresholds": record["thresholds"],
     }
@@ -46,7 +54,15 @@ def commonest_failure(run: Run) -> str:
     if not messages.num_rows:
         return ""
     counts = pc.value_counts(messages["error_message"].drop_null()).to_pylist()
-    return max(counts, key=lambda each: each["counts"])["values"] if counts else ""
+    return _printable(max(counts, key=lambda each: each["counts"])["values"]) if counts else ""
+
+
+def verdict_words(verdict: dict[str, Any]) -> tuple[str, str]:
+    """What a threshold is about, and its bounds, such as "at least 0.9"."""
+    precision = f" ({verdict['precision']})" if "precision" in verdict else ""
+    words = {"min": "at least", "max": "at most"}
+    bounds = [f"{words[end]} {verdict[end]:.8g}" for end in words if verdict[end] is not None]
+    return verdict["metric"] + precision, " and ".join(bounds)
 
 
 def summary_text(run: Run) -> str:
@@ -67,8 +83,8 @@ def summary_text(run: Run) -> str:
     lines += [f"  {name:<{width}}  {_show(value)}" for name, value in metrics]
     products = [
         name
-        for name in ("model.keras", "server.ckp", "result", "exact", "errors")
-        if files.stat(path := files.join(run.folder, name)) or files.walk(path)
+        for name in (MODEL_FILE, SERVER_FILE, *ANSWERS)
+        if files.exists(files.join(run.folder, name))
     ]
     if "result" in products and summary["status"] == "finished":
         lines += _answer(run.result)
@@ -78,7 +94,9 @@ def summary_text(run: Run) -> str:
 
 def _leading(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
     """Scores and the privacy spent come first. The tables and `--json` have the rest."""
-    names = [name for name in metrics if name != "weight" and not name.endswith("_client_mean")]
+    hidden = {"weight"} if metrics.get("simulated_seconds") else {"weight", "simulated_seconds"}
+    names = [name for name in metrics if name not in hidden and not name.endswith("_client_mean")]
+    names = without_repeats(names)
     names.sort(key=lambda name: (not name.startswith("eval_"), name not in ("epsilon", "delta")))
     return [(name, metrics[name]) for name in names[:_SHOWN_METRICS]]
 
@@ -101,10 +119,14 @@ def _answer(result: pa.Table) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    """Keys are clients' text, which must not reach the terminal as control codes."""
     text = "null" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
-    text = text if text.isprintable() else repr(text)
+    text = _printable(text)
     return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
+
+
+def _printable(text: str) -> str:
+    """Keys and causes can hold clients' text, which must not reach a terminal as control codes."""
+    return text if text.isprintable() else repr(text)
 
 
 def _show(value: Any) -> str:

@@ -1,18 +1,16 @@
 """A sweep's table: a row for each setting, with the mean and spread over its seeds."""
 
 import dataclasses
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import files
 from fedbeam.core.results import summary, tables
 from fedbeam.core.results.run import Run
 from fedbeam.core.sweeps.trials import Trial, as_text
-
-NAME = "sweep.json"
 
 
 def compare(trials: Sequence[Trial], runs: Sequence[Run]) -> pa.Table:
@@ -51,10 +49,9 @@ def _figures(summaries: list[dict[str, Any]]) -> dict[str, Any]:
     for name in dict.fromkeys(name for each in scores for name in each):
         values = [each[name] for each in scores if isinstance(each.get(name), int | float)]
         if values:
-            mean = statistics.fmean(values)
-            squares = sum((value - mean) ** 2 for value in values)
-            row[f"{name}_mean"] = mean
-            row[f"{name}_std"] = (squares / (len(values) - 1)) ** 0.5 if len(values) > 1 else None
+            with np.errstate(all="ignore"):  # An epsilon may be infinite.
+                row[f"{name}_mean"] = np.mean(values)
+                row[f"{name}_std"] = np.std(values, ddof=1) if len(values) > 1 else None
     return row
 
 
@@ -65,8 +62,9 @@ class SweepResult:
     runs: list[Run]
 
     def __str__(self) -> str:
-        names = [name.removesuffix("_mean") for name in self.comparison.column_names]
-        shown = [name for name in names if summary.is_headline(name)]
+        means = [name for name in self.comparison.column_names if name.endswith("_mean")]
+        names = [name.removesuffix("_mean") for name in means]
+        shown = summary.without_repeats(list(filter(summary.is_headline, names)))
         lines = [["setting", *shown, "failed"]]
         for row in self.comparison.to_pylist():
             scores = [_score(row[f"{name}_mean"], row[f"{name}_std"]) for name in shown]

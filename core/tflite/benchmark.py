@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
+from fedbeam.core.results import tables
 from fedbeam.core.tflite.binding import Node, bind
 from fedbeam.core.tflite.config import Case, Source, name_of, read_case
 from fedbeam.core.tflite.interpreter import Interpreter, allocate, explaining, open_model, ports
@@ -120,5 +120,4 @@ def row_path(output: str, model: str) -> str:
 
 
 def write_row(row: dict[str, Any], output: str) -> None:
-    with files.writing(row_path(output, row["model"])) as draft:
-        pq.write_table(pa.Table.from_pylist([row], SCHEMA), draft)
+    tables.write_part(row_path(output, row["model"]), pa.Table.from_pylist([row], SCHEMA))

@@ -24,7 +24,7 @@ DEFAULT_RUNS = 200
 MAX_RUNS = 10_000_000
 
 Source = str | os.PathLike[str] | TfliteBenchmarkConfig
-"""A config, the path of one in text format, or the path of a .tflite file."""
+"""A config, or the path of one in text format, of an export's folder or of a .tflite file."""
 
 _Message = TypeVar("_Message", bound=message.Message)
 
@@ -39,8 +39,11 @@ class Case:
 
 
 def name_of(source: Source) -> str:
-    is_config = isinstance(source, TfliteBenchmarkConfig)
-    return files.absolute(source.tflite_model_filepath if is_config else source)  # type: ignore
+    """The absolute path of the config or model. An export's folder stands for its config."""
+    if isinstance(source, TfliteBenchmarkConfig):
+        return files.absolute(source.tflite_model_filepath)
+    path = files.absolute(source)
+    return inside if files.stat(inside := files.join(path, CONFIG_NAME)) else path
 
 
 def read_case(source: Source) -> Case:

@@ -30,17 +30,6 @@ class Comparison:
     """What the Keras model gives for it."""
 
 
-@dataclasses.dataclass
-class _Replay:
-    """Stands in for the model in an Objective, which then scores the outputs given here."""
-
-    outputs: Any = None
-    losses: tuple = ()
-
-    def __call__(self, inputs: Any, training: bool) -> Any:
-        return self.outputs
-
-
 class Judge:
     """Uses the task's own loss and metrics. Both models' outputs get the Keras model's masks."""
 
@@ -49,7 +38,6 @@ class Judge:
     ) -> None:
         self._model, self._encoder, self._converter = model, encoder, converter
         self._objective = Objective(config, model, encoder)
-        self._objective.model = self._replay = _Replay()
         self._score = tf.function(self._score_batch, autograph=False)
 
     def compare(self, flatbuffer: bytes, examples: Arrays) -> Comparison:
@@ -94,13 +82,10 @@ class Judge:
         tallies = []
         for outputs in (expected, actual):
             # The reshape also hides the logits that Keras notes on a softmax, and TFLite cannot.
-            self._replay.outputs = [
-                tf.reshape(output, like.shape)
-                for output, like in zip(outputs, expected, strict=True)
-            ]
-            for output, like in zip(self._replay.outputs, expected, strict=True):
+            shaped = [tf.reshape(y, like.shape) for y, like in zip(outputs, expected, strict=True)]
+            for output, like in zip(shaped, expected, strict=True):
                 set_keras_mask(output, get_keras_mask(like))
-            tallies.append(self._objective({}, batch, tf.zeros(2, tf.int64), False).tally)
+            tallies.append(self._objective.score(shaped, batch, penalties=[]).tally)
         return expected, tf.stack(tallies)
 
     def _metrics(self, *tallies: tf.Tensor) -> dict[str, float | None]:

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fedbeam.core import files, randomness
+from fedbeam.core import randomness
 from fedbeam.core.errors import InputError
 from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.job import split_clients
+from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
 
 Arrays = dict[str, np.ndarray]
@@ -18,7 +19,7 @@ _SPREAD = 10
 
 def calibration_sample(run: Run, encoder: Encoder) -> Arrays:
     """Training examples only, so that the score of a quantised model is fair."""
-    store = _store(run)
+    store = run.store()
     clients, _ = split_clients(run.task, store)
     return _draw(run, encoder, store, clients, CALIBRATION_EXAMPLES, "calibration")
 
@@ -26,18 +27,13 @@ def calibration_sample(run: Run, encoder: Encoder) -> Arrays:
 def scoring_sample(run: Run, encoder: Encoder, size: int) -> tuple[str, Arrays]:
     """Which data it is from (test, held-out or training), and up to `size` examples."""
     if run.task.evaluation.files:
-        store = Store(files.join(run.folder, "test-store"))
+        store = run.store(test=True)
         kind, clients = "test", np.arange(len(store))
     else:
-        store = _store(run)
+        store = run.store()
         training, held_out = split_clients(run.task, store)
         kind, clients = ("held-out", held_out) if len(held_out) else ("training", training)
     return kind, _draw(run, encoder, store, clients, size, "scoring")
-
-
-def _store(run: Run) -> Store:
-    """A store within the run's folder is found there, even if the folder has been moved."""
-    return Store(run.record["store"] if run.task.data.store else files.join(run.folder, "store"))
 
 
 def _draw(
@@ -46,7 +42,8 @@ def _draw(
     stream = randomness.stream(run.record["seed"], "export", purpose)
     order = stream.permutation(clients)
     enough = np.searchsorted(np.cumsum(store.counts[order]), _SPREAD * size) + 1
-    table = store.read(np.sort(order[:enough]), encoder.columns).table
+    spelled = [find_column(store.schema, name, "model") for name in encoder.columns]
+    table = store.read(np.sort(order[:enough]), spelled).table.rename_columns(encoder.columns)
     arrays, causes = encoder.encode(table.take(stream.permutation(table.num_rows)[:size]))
     if len(causes) == min(size, table.num_rows):
         cause = f": {causes[0]}" if causes else ""

@@ -96,7 +96,13 @@ class Objective:
         after = {name: scope.get_current_value(self._variables[name]) for name in weights}
         assigned = {name: value for name, value in after.items() if value is not before[name]}
 
-        outputs = keras.tree.flatten(outputs)
+        scored = self.score(keras.tree.flatten(outputs), batch, penalties, attacker)
+        return dataclasses.replace(scored, assigned=assigned)
+
+    def score(
+        self, outputs: list[Any], batch: Values, penalties: list[Any], attacker: Any = None
+    ) -> Pass:
+        """The loss and the tally of the model's flat outputs, whatever made them."""
         labels = [batch[target.name] for target in self.encoder.targets]
         if attacker is not None:
             labels = [flip_labels(*pair, attacker) for pair in zip(labels, outputs, strict=True)]
@@ -115,7 +121,7 @@ class Objective:
         sums = [part * count for part, count in zip([*losses, penalty], counts, strict=True)]
         parts = [tf.stack(sums + counts), *self._measure(labels, outputs, masks)]
         tally = tf.concat([tf.cast(tf.reshape(part, [-1]), tf.float64) for part in parts], 0)
-        return Pass(loss + penalty, counts[0], assigned, tf.stop_gradient(tally))
+        return Pass(loss + penalty, counts[0], {}, tf.stop_gradient(tally))
 
     def _loss(
         self, index: int, labels: tf.Tensor, outputs: tf.Tensor, masks: list[Any]

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from fedbeam.core.results import tables
 from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.stores.writing import write_store
+from fedbeam.core.task import identity
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 HOSTILE = "<script>alert(1)</script>"
@@ -48,6 +49,7 @@ def make_run(folder, rounds=20, rate=0.1, columns=None, **record):
     }
     fields = {"format_version": 1, "status": "finished", "message": "", "round": rounds, "seed": 0}
     fields |= {"task": task, "store": store.path, "privacy": None, "thresholds": [], "versions": {}}
+    fields |= {"identity": {"data": {"data": identity.data_identity(store.source)}}}
     fields |= {"started": "2026-01-01T00:00:00+00:00"}
     (folder / "run.json").write_text(json.dumps(fields | record))
     return folder

@@ -1,6 +1,9 @@
 """Train, export and benchmark."""
 
+import json
+import pathlib
 import shutil
+import sys
 
 import keras
 import numpy as np
@@ -11,8 +14,10 @@ from keras import layers
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.results.run import Run
+from fedbeam.core.stores import folders
+from fedbeam.core.task.loading import load_task
 from fedbeam.core.tflite.flatbuffer import custom_ops, read_subgraphs
-from fedbeam.pipelines import bench_tflite, export, simulate
+from fedbeam.pipelines import bench_tflite, export, shard, simulate, sweep, thresholds
 from fedbeam.protos.benchmark_pb2 import ExpectedInputOutput
 from tests import tiny
 from tests.lifting.support import run_litert
@@ -49,6 +54,7 @@ def run(tmp_path_factory):
         thresholds=[
             {"metric": "tflite_max_error", "max": 1e-5},
             {"metric": "tflite_latency_p95_ms", "max": 1e-9},
+            {"metric": "tflite_max_error", "max": 1e-5, "precision": "float16"},
         ],
     )
 
@@ -61,7 +67,7 @@ def predictions(folder, rows):
 def test_litert_is_within_1e_5_of_keras(run, tmp_path):
     export(run.folder, tmp_path / "first")
     folder = (tmp_path / "first").rename(tmp_path / "moved")
-    (row,) = bench_tflite(folder / "config.pbtxt", folder).to_pylist()
+    (row,) = bench_tflite(folder, folder).to_pylist()
     assert row["total_error"] < 1e-5
     np.testing.assert_allclose(predictions(folder, ROWS), run.model(ROWS), atol=1e-5)
     pair = ExpectedInputOutput.FromString((folder / "input_output.pb").read_bytes())
@@ -90,9 +96,53 @@ def test_each_precision_reports_what_it_loses(run, tmp_path):
 
 
 def test_latency_and_error_can_be_thresholds(run):
-    error, latency = run.record["thresholds"]
-    assert (error["met"], latency["met"]) == (True, False)
+    error, latency, rounded = run.record["thresholds"]
+    assert (error["met"], latency["met"], rounded["met"]) == (True, False, False)
+    assert rounded["value"] == run.table("device/float16/export")["max_error"][0].as_py()
+    assert thresholds.describe(rounded).startswith("tflite_max_error (float16) is ")
     assert latency["value"] == run.table("device/float32/tflite")["latency_p95_ms"][0].as_py()
+
+
+def test_a_baseline_is_compared_in_the_same_precision(run):
+    def check(precision):
+        threshold = {"metric": "tflite_max_error", "max": 0, "baseline": run.folder}
+        thresholds.check_baselines(load_task({"thresholds": threshold | {"precision": precision}}))
+
+    check("float16")
+    with pytest.raises(InputError, match="no value of 'tflite_max_error' in int8"):
+        check("int8")
+
+
+def test_a_trial_of_a_sweep_is_judged_on_a_test_set_in_another_letter_case(tmp_path):
+    task = tiny.write_task(tmp_path, tiny.population([5, 7]))
+    tests = pq.read_table(tmp_path / "train.parquet").rename_columns(["user", "X", "Y"])
+    pq.write_table(tests, tmp_path / "test.parquet")
+    task["evaluation"] = {"files": str(tmp_path / "test.parquet")}
+    task["thresholds"] = [{"metric": "tflite_loss", "max": 1e9}]
+    (trial,) = sweep(task | {"sweep": {"repeats": 1}}, tmp_path / "out").runs
+    assert trial.record["thresholds"][0]["value"] == pytest.approx(trial.metrics["eval_loss"])
+    with pytest.raises(InputError, match="its runs are those in trials/"):
+        export(tmp_path / "out", tmp_path / "device")
+
+
+def test_the_tasks_module_and_its_store_are_found_later(tmp_path, monkeypatch):
+    sections = {"model": {"preprocess": "beside:same"}, "data": {"store": "store"}}
+    task = tiny.write_task(tmp_path, tiny.population([5, 7]), **sections)
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    (tmp_path / "beside.py").write_text("def same(table):\n    return table\n")
+    with monkeypatch.context() as earlier_process:
+        earlier_process.setattr(sys, "path", list(sys.path))
+        run = simulate(tmp_path / "task.yaml", tmp_path / "run")
+    del sys.modules["beside"]
+    edition = pathlib.Path(run.record["store"])
+    edition.rename(edition.with_name("0" * 16))  # As when the same files are sharded again.
+    folders.write_json(str(edition.parent), folders.POINTER, edition="0" * 16)
+    assert export(run, tmp_path / "device")["examples"].to_pylist() == [12]
+
+    tiny.write_table(tmp_path / "train.parquet", tiny.population([5, 7], seed=1))
+    shard(tmp_path / "task.yaml")
+    with pytest.raises(InputError, match="is gone or has changed"):
+        export(run, tmp_path / "device")
 
 
 def test_an_earlier_checkpoint_of_a_moved_run_whose_sources_are_gone(tmp_path):
