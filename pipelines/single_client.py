@@ -31,14 +31,14 @@ from fedbeam.protos.task_plan_pb2 import PlanSource
 
 RESULT, CHECKPOINT = "result.pb", "output.ckp"
 
-Path = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 def run_client(
-    plan: Path,
-    data: Path | ExternalDatasetProvider,
-    output: Path,
-    checkpoint: Path | None = None,
+    plan: PathLike,
+    data: PathLike | ExternalDatasetProvider,
+    output: PathLike,
+    checkpoint: PathLike | None = None,
     *,
     client: str | None = None,
     graph: str = "auto",
@@ -91,13 +91,13 @@ Examples = ExternalDatasetProvider | tuple[Store, int]
 
 
 @contextlib.contextmanager
-def _examples(data: Path | ExternalDatasetProvider, client: str | None) -> Iterator[Examples]:
+def _examples(data: PathLike | ExternalDatasetProvider, client: str | None) -> Iterator[Examples]:
     if isinstance(data, ExternalDatasetProvider):
         yield data
         return
     path = files.absolute(data)
     with tempfile.TemporaryDirectory() as scratch:
-        if not (files.stat(path) or files.walk(path)):
+        if not files.exists(path):
             raise InputError(f"there is no file or store at {path}")
         store = _stored(path, files.join(scratch, "store")) if files.stat(path) else Store(path)
         ids = store.ids.to_pylist()
@@ -128,10 +128,9 @@ def _run_graph(
     download = checkpoints.read_checkpoint(source.checkpoint) if source.checkpoint else None
     with loading.naming(source.file):
         client = Client(plan, options, source.graph, source.allow_ops)
-    wanted = outline.restored(client.graph, client.input_path, client.graph.nodes[""])
-    if wanted and download is None:
+    if client.restores and download is None:
         raise InputError(f"{source.file} reads a checkpoint: give one with --checkpoint")
-    if download and not wanted.keys() <= download.keys():
+    if download and not client.restores.keys() <= download.keys():
         download = _broadcast(source, plan, options, download, seed)
     if isinstance(examples, tuple):
         store = PlanStore(examples[0].path, outline.features(client.graph))

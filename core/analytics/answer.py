@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fedbeam.core import files
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.group_by import GroupBy
 from fedbeam.core.aggregation.noise import Budget
 from fedbeam.core.aggregation.statistic import Deviation
+from fedbeam.core.results.tables import write_part
 from fedbeam.protos.task_analytics_pb2 import AnalyticsErrors
 
 _ERRORS = pa.schema(
@@ -135,5 +135,4 @@ def unpack(tensor: np.ndarray) -> pa.Table:
 
 def write_tables(tables: dict[str, pa.Table], folder: str) -> None:
     for name, table in tables.items():
-        with files.writing(files.join(folder, name, f"{name}.parquet")) as draft:
-            pq.write_table(table, draft)
+        write_part(files.join(folder, name, f"{name}.parquet"), table)

@@ -25,7 +25,7 @@ from fedbeam.core.stores.population import Population
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_analytics_pb2 import Analytics
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _TRIAL_CLIENTS, _TRIAL_ROWS = 64, 100_000
 _FEW_CLIENTS = 1_000
@@ -109,9 +109,7 @@ class Collection:
                         part.release(part.total(pile))
                 return
             if failures[0].startswith(statements.PAST_LIMIT) and len(holders) <= _FEW_CLIENTS:
-                logger.warning(
-                    "On client %r, %s", self._population.ids[client].as_py(), failures[0]
-                )
+                _log.warning("On client %r, %s", self._population.ids[client].as_py(), failures[0])
                 return
             causes.append(failures[0])
         if causes:

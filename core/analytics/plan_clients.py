@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.analytics import running
 from fedbeam.core.analytics.example_queries import ExampleQuery, Vectors
 from fedbeam.core.errors import InputError, suggest
@@ -40,12 +41,9 @@ def check_phase(phase: ClientPhase, analytics: Analytics) -> None:
         raise InputError(f"analytics.collection_sql: the plan reads no collection {uri!r}; {hint}")
     if analytics.client_sql and uris <= analytics.collection_sql.keys():
         raise InputError("analytics.client_sql has no effect, as each collection has its own SQL")
-    has_sql = analytics.client_sql or analytics.collection_sql
-    for field, _ in analytics.ListFields():
-        if field.name not in _PLAN_KEYS:
-            raise InputError(f"analytics.{field.name} has no effect, as the plan decides that")
-        if field.name != "errors" and not has_sql:
-            raise InputError(f"analytics.{field.name} has no effect, as there is no SQL")
+    refuse_others(analytics, "analytics", _PLAN_KEYS, "beside a plan, which decides that")
+    if not (analytics.client_sql or analytics.collection_sql):
+        refuse_others(analytics, "analytics", ["errors"], "where there is no SQL")
 
 
 class Clients:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from fedbeam.core.errors import InputError
 from fedbeam.core.lifting.lift import lift
 from fedbeam.core.options import external_state
-from fedbeam.core.plans import datasets, graphs, loading, routing, sessions, tensors
+from fedbeam.core.plans import datasets, graphs, loading, outline, routing, sessions, tensors
 from fedbeam.core.plans.graphs import MAIN, Graph, node_name
 from fedbeam.core.plans.routing import ClientError, Contribution
 from fedbeam.core.plans.sessions import GraphError, tensor_name
@@ -54,6 +54,7 @@ class Client:
                 graphs.make_constant(whole.nodes[MAIN][node_name(name)], tensors.from_proto(value))
         self._sessions = sessions.Sessions(whole, names, feeds[1:3], options, allowed)
         self.graph = self._sessions.graph
+        self.restores = outline.restored(self.graph, self.input_path, self.graph.nodes[MAIN])
         if lasting := sessions.lasting_nodes(self.graph):
             external_state.report(
                 options,

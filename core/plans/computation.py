@@ -21,6 +21,7 @@ from fedbeam.core.plans.server import Server
 from fedbeam.core.plans.server_v1 import ServerV1
 from fedbeam.core.plans.server_v2 import ServerV2
 from fedbeam.core.programs import choice
+from fedbeam.core.results.names import SERVER_FILE
 from fedbeam.core.rounds.computation import Computation, Setting, Tensors, Workload
 from fedbeam.core.stores.population import Population
 from fedbeam.core.stores.store import Store
@@ -54,7 +55,7 @@ def build(setting: Setting) -> Computation:
         evaluation=evaluation,
         # A step takes some six operations for each four-byte weight and each example.
         workload=Workload(size, training.upload_bytes, training.examples, 1.5 * size),
-        save=lambda final, folder: checkpoints.write_v1(files.join(folder, "server.ckp"), final),
+        save=lambda final, folder: checkpoints.write_v1(files.join(folder, SERVER_FILE), final),
         notes=notes,
     )
 
@@ -111,8 +112,7 @@ def _phase(
 
 
 def _check_download(client: Client, download: Tensors) -> None:
-    wanted = outline.restored(client.graph, client.input_path, client.graph.nodes[""])
-    dtypes = {name: tensors.Spec(spec.dtype) for name, spec in wanted.items()}
+    dtypes = {name: tensors.Spec(spec.dtype) for name, spec in client.restores.items()}
     if problem := tensors.misfit(dtypes, download):
         raise InputError(f"every client would fail, as the server's download {problem}")
 

@@ -94,7 +94,7 @@ def constant(value: Value, depth: int = 4) -> np.ndarray | None:
     return None if any(each is None for each in inputs) else np.asarray(_FOLDED[op.type](*inputs))
 
 
-def recognise(dataset: Value) -> InputPipeline:
+def recognize(dataset: Value) -> InputPipeline:
     chain = [dataset.op]
     while chain[0].type != "ExternalDataset":
         if chain[0].type not in DATASET_OPS:

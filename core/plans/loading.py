@@ -6,6 +6,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterator
+from typing import IO
 
 from google.protobuf.message import DecodeError
 
@@ -21,9 +22,9 @@ def read_unzipped(path: str) -> bytes:
     """A file's content. Servers keep plans and checkpoints gzipped, so that is undone."""
     try:
         with files.open_read(path) as file:
-            content = file.read(MAX_BYTES + 1)
+            content = _read_limited(file)
         if content.startswith(b"\x1f\x8b\x08"):
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES + 1)
+            content = _read_limited(gzip.GzipFile(fileobj=io.BytesIO(content)))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a truncated or corrupt gzip file") from error
     except OSError as error:
@@ -31,6 +32,14 @@ def read_unzipped(path: str) -> bytes:
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} holds more than the limit of 2 GiB")
     return content
+
+
+def _read_limited(file: IO[bytes] | gzip.GzipFile) -> bytes:
+    """Stops once past the limit. One read of that size would reserve 2 GiB for any file."""
+    content = io.BytesIO()
+    while content.tell() <= MAX_BYTES and (chunk := file.read(1 << 22)):
+        content.write(chunk)
+    return content.getvalue()
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:

@@ -11,26 +11,20 @@ from fedbeam.core import randomness
 from fedbeam.core.plans.client import Client
 from fedbeam.core.plans.eligibility import Gate
 from fedbeam.core.plans.inlining import NotLoweredError
+from fedbeam.core.plans.input_pipeline import InputPipeline
 from fedbeam.core.plans.lowering import Lowered
-from fedbeam.core.plans.program import Dissection
+from fedbeam.core.plans.program import NON_FINITE, Dissection
 from fedbeam.core.plans.routing import ClientError
 from fedbeam.core.plans.server import Server, Upload
 from fedbeam.core.programs import blocks
 from fedbeam.core.programs.runner import BlockRunner
+from fedbeam.core.results.names import CLIENT_COLUMNS, ROUND_COLUMNS
 from fedbeam.core.rounds.computation import Block, BlockResult, Conclusion, Tensors
 from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
-NON_FINITE = "non_finite"
-"""A client's column: 1 where its upload has an infinity or a NaN. A round's: their number."""
-
-_RUN_COLUMNS = {
-    *Outcomes.concatenate([]).totals(),
-    *("round", "seconds", "simulated_seconds", "download_bytes", "upload_bytes", "abandoned"),
-    *("client_id", "contribution_result", "error_status", "error_message", NON_FINITE),
-    *("retry_token", "retry_delay_seconds", "epsilon", "delta", "privacy_assumptions"),
-}
+_RUN_COLUMNS = {*ROUND_COLUMNS, *CLIENT_COLUMNS, NON_FINITE}
 
 
 def _column(name: str) -> str:
@@ -67,13 +61,17 @@ class PlanPhase:
     def upload_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.server.upload_specs.values())
 
+    @functools.cached_property
+    def _pipeline(self) -> InputPipeline | None:
+        try:
+            return (self.lowered or Dissection(self.client)).pipeline
+        except NotLoweredError:
+            return None
+
     def examples(self, counts: np.ndarray) -> np.ndarray:
         """What clients read, on either path. Where the graph does not show it: all, once."""
-        try:
-            pipeline = (self.lowered or Dissection(self.client)).pipeline
-        except NotLoweredError:
-            return counts
-        return pipeline.work(counts)[1] if pipeline.ends else counts
+        pipeline = self._pipeline
+        return pipeline.work(counts)[1] if pipeline and pipeline.ends else counts
 
     def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
         """The estimates of seconds need only be rough."""

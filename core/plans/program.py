@@ -18,8 +18,10 @@ from fedbeam.core.plans.tensors import Spec
 from fedbeam.core.programs.program import Nest, Turn, Values
 
 SEED = "seed"
-NON_FINITE, ACCEPTED, SENT = "non_finite", "accepted", "sent/"
-"""The keys of a client's row. SENT comes before the name of an uploaded tensor."""
+NON_FINITE = "non_finite"
+"""A client's column: 1 where its upload has an infinity or a NaN. A round's: their number."""
+ACCEPTED, SENT = "accepted", "sent/"
+"""The other keys of a client's row. SENT comes before the name of an uploaded tensor."""
 
 _KNOWN_EFFECTS = {
     *("RestoreV2", "ReduceDataset", "StatefulPartitionedCall"),
@@ -39,7 +41,7 @@ class Dissection:
         self.replayer = replay.Replayer(graph)
         self.main = inlining.of_graph(graph, client.targets, list(client.outputs.values()))
         self.loop = loops.find(self.replayer, self.main)
-        self.pipeline = input_pipeline.recognise(self.loop.dataset)
+        self.pipeline = input_pipeline.recognize(self.loop.dataset)
         if isinstance(self.loop, loops.Reduction):
             input_pipeline.require_end(self.pipeline)
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,8 +22,7 @@ class Sums:
     count: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Upload:
+class Upload(NamedTuple):
     position: int
     """In the block."""
     key: int

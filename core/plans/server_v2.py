@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
 from fedbeam.core.aggregation import intrinsics
-from fedbeam.core.errors import InputError
 from fedbeam.core.plans import graphs, hosting, routing, server, tensors
 from fedbeam.core.plans.routing import upload_name
 from fedbeam.core.plans.server import Sums, Upload
@@ -123,15 +122,9 @@ class ServerV2:
         self, download: Tensors, sums: Sums | None, uploads: Iterable[Upload], seed: int, block: int
     ) -> tuple[Partial, dict[int, str]]:
         parameters = {name: download[_PARAMETER + name] for name in self._parameters}
-        aggregation, rejected = self._aggregation(parameters, seed), {}
+        aggregation = self._aggregation(parameters, seed)
         total = aggregation.presummed(sums.terms, sums.count) if sums else None
-        for upload in uploads:
-            try:
-                part = aggregation.accumulate(upload.tensors, upload.key)
-            except InputError as error:
-                rejected[upload.position] = str(error)
-            else:
-                total = aggregation.merge(total, part) if total else part
+        total, rejected = aggregation.collect(uploads, total)
         return Partial(aggregation, total), rejected
 
     def merge(self, left: Partial, right: Partial) -> Partial:
