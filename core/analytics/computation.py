@@ -20,7 +20,7 @@ from fedbeam.core.rounds.computation import Computation, Setting, Workload
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_pb2 import Task
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _BYTES_PER_VALUE = 8
 
@@ -41,9 +41,12 @@ def build(setting: Setting) -> Computation:
     return _of_plan(setting) if setting.task.HasField("plan") else _of_task(setting)
 
 
-def _workload(download_bytes: int, columns: int, rows: np.ndarray) -> Workload:
-    """An upload's size is not known until it is made: it is taken to have the mean of `rows`."""
-    return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows.mean()), np.asarray)
+def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
+    """An upload's size is not known until it is made, so `rows` is an estimate.
+
+    Under privacy it must not come from the data, or one client could make every other late.
+    """
+    return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows), np.asarray)
 
 
 def _privacy_notes(setting: Setting) -> dict[str, Any]:
@@ -55,7 +58,7 @@ def _privacy_notes(setting: Setting) -> dict[str, Any]:
         )
     assumptions = analytics_assumptions(task)
     if not setting.notes:
-        logger.info("%s", assumptions)
+        _log.info("%s", assumptions)
     return {"privacy": {"assumptions": assumptions}}
 
 
@@ -70,7 +73,11 @@ def _of_task(setting: Setting) -> Computation:
         columns += ["relative_error", "epsilon", "delta"]
     if not setting.notes:  # Workers and resumed runs get the notes, and need not try again.
         phase.try_out()
-    rows = population.counts if task.analytics.group_by else np.ones(1)
+    rows = (
+        (task.analytics.privacy.max_groups or population.counts.mean())
+        if task.analytics.group_by
+        else 1
+    )
     workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
     return Computation(phase.initial_state, phase, None, workload, phase.save, columns, notes=notes)
 
@@ -110,5 +117,6 @@ def _of_plan(setting: Setting) -> Computation:
         notes |= _privacy_notes(setting)
     elif task.analytics.HasField("errors"):
         raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
-    workload = _workload(phases.client_phase.ByteSize(), len(clients.types), clients.counts)
+    rows = phase.max_groups if phase.is_private else clients.counts.mean()
+    workload = _workload(phases.client_phase.ByteSize(), len(clients.types), rows)
     return Computation(lambda: initial, phase, None, workload, phase.save, notes=notes)

@@ -18,6 +18,7 @@ from fedbeam.core.aggregation import fedsql
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.group_by import GroupBy
 from fedbeam.core.aggregation.intrinsics import Aggregation, Partial
+from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.statistic import Uploads
 from fedbeam.core.analytics import answer
 from fedbeam.core.analytics.example_queries import Vectors
@@ -25,6 +26,7 @@ from fedbeam.core.analytics.plan_clients import Clients
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import checkpoints
 from fedbeam.core.randomness import subseed
+from fedbeam.core.results.names import SERVER_FILE
 from fedbeam.core.rounds.computation import Block, BlockResult, Conclusion, Tensors
 from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
@@ -62,6 +64,9 @@ class IntrinsicsPhase:
         parts = _columnar(self._layout)
         self.is_private = bool(answer.spent(parts))
         groupings = [part.statistic for part in parts if isinstance(part.statistic, GroupBy)]
+        self.max_groups = max(
+            (each.max_groups for each in groupings if isinstance(each, PrivateGroupBy)), default=1
+        )
         self._keys = {
             key.output: key.input for each in groupings for key in each.keys if key.output
         }
@@ -90,16 +95,14 @@ class IntrinsicsPhase:
         if together:
             total = self._add_together(aggregation, list(together.values()), keys[list(together)])
         scalars = [spec.name for spec in aggregation.inputs if not spec.shape]
-        rejected = {}
-        for position in sorted(uploads.keys() - together.keys()):
+
+        def upload(position: int) -> tuple[int, int, Tensors]:
             tensors = self._clients.tensors(uploads[position])
-            tensors |= {name: tensors[name].squeeze() for name in scalars}
-            try:
-                part = aggregation.accumulate(tensors, int(keys[position]))
-            except InputError as error:
-                rejected[position] = str(error)
-            else:
-                total = aggregation.merge(total, part) if total else part
+            squeezed = {name: tensors[name].squeeze() for name in scalars}
+            return position, int(keys[position]), tensors | squeezed
+
+        apart = sorted(uploads.keys() - together.keys())
+        total, rejected = aggregation.collect(map(upload, apart), total)
         _reject(outcomes, rejected)
         return BlockResult(total, outcomes)
 
@@ -167,7 +170,7 @@ class IntrinsicsPhase:
         }
         answer.write_tables({name: answer.unpack(each) for name, each in packed.items()}, folder)
         if self._concludes:
-            checkpoints.write_v1(files.join(folder, "server.ckp"), _own(state))
+            checkpoints.write_v1(files.join(folder, SERVER_FILE), _own(state))
 
 
 def _own(state: Tensors) -> Tensors:
@@ -193,7 +196,7 @@ def _tabular(aggregation: Aggregation, uploads: dict[int, Vectors]) -> dict[int,
 class GraphPhase:
     """For a ServerPhase, whose graph restores each upload."""
 
-    is_private = False
+    is_private, max_groups = False, 0
     key_columns: Sequence[str] = ()
 
     def __init__(self, task: Task, plan: Plan, clients: Clients) -> None:
@@ -232,4 +235,4 @@ class GraphPhase:
         return self._server.conclude(state, total, subseed(self._task.seed, "plan", round))
 
     def save(self, state: Tensors, folder: str) -> None:
-        checkpoints.write_v1(files.join(folder, "server.ckp"), state)
+        checkpoints.write_v1(files.join(folder, SERVER_FILE), state)

@@ -142,6 +142,26 @@ def test_a_private_plan_spends_its_budget_in_each_round(tmp_path):
     assert first["noise_error"] == abs(found.result["total"][0].as_py() - 900)
 
 
+@pytest.mark.parametrize(
+    ("odd", "fleet", "lost"),
+    [
+        ([b"\xff"], {"min_reports": 20}, 3),
+        ([result(["x", "y"], [5])], {"min_reports": 20}, 3),
+        ([result(["x"], [5])] * 1000, {"upload_mbps": {"median": 1e-3}, "deadline_seconds": 1}, 0),
+    ],
+    ids=["unparsable", "rejected", "large"],
+)
+def test_one_client_cannot_take_the_others_out_of_a_private_round(tmp_path, odd, fleet, lost):
+    plan, state = private_plan()
+    totals = []
+    for name, first in (("usual", [result(["x"], [5])]), ("odd", odd)):
+        clients = {str(index): [result(["x"], [5])] for index in range(20)} | {"0": first}
+        found = run(tmp_path / name, plan, clients, state=state | {"epsilon": 50.0}, fleet=fleet)
+        totals.append(found.result["total"].to_pylist())
+    assert totals[0] == [pytest.approx(60, abs=2)]
+    assert totals[1] == [totals[0][0] - lost]
+
+
 def test_an_exact_aggregation_beside_private_ones_leaves_no_guarantee(tmp_path):
     plan, state = private_plan(config(fedsql.SUM, [COUNT], [column("all", INT64)]))
     found = run(tmp_path, plan, {"a": [result(["x"], [5])]}, state=state)

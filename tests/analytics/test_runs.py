@@ -106,6 +106,19 @@ def test_one_failing_query_cannot_take_other_clients_out_of_a_private_answer(tmp
     assert "being replaced" in assumptions and assumptions.endswith("is taken as public.")
 
 
+def test_one_large_client_cannot_make_the_others_late_for_a_private_answer(tmp_path):
+    privacy = {"epsilon": 1, "max_groups": 1, "bounds": {"v": {"linf": 2}}, "domain": {"k": [0]}}
+    analytics = {"client_sql": "SELECT 0 AS k, v FROM examples", "group_by": "k", "sum": "v"}
+    fleet = {"upload_mbps": {"median": 0.001}, "deadline_seconds": 1}  # Time for 125 bytes.
+    answers = []
+    for name, size in (("small", 2), ("large", 1000)):
+        clients = {str(i): pa.table({"v": [1] * (1 if i else size)}) for i in range(20)}
+        write_store(tmp_path / name / "store", clients)
+        keys = task(tmp_path / name, analytics | {"privacy": privacy}, fleet=fleet)
+        answers.append(simulate(keys, tmp_path / name / "out").result)
+    assert answers[0] == answers[1]
+
+
 def test_the_summary_shows_the_first_rows_of_the_answer(tmp_path):
     keys = ["\x1b[2J", "a" * 99, *"bcdefghijk"]
     write_store(tmp_path / "store", {"one": pa.table({"k": keys, "v": [0.5, *range(11)]})})
