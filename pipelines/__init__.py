@@ -3,8 +3,12 @@
 Each is imported when first used, since Beam and TensorFlow take seconds to load.
 """
 
+import contextlib
 import importlib
+import sys
 from typing import Any
+
+from fedbeam.core import imports
 
 _MODULES = {
     "simulate": "simulation",
@@ -25,4 +29,6 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = f"{__name__}.{_MODULES[name]}"
+    with contextlib.nullcontext() if module in sys.modules else imports.uncollected():
+        return getattr(importlib.import_module(module), name)

@@ -6,54 +6,51 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
+from fedbeam.core import user_code
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.features import selection
+from fedbeam.core.results.names import COUNTS, ROUND_COLUMNS
 from fedbeam.core.rounds import stopping
-from fedbeam.core.rounds.job import kind_of
-from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.rounds.job import computation_module, kind_of
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.formats import peek_schema
+from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
 from fedbeam.pipelines.runner import Runner
 from fedbeam.protos.task_pb2 import Task
 
-# Known only once the rounds have run.
-_LATE_METRICS = ("failure_rate", "epsilon", "seconds", "simulated_seconds", "abandoned")
 
-
-def check_before_sharding(task: Task) -> None:
-    if task.data.collections and not task.HasField("plan"):
-        raise InputError("data.collections is for plans, which select among them: use data.files")
-    if kind_of(task) == "training":
-        from fedbeam.core.algorithms.optimizer_settings import resolve
-        from fedbeam.core.stages.conflicts import check_aggregation
-
-        check_aggregation(task)
-        resolve(task.training.client_optimizer, "client")
-        resolve(task.training.server_optimizer, "server")
-    elif kind_of(task) == "plans":
+def check_before_sharding(task: Task) -> bool:
+    """Says whether the columns could be checked too. Their names are, before TensorFlow loads."""
+    schema = peek_schema(task.data)
+    if schema is not None and task.data.files and task.data.partition.column:
+        find_column(schema, task.data.partition.column, "data.partition.column")
+    if schema is not None and task.HasField("model") and not task.model.preprocess:
+        selection.select(task, schema)
+    computation_module(task)  # Loads TensorFlow, quietly, before the checks need it.
+    if kind_of(task) == "plans":
         from fedbeam.core.plans.checks import check_plans
 
         check_plans(task)
-    if (schema := peek_schema(task.data)) is not None:
-        _check_columns(task, schema)
+    if schema is not None:
+        check_columns(task, schema)
+    return schema is not None
 
 
-def check_stores(task: Task, store: Store, test_store: Store | None) -> None:
-    if peek_schema(task.data) is None:
-        _check_columns(task, store.schema)
-    if test_store and kind_of(task) != "plans":  # An evaluation plan checks what it parses itself.
+def check_test_columns(task: Task, store: Store) -> None:
+    if kind_of(task) != "plans":  # An evaluation plan checks what it parses itself.
         try:
-            _check_columns(task, test_store.schema)
+            check_columns(task, store.schema)
         except InputError as error:
             raise InputError(f"in evaluation.files: {error}") from error
 
 
-def _check_columns(task: Task, schema: pa.Schema) -> None:
+def check_columns(task: Task, schema: pa.Schema) -> None:
     match kind_of(task):
         case "training":
-            from fedbeam.pipelines.fitting import check_columns
+            from fedbeam.pipelines import fitting
 
-            check_columns(task, schema)
+            fitting.check_columns(task, schema)
         case "plans":
             from fedbeam.core.plans.checks import check_features
 
@@ -66,25 +63,25 @@ def _check_columns(task: Task, schema: pa.Schema) -> None:
 
 def selectors(task: Task) -> Sequence[bytes]:
     """The ExampleSelectors for which a user's provider is asked."""
-    if not task.HasField("plan"):
+    if not (task.HasField("plan") and task.data.provider):
         return ()
     from fedbeam.core.plans import checks
 
     return checks.selectors(task)
 
 
-def check_test_set(encoder: str, store: Store, runner: Runner) -> None:
+def check_test_set(encoder: str, store: Store, code: user_code.Bundle, runner: Runner) -> None:
     """A bad row would silently take its whole piece of a central test set out of the score."""
     pieces = range(len(store.ids))
-    runner.run(
-        "test set", lambda p: p | beam.Create(pieces) | beam.Map(_check_piece, encoder, store)
-    )
+    check = beam.Map(_check_piece, encoder, store, code)
+    runner.run("test set", lambda pipeline: pipeline | beam.Create(pieces) | check)
 
 
-def _check_piece(piece: int, encoder_json: str, store: Store) -> None:
+def _check_piece(piece: int, encoder_json: str, store: Store, code: user_code.Bundle) -> None:
     from fedbeam.core.features.cache import ExampleCache
     from fedbeam.core.features.encoder import Encoder
 
+    code.install()
     encoder = Encoder.from_json(encoder_json)
     examples = ExampleCache(store, encoder.columns, encoder.encode, 0).get(np.array([piece]))
     for _, cause in examples.failures.values():
@@ -96,9 +93,8 @@ def check_metric_names(simulation: Simulation) -> None:
     task, columns = simulation.task, simulation.computation.columns
     if not columns:
         return
-    counts = Outcomes.concatenate([]).totals()
-    scores = [f"eval_{name}" for name in (*columns, *counts)] if task.HasField("evaluation") else []
-    known = [*columns, *scores, *counts, *_LATE_METRICS, "round", "download_bytes", "upload_bytes"]
+    scores = [f"eval_{name}" for name in (*columns, *COUNTS)] if task.HasField("evaluation") else []
+    known = [*columns, *scores, *ROUND_COLUMNS, "failure_rate"]
     watched = {f"thresholds[{i}].metric": each.metric for i, each in enumerate(task.thresholds)}
     on_device = []
     if task.HasField("model") and any(name.startswith("tflite_") for name in watched.values()):

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Sequence
 
 from fedbeam.core.errors import FedbeamError, InputError, RunError
-from fedbeam.core.programs import runtime
 from fedbeam.pipelines import commands, interrupts
 
 _EXITS = """exit status: 0 success, 2 bad input, 3 the run failed, 4 a threshold was missed,
@@ -35,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for flag, settings in arguments.items():
-            command.add_argument(flag, **settings)
+            command.add_argument(*["-o"] * (flag == "--output"), flag, **settings)
         command.set_defaults(action=action, takes_beam_flags=takes_beam_flags)
     return parser
 
@@ -76,10 +75,10 @@ def _explain(error: BaseException) -> tuple[int, str]:
     return 1, f"unexpected {type(error).__name__}: {error} (FEDBEAM_DEBUG=1 shows where)"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     parser = _parser()
     args, unknown = parser.parse_known_args(_one_by_one(sys.argv[1:] if argv is None else argv))
-    args.beam_flags = unknown
+    args.beam_flags, args.owns_process = unknown, owns_process
     if args.version:
         from importlib.metadata import version
 
@@ -112,7 +111,6 @@ def console() -> int:
     gc.set_threshold(200_000, 50)  # Imports and tracing make millions of lasting objects.
     logging.getLogger().addHandler(logging.NullHandler())  # Beam's imports warn through the root.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps much more.
-    runtime.HIDDEN_FROM_KERAS.extend(["matplotlib", "scipy"])
-    status = main()
+    status = main(owns_process=True)
     gc.freeze()  # Spares the collections at exit.
     return status

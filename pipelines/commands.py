@@ -6,14 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 from fedbeam import pipelines
+from fedbeam.core import imports
 from fedbeam.core.errors import RunError, ThresholdError
+
+_UNUSED_LOCALLY = (
+    *("pandas", "pymongo", "apitools", "google.cloud.dataflow"),
+    *("apache_beam.io.gcp.bigquery", "apache_beam.io.gcp.gcsfilesystem"),
+)
+"""Arrow and Beam import these wherever they are installed, and do without them elsewhere."""
 
 
 def _task(args: Namespace) -> Any:
     """Read before Beam is imported, so that a mistake is reported at once."""
     from fedbeam.core.task.loading import load_task
+    from fedbeam.core.task.yaml_proto import rule_of, walk
 
-    return load_task(args.task, args.set)
+    task = load_task(args.task, args.set)
+    rules = [rule_of(field) for *_, field in walk(task)]
+    runs_code = task.HasField("sweep") or any(rule.code and not rule.input for rule in rules)
+    if args.owns_process and not (args.beam_flags or runs_code):  # Those might need them.
+        imports.hide(*_UNUSED_LOCALLY)
+    return task
 
 
 def _print(args: Namespace, value: Any, text: str | None = None) -> None:

@@ -20,9 +20,9 @@ from fedbeam.protos.task_pb2 import Task
 from fedbeam.transforms import fit
 
 
-def check_columns(task: Task, schema: pa.Schema | None) -> None:
+def check_columns(task: Task, schema: pa.Schema) -> None:
     """Raises InputError for whatever the columns' names and types alone show to be wrong."""
-    if schema is None or task.model.preprocess:
+    if task.model.preprocess:
         return
     matching = Matching(task, schema.empty_table(), schema)
     if not matching.wants and not matching.needs_sample:
@@ -52,8 +52,8 @@ def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: Runner) -
 def _summarize(
     store: Store, clients: np.ndarray, wants: dict[str, Want], preprocess: str, runner: Runner
 ) -> Summaries:
-    if len(pieces := fit.pieces(store, clients)) == 1:  # Less work than starting a job.
-        return fit.Reader(store, wants, preprocess).summarize(pieces[0])
+    if len(pieces := fit.pieces(store, clients)) <= fit.FAN_IN:  # The job's one merge, but sooner.
+        return statistics.merge(map(fit.Reader(store, wants, preprocess).summarize, pieces))
     shared = tempfile.gettempdir() if runner.is_local else runner.settings["temp_location"]
     path = files.join(shared or store.path, f"fit-{uuid.uuid4().hex}.json")
 

@@ -8,19 +8,21 @@ import itertools
 import logging
 import platform
 import secrets
+import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
-from fedbeam.core.results import ownership
+from fedbeam.core.options import budgets
+from fedbeam.core.results import names, ownership
 from fedbeam.core.results.record import PENDING, Record
-from fedbeam.core.rounds.job import Job, computation_module, kind_of, split_clients
+from fedbeam.core.rounds.job import Job, kind_of, split_clients
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
-from fedbeam.pipelines import checks, sharding
+from fedbeam.pipelines import checks, head_start, sharding
 from fedbeam.pipelines.runner import Runner
 from fedbeam.protos.task_pb2 import Task
 
@@ -48,11 +50,8 @@ def prepared(
         if resumes:
             _refuse_changes(record, "task", now)
             _refuse_fewer_rounds(record, task)
-        else:
-            computation_module(task)  # Loads TensorFlow, quietly, before the checks need it.
-            checks.check_before_sharding(task)
-        store, test_store = _stores(task, stores or folder, runner)  # Held, they stay on disk.
-        held = {"data": store, "evaluation": test_store}
+        store, test_store = _stores(task, folder, stores or folder, runner, resumes)
+        held = {"data": store, "evaluation": test_store}  # Held, they stay on disk.
         now["data"] = {
             name: identity.data_identity(each.source) for name, each in held.items() if each
         }
@@ -73,8 +72,7 @@ def prepared(
             test_store=test_store.path if test_store else "",
             encoder=_encoder(task, store, test_store, folder, runner, resumes),
             notes=record["notes"] if resumes else {},
-            objects=_objects(task) if runner.has_worker_processes else {},
-            module_folders=tuple(user_code.folders),
+            code=_code(task, runner),
         )
         try:
             simulation = job.simulation()
@@ -107,49 +105,63 @@ def _is_finished(record: Record, task: Task) -> bool:
     return record["status"] == "finished" and bool(ended)
 
 
-def _stores(task: Task, folder: str, runner: Runner) -> tuple[Store, Store | None]:
-    store = sharding.ensure_store(
-        task.data,
-        task.options.distribute_options,
-        task.seed,
-        files.join(folder, "store"),
-        runner,
-        checks.selectors(task),
-    )
+def _stores(
+    task: Task, folder: str, home: str, runner: Runner, resumes: bool
+) -> tuple[Store, Store | None]:
+    """The store and any test store, in `home`. A new run's task is checked against them."""
+    data, where = task.data, files.join(home, names.STORE)
+    with contextlib.ExitStack() as stack:
+        deliver = None
+        if not resumes and _gains_from_head_start(task, folder, runner):
+            drafts = files.join(folder, PENDING)
+            deliver = stack.enter_context(head_start.sharding(task, data.store or where, drafts))
+        checked = resumes or checks.check_before_sharding(task)
+        distribute, selectors = task.options.distribute_options, checks.selectors(task)
+        store = sharding.ensure_store(
+            data, distribute, task.seed, where, runner, selectors, deliver
+        )
+    if not checked:
+        checks.check_columns(task, store.schema)
     if not task.evaluation.files:
         return store, None
-    where = files.join(folder, "test-store")
-    return store, sharding.ensure_test_store(list(task.evaluation.files), task.data, where, runner)
+    where = files.join(home, names.TEST_STORE)
+    test_store = sharding.ensure_test_store(list(task.evaluation.files), data, where, runner)
+    if not resumes:
+        checks.check_test_columns(task, test_store)
+    return store, test_store
+
+
+def _gains_from_head_start(task: Task, folder: str, runner: Runner) -> bool:
+    local = runner.is_local and not any(map(files.is_remote, (folder, task.data.store)))
+    waits = "tensorflow" not in sys.modules and kind_of(task) != "analytics"
+    return local and waits and budgets.cores() > 1 and bool(task.data.files)
 
 
 def _encoder(
     task: Task, store: Store, test_store: Store | None, folder: str, runner: Runner, resumes: bool
 ) -> str:
     """The fitted preprocessing of a Keras task. A resumed run keeps the one it began with."""
-    if not resumes:
-        checks.check_stores(task, store, test_store)
     if kind_of(task) != "training":
         return ""
-    path = files.join(folder, "encoder.json")
+    path = files.join(folder, names.ENCODER_FILE)
     if resumes and not task.model.preprocess:
         return files.read(path).decode()
     from fedbeam.pipelines.fitting import fit_encoder
 
     encoder = fit_encoder(task, store, split_clients(task, store)[0], runner)
     if test_store:
-        checks.check_test_set(encoder, test_store, runner)
+        checks.check_test_set(encoder, test_store, _code(task, runner), runner)
     files.write(path, encoder.encode())
     return encoder
 
 
-def _objects(task: Task) -> dict[str, Any]:
-    return {
-        value: user_code.load(value, key)
-        for key, message, field in yaml_proto.walk(task)
-        if yaml_proto.rule_of(field).code
-        for value in yaml_proto.values_of(message, field)
-        if user_code.is_object(value)
-    }
+def _code(task: Task, runner: Runner) -> user_code.Bundle:
+    return user_code.Bundle.of(
+        reference
+        for _, message, field in yaml_proto.walk(task)
+        if yaml_proto.rule_of(field).code and runner.has_worker_processes
+        for reference in yaml_proto.values_of(message, field)
+    )
 
 
 def _claim(
@@ -171,8 +183,8 @@ def _claim(
     privacy = simulation.computation.notes.get("privacy")
     if ledger := simulation.ledger:
         _log.info("%s", ledger.assumptions)
-        names = ("noise_multiplier", "delta", "assumptions")
-        privacy = {name: getattr(ledger, name) for name in names}
+        keys = ("noise_multiplier", "delta", "assumptions")
+        privacy = {key: getattr(ledger, key) for key in keys}
     record.save(
         status="running",
         message="",

@@ -15,12 +15,13 @@ from fedbeam.core.stores.store import Store
 from fedbeam.core.task import yaml_proto
 from fedbeam.core.task.loading import Overrides, TaskSource, load_task
 from fedbeam.pipelines import checks
+from fedbeam.pipelines.head_start import Deliver
 from fedbeam.pipelines.runner import Runner
 from fedbeam.protos.dataset_options_pb2 import DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
 from fedbeam.transforms.shard import Shard
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 def shard(
@@ -56,6 +57,7 @@ def ensure_store(
     folder: str,
     runner: Runner,
     selectors: Sequence[bytes] = (),
+    deliver: Deliver | None = None,
 ) -> Store:
     """The store in `data.store`, or else in `folder`. `selectors` are what a provider is asked."""
     if data.store and not (data.files or data.collections or data.provider):
@@ -64,7 +66,7 @@ def ensure_store(
     wanted = recipe.for_task(data, distribute, seed, folder, selectors)
     if wanted.provider and runner.has_worker_processes:
         wanted = dataclasses.replace(wanted, provider=wanted.provider.for_other_processes())
-    return _ensure(wanted, folder, runner)
+    return _ensure(wanted, folder, runner, deliver)
 
 
 def ensure_test_store(patterns: Sequence[str], data: Data, folder: str, runner: Runner) -> Store:
@@ -84,7 +86,9 @@ def _open(data: Data) -> Store:
     return store
 
 
-def _ensure(wanted: recipe.Recipe, folder: str, runner: Runner) -> Store:
+def _ensure(
+    wanted: recipe.Recipe, folder: str, runner: Runner, deliver: Deliver | None = None
+) -> Store:
     started = time.monotonic()
     transform = Shard(wanted, folder)
     edition = transform.edition
@@ -92,9 +96,15 @@ def _ensure(wanted: recipe.Recipe, folder: str, runner: Runner) -> Store:
         folders.claim(folder)
         if store := _finished(edition):
             folders.publish(edition)
-            logger.info("Reusing the store in %s", folder)
+            _log.info("Reusing the store in %s", folder)
             return store
         folders.discard(edition)  # What a killed launch left.
+        if deliver:
+            deliver(edition)
+            if store := _finished(edition):
+                folders.publish(edition)
+                _announce(store, wanted, "while TensorFlow loaded")
+                return store
         hold = folders.Hold(edition, create=True)
     except OSError as error:
         raise InputError(f"cannot write a store in {folder}: {error.strerror}") from error
@@ -106,19 +116,19 @@ def _ensure(wanted: recipe.Recipe, folder: str, runner: Runner) -> Store:
         del hold
         folders.discard(edition)  # Only if the job failed: a Store holds its edition.
         pa.default_memory_pool().release_unused()
-    if wanted.scheme == "test":
-        logger.info("Read %s test examples", f"{store.counts.sum():,}")
-        return store
-    empty = int((store.counts == 0).sum())
-    logger.info(
-        "Sharded %s examples into %s clients (%s%s) in %.1f s",
-        f"{store.counts.sum():,}",
-        f"{len(store):,}",
-        wanted.describe(),
-        f"; {empty:,} have none" * bool(empty),
-        time.monotonic() - started,
-    )
+    _announce(store, wanted, f"in {time.monotonic() - started:.1f} s")
     return store
+
+
+def _announce(store: Store, made: recipe.Recipe, when: str) -> None:
+    examples, empty = f"{store.counts.sum():,}", int((store.counts == 0).sum())
+    if made.scheme == "test":
+        _log.info("Read %s test examples", examples)
+    else:
+        how = made.describe() + f"; {empty:,} have none" * bool(empty)
+        _log.info(
+            "Sharded %s examples into %s clients (%s) %s", examples, f"{len(store):,}", how, when
+        )
 
 
 def _finished(edition: str) -> Store | None:

@@ -62,12 +62,10 @@ class Reader:
 
     def __init__(self, population: Population, wants: Mapping[str, Want], preprocess: str) -> None:
         self._population, self._wants, self._preprocess = population, dict(wants), preprocess
-        self._objects = {}
-        if user_code.is_object(preprocess):
-            self._objects[preprocess] = user_code.load(preprocess, "model.preprocess")
+        self._code = user_code.Bundle.of([preprocess])
 
     def summarize(self, clients: np.ndarray) -> Summaries:
-        user_code.adopt(self._objects)
+        self._code.install()
         columns: Sequence[str] = list(self._wants)
         if self._preprocess:
             columns = self._population.schema.names

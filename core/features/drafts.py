@@ -47,7 +47,7 @@ class Draft:
         if not readable and not (dates and method in values.CATEGORIES):
             raise InputError(
                 f"column {column!r} is of type {data.type}, which a model cannot take; "
-                "leave it out, or turn it into numbers with model.preprocess"
+                "leave it out, as with model.exclude, or make numbers of it in model.preprocess"
             )
         if rule.method == "image" and (arrays.is_list(data.type) or not values.is_text(data.type)):
             raise InputError(

@@ -6,11 +6,19 @@ import logging
 import os
 import sys
 
+from fedbeam.core import imports
 from fedbeam.core.quiet import native_output_dropped
 from fedbeam.protos.dataset_options_pb2 import Options
 
-HIDDEN_FROM_KERAS: list[str] = []
-"""Packages that Keras is not to find when it loads. It imports some only for plots and audio."""
+_KERAS_EXTRAS = {
+    "keras.src.utils.audio_dataset_utils": {
+        "signal": "scipy.signal",
+        "wavfile": "scipy.io.wavfile",
+    },
+    "keras.src.visualization.plot_image_gallery": {"plt": "matplotlib.pyplot"},
+    "keras.src.visualization.plot_bounding_box_gallery": {"patches": "matplotlib.patches"},
+}
+"""What Keras imports for audio and plots, which takes over a second: by module, and by its name."""
 
 
 def configure(options: Options) -> None:
@@ -30,20 +38,26 @@ def configure(options: Options) -> None:
 
 
 def load_tensorflow(options: Options) -> None:
-    """Imports it without the notices that its libraries write straight to standard error."""
+    """Imports it without the notices that its libraries write straight to standard error.
+
+    Keras's extras are hidden from it meanwhile, and then given to it to import on first use.
+    """
     configure(options)
     if "tensorflow" in sys.modules:
         return
-    hidden = [name for name in HIDDEN_FROM_KERAS if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    show = imports.hide("scipy.signal", "scipy.sparse", "matplotlib")
     try:
-        with native_output_dropped():
+        with native_output_dropped(), imports.uncollected():
             import tensorflow as tf
 
             tf.config.list_physical_devices()  # Looking for a GPU has its own notices.
     finally:
-        for name in hidden:
-            del sys.modules[name]
+        show()
+    from keras.src.utils.module_utils import LazyModule
+
+    for user, extras in _KERAS_EXTRAS.items():
+        for name, module in extras.items():
+            setattr(sys.modules[user], name, LazyModule(module, required_attr="__name__"))
 
 
 def private_pool() -> int:

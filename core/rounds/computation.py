@@ -108,6 +108,8 @@ class Setting:
     """The task's, or the one solved for its target epsilon."""
     encoder: str = ""
     """The fitted preprocessing of a Keras task, as JSON."""
+    held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(0))
+    """The clients of `population` who never train."""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     shelf: Shelf = dataclasses.field(default_factory=Shelf)
     """In a sweep, shared with other trials that have the same stores and encoder."""

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import importlib
 import threading
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedbeam.core import randomness, user_code
+from fedbeam.core import files, randomness, user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.ledger import Ledger, build_ledger
 from fedbeam.core.programs import runtime
@@ -35,9 +36,7 @@ class Job:
     test_store: str = ""
     encoder: str = ""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The Python objects that the task refers to, for workers in other processes."""
-    module_folders: tuple[str, ...] = ()
+    code: user_code.Bundle = dataclasses.field(default_factory=user_code.Bundle)
     sweep: str = ""
     """A random token that the trials of one sweep have in common."""
 
@@ -53,14 +52,12 @@ class Job:
 
     def _build(self) -> Simulation:
         task = self.task
-        user_code.adopt(self.objects)
-        for folder in self.module_folders:
-            user_code.search_in(folder)
+        self.code.install()
         population = Store(self.store)
-        clients, scored = split_clients(task, population)
+        clients, held_out = split_clients(task, population)
         tests = population if task.HasField("evaluation") else None
-        if tests and not len(scored):  # An evaluation plan with no clients of its own.
-            scored = clients
+        # An evaluation plan with no clients of its own scores those who train.
+        scored = clients if tests and not len(held_out) else held_out
         if self.test_store:
             tests = Store(self.test_store)
             scored = np.arange(len(tests.ids))
@@ -76,6 +73,7 @@ class Job:
                 cohort_size=cohort_size(task, clients),
                 noise_multiplier=ledger.noise_multiplier if ledger else 0.0,
                 encoder=self.encoder,
+                held_out=held_out,
                 notes=self.notes,
                 shelf=sharing.shelf_for(data) if self.sweep else sharing.Shelf(),
             )
@@ -93,9 +91,14 @@ def kind_of(task: Task) -> str:
         return "training"
     if task.HasField("analytics"):
         return "analytics"
+    return _kind_of_plan(task.plan.file, files.stat(task.plan.file))
+
+
+@functools.lru_cache(maxsize=8)
+def _kind_of_plan(path: str, version: files.FileInfo | None) -> str:
     from fedbeam.core.plans.loading import is_query_plan
 
-    return "analytics" if is_query_plan(task.plan.file) else "plans"
+    return "analytics" if is_query_plan(path) else "plans"
 
 
 def computation_module(task: Task) -> ModuleType:
@@ -123,8 +126,12 @@ def split_clients(task: Task, population: Population) -> tuple[np.ndarray, np.nd
         raise InputError(
             f"evaluation.held_out_clients: {share} of {count} clients leaves none to train"
         )
-    order = np.argsort(randomness.client_bits(population.keys, task.seed, "held out"))
-    return np.sort(order[held:]), np.sort(order[:held])
+    bits, chosen = (
+        randomness.client_bits(population.keys, task.seed, "held out"),
+        np.zeros(count, bool),
+    )
+    chosen[np.argpartition(bits, held)[:held]] = True
+    return np.flatnonzero(~chosen), np.flatnonzero(chosen)
 
 
 def _last_round(task: Task, ledger: Ledger | None) -> int:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from fedbeam.core import user_code
 from fedbeam.core.errors import InputError
@@ -23,29 +22,24 @@ class Source:
     reference: str
     selectors: Sequence[bytes]
     limit: int
-    module_folders: Sequence[str]
+    code: user_code.Bundle
     shares: int = 1
     """Among how many workers the clients are shared out. Each builds the mapping for itself."""
-    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(reference: str, selectors: Sequence[bytes], limit: int) -> "Source":
         user_code.load(reference, KEY)
-        return Source(reference, list(dict.fromkeys(selectors)), limit, list(user_code.folders))
+        return Source(reference, list(dict.fromkeys(selectors)), limit, user_code.Bundle.of())
 
     def for_other_processes(self) -> "Source":
-        sent = [self.reference] * user_code.is_object(self.reference)
-        objects = {reference: user_code.load(reference, KEY) for reference in sent}
-        return dataclasses.replace(self, shares=_SHARES, objects=objects)
+        return dataclasses.replace(self, shares=_SHARES, code=user_code.Bundle.of([self.reference]))
 
 
 class Providers:
     """The mapping that `data.provider` names. A provider is looked up only to be read."""
 
     def __init__(self, source: Source):
-        user_code.adopt(source.objects)
-        for folder in source.module_folders:
-            user_code.search_in(folder)
+        source.code.install()
         self._limit = source.limit
         found = user_code.load(source.reference, KEY)
         try:

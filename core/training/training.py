@@ -9,7 +9,6 @@ from fedbeam.core.features.cache import ExampleCache
 from fedbeam.core.options import external_state
 from fedbeam.core.programs.batches import Batches, Reading
 from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
-from fedbeam.core.rounds.job import split_clients
 from fedbeam.core.stages.aggregator import Aggregator, Totals
 from fedbeam.core.stages.pipeline import attackers
 from fedbeam.core.training import paths, weights
@@ -142,8 +141,8 @@ class Controls:
         self.states = client_state.ClientStates(setting.folder, layout.trained_size, layout.dtype)
         self._zero = np.zeros(layout.trained_size, layout.dtype)
         sizes = counts > 0 if task.training.weighting == "uniform" else counts
-        training, _ = split_clients(task, setting.population)
-        self._shares = (sizes / max(sizes[training].sum(), 1)).astype(layout.dtype)
+        total = np.delete(sizes, setting.held_out).sum()
+        self._shares = (sizes / max(total, 1)).astype(layout.dtype)
 
     def initial_state(self) -> Tensors:
         return {CONTROL: self._zero} | self.states.initial_state()

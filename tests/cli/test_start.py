@@ -1,0 +1,67 @@
+"""What a new process does while its libraries load."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fedbeam.core.results.run import Run
+from fedbeam.pipelines import open_job, simulate
+from tests import tiny
+
+COMMAND = "from fedbeam.pipelines.cli import console; print(console(), *sys.modules)"
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("task")
+    (folder / "task.yaml").write_text(json.dumps(tiny.write_task(folder, tiny.population([4, 6]))))
+    return folder / "task.yaml"
+
+
+def python(code, *arguments):
+    """The words of the last line printed, and the log."""
+    command = [sys.executable, "-c", f"import sys\n{code}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout.splitlines()[-1].split(), done.stderr
+
+
+def test_the_command_shards_while_tensorflow_loads_and_imports_no_extras(task, tmp_path):
+    two_cores = "from fedbeam.core.options import budgets; budgets.cores = lambda: 2\n"
+    (status, *loaded), log = python(two_cores + COMMAND, "run", task, "-o", tmp_path / "command")
+    assert status == "0"
+    assert "10 examples into 2 clients (by column user) while TensorFlow loaded" in log
+    assert not {"pandas", "matplotlib", "scipy.signal", "google.cloud.bigquery"} & set(loaded)
+    tiny.assert_same_run(Run(tmp_path / "command"), simulate(task, tmp_path / "python"))
+
+
+@pytest.mark.parametrize("key", ["model.label", "data.partition.column"])
+def test_a_wrong_column_is_found_without_tensorflow(task, tmp_path, key):
+    arguments = "run", task, "--output", tmp_path / "out", "--set", f"{key}=z"
+    (status, *loaded), log = python(COMMAND, *arguments)
+    assert status == "2" and f"{key}: " in log and "no column 'z'" in log
+    assert "tensorflow" not in loaded
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_caller_keeps_its_collector_and_all_of_keras(task, tmp_path):
+    code = """
+import gc
+from fedbeam.core.programs import runtime
+runtime.load_tensorflow(runtime.Options())
+import keras, numpy
+early = "matplotlib" in sys.modules
+keras.visualization.plot_image_gallery(numpy.zeros((2, 4, 4, 3)), path=sys.argv[1], show=False)
+print(early, gc.isenabled())
+"""
+    assert python(code, tmp_path / "images.png")[0] == ["False", "True"]
+    assert (tmp_path / "images.png").stat().st_size
+
+
+def test_workers_find_the_module_that_preprocesses_a_test_set(task, tmp_path):
+    (task.parent / "beside_the_task.py").write_text("def same(table):\n    return table\n")
+    changes = ["model.preprocess=beside_the_task:same", "evaluation.files=train.parquet"]
+    flags = ["--direct_running_mode=multi_processing"]
+    with open_job(task, tmp_path, changes, flags) as job:
+        assert job.test_store
