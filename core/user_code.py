@@ -87,8 +87,7 @@ def load(reference: str, key: str) -> Any:
 def fingerprint(reference: str, key: str) -> str:
     """Changes when the code does: a digest of its module's file, or of the object."""
     value = load(reference, key)
-    if not is_object(reference):
-        source = inspect.getfile(sys.modules[reference.partition(":")[0]])
+    if source := getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None):
         return hashlib.sha256(pathlib.Path(source).read_bytes()).hexdigest()
     code = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
     try:

@@ -27,13 +27,12 @@ def generate(names: list[str]) -> dict[str, bytes]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="such as task.proto; default: all")
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
-    fresh = generate(args.names or sorted(path.name for path in PROTOS.glob("*.proto")))
+    fresh = generate(sorted(path.name for path in PROTOS.glob("*.proto")))
     present = {path.name: path.read_bytes() for path in PROTOS.glob("*_pb2.py*")}
     stale = [name for name in fresh if fresh[name] != present.get(name)]
-    orphans = [] if args.names else sorted(present.keys() - fresh.keys())
+    orphans = sorted(present.keys() - fresh.keys())
     if args.check:
         if stale or orphans:
             sys.exit(f"stale: {', '.join(stale + orphans)}. Run `make protos`.")

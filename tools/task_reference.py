@@ -1,6 +1,5 @@
 """Writes the tables of docs/task.md from the task schema. With --check, reports a stale page."""
 
-import pathlib
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -87,7 +86,7 @@ def tables(message: Descriptor, comments: dict[str, str], seen: set[str]) -> Ite
 
 
 def main() -> None:
-    present = pathlib.Path(PAGE).read_text()
+    present = PAGE.read_text()
     generated = "".join(tables(Task.DESCRIPTOR, read_comments(), {"Options"}))
     fresh = present.partition(MARK)[0] + MARK + generated
     if "--check" not in sys.argv:

@@ -23,10 +23,14 @@ _MOVED = {1: "autotune", 2: "autotune_cpu_budget", 3: "autotune_ram_budget"}
 
 def read_options(source: str | os.PathLike[str] | bytes | Any) -> Options:
     """Reads a file's path, a file's content, or a tf.data.Options."""
+    if isinstance(source, Options):
+        return source
     if isinstance(source, bytes):
         return _parse(source, "options")
-    if not isinstance(source, str | os.PathLike):
+    if hasattr(source, "_to_proto"):
         return _parse(source._to_proto().SerializeToString(), "options")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"options must be a mapping or the path of a file; found {source!r:.60}")
     path = os.fspath(source)
     try:
         return _parse(files.read(path), path)

@@ -8,6 +8,11 @@ from typing import Any
 from fedbeam.core.rounds.state import Progress
 from fedbeam.protos.task_pb2 import Task
 
+_COSTS = re.compile(
+    r"loss|error|entropy|divergence|hinge|huber|cosh|poisson|perplexity|false_|fail"
+    r"|(mse|mae|mape|msle)(_|$)"
+)
+
 
 def watched_metric(task: Task) -> str:
     default = "eval_loss" if task.HasField("evaluation") else "loss"
@@ -15,7 +20,7 @@ def watched_metric(task: Task) -> str:
 
 
 def lower_is_better(metric: str) -> bool:
-    return bool(re.search("loss|error|entropy|m[sa]e$", metric))
+    return bool(_COSTS.search(metric))
 
 
 def watch(task: Task, progress: Progress, row: dict[str, Any]) -> Progress:

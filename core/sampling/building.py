@@ -16,7 +16,7 @@ from fedbeam.core.sampling.scheduler import Scheduler
 from fedbeam.core.stores.population import Population
 from fedbeam.protos.task_pb2 import Task
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 
 def sampler_name(task: Task) -> str:
@@ -76,7 +76,7 @@ def _check_supply(task: Task, population: Population, clients: np.ndarray) -> No
         )
     turns = min(fleet.max_participations or rounds, -(-rounds // (fleet.min_separation + 1)))
     if task.training.clients_per_round and size * rounds > turns * len(clients):
-        logger.warning(
+        _log.warning(
             "The fleet's participation limits allow %d reports, and %d rounds of %g need more: "
             "some rounds will be short or empty",
             *(turns * len(clients), rounds, size),
@@ -110,4 +110,6 @@ def build_scheduler(
     if task.HasField("fleet"):
         devices = build_devices(task, population, workload)
     private = private or task.HasField("privacy")
+    if training.public_counts and not private:
+        raise InputError("training.public_counts has no effect, as the task is not private")
     return Coordinator(task, population, clients, workload, sampler, devices, private)

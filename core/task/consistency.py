@@ -1,8 +1,10 @@
 """Checks that a task's sections make sense together, from the task alone."""
 
+from fedbeam.core.algorithms.optimizer_settings import resolve
 from fedbeam.core.errors import InputError
+from fedbeam.core.stages.conflicts import check_aggregation
 from fedbeam.core.task import yaml_proto
-from fedbeam.protos.task_pb2 import Task
+from fedbeam.protos.task_pb2 import Task, Threshold
 
 # What the round itself reads. The rest of `training` describes a Keras client or server.
 _ROUND_KEYS = (
@@ -11,6 +13,7 @@ _ROUND_KEYS = (
     "training.sampling",
     "training.cohorts",
     "training.sampler",
+    "training.public_counts",
     "training.early_stopping",
 )
 
@@ -26,13 +29,20 @@ def check_consistency(task: Task) -> None:
         raise InputError("the task has nothing to run: give model, plan or analytics")
     if "model" in kinds and len(kinds) > 1:
         raise InputError(f"give one of model, plan and analytics; found {' and '.join(kinds)}")
-    if "model" not in kinds:
+    if "model" in kinds:
+        check_aggregation(task)
+        resolve(task.training.client_optimizer, "client")
+        resolve(task.training.server_optimizer, "server")
+    else:
         _refuse_keras_keys(task, kinds[-1])
+    if "analytics" in kinds and task.HasField("privacy"):
+        raise InputError("privacy is for training: an analytics task takes analytics.privacy")
+    if task.data.collections and "plan" not in kinds:
+        raise InputError("data.collections is for plans, which select among them: use data.files")
     if task.HasField("evaluation"):
         _check_evaluation(task)
     for index, threshold in enumerate(task.thresholds):
-        if not (threshold.HasField("min") or threshold.HasField("max")):
-            raise InputError(f"thresholds[{index}] needs min or max")
+        _check_threshold(threshold, f"thresholds[{index}]")
 
 
 def _refuse_keras_keys(task: Task, kind: str) -> None:
@@ -52,5 +62,17 @@ def _check_evaluation(task: Task) -> None:
         raise InputError("evaluation needs either files or held_out_clients")
     if evaluation.fine_tune_epochs and evaluation.files:
         raise InputError("evaluation.fine_tune_epochs needs held_out_clients, in place of files")
+    if evaluation.HasField("fine_tune_share") and not evaluation.HasField("fine_tune_epochs"):
+        raise InputError("evaluation.fine_tune_share has no effect without fine_tune_epochs")
     if evaluation.HasField("plan") != task.HasField("plan"):
         raise InputError("a plan is evaluated by evaluation.plan, and a Keras model without one")
+
+
+def _check_threshold(threshold: Threshold, key: str) -> None:
+    ends = [getattr(threshold, end) for end in ("min", "max") if threshold.HasField(end)]
+    if not ends:
+        raise InputError(f"{key} needs min or max")
+    if ends != sorted(ends):
+        raise InputError(f"{key} can never be met, as its min is above its max")
+    if threshold.HasField("precision") and not threshold.metric.startswith("tflite_"):
+        raise InputError(f"{key}.precision has no effect, as its metric is not one of tflite_*")

@@ -14,19 +14,14 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.task import yaml_proto
 from fedbeam.protos.task_pb2 import Task
 
-_BUDGETS = ("private_threadpool_size", "autotune_cpu_budget", "autotune_ram_budget")
-
 _SWITCHES = (
     "training.early_stopping",
     "aggregation.adaptive_clip",
-    "aggregation.secure_sum",
-    "aggregation.attack",
     "analytics.errors",
     "evaluation",
     "privacy",
     "privacy.adaptive_clip",
     "fleet",
-    "fleet.availability",
     "fleet.retry",
 )
 """Sections that turn something on even when they are empty."""
@@ -42,7 +37,7 @@ def task_identity(task: Task) -> dict[str, Any]:
     identity: dict[str, Any] = {}
     for key, message, field in yaml_proto.walk(task, skip_free=True):
         rule = yaml_proto.rule_of(field)
-        if is_data(key) or key.endswith(_BUDGETS):
+        if is_data(key):
             continue
         if rule.input or rule.code:
             values = yaml_proto.values_of(message, field)

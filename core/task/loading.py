@@ -7,6 +7,7 @@ from typing import Any
 
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
+from fedbeam.core.options.reading import read_options
 from fedbeam.core.task import yaml_proto
 from fedbeam.protos.rules_pb2 import Rule
 from fedbeam.protos.task_pb2 import Task
@@ -18,7 +19,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 def load_task(source: TaskSource, overrides: Overrides = ()) -> Task:
     """Paths are relative to the task file or, where there is none, to the working directory."""
-    mapping, folder = read_source(source)
+    mapping, folder = _read_source(source)
     for key, value in parse_overrides(overrides).items():
         mapping = _override(mapping, key.split("."), value, key)
     if not isinstance(mapping.get("options"), Mapping | None):
@@ -31,15 +32,14 @@ def load_task(source: TaskSource, overrides: Overrides = ()) -> Task:
             user_code.search_in(folder)
         if not (rule.input or rule.path):
             continue
-        if not field.is_repeated:
+        if field.is_repeated:
+            value[:] = [_resolve(path, folder, rule, key) for path in value]
+        else:
             setattr(message, field.name, _resolve(value, folder, rule, key))
-            continue
-        for index in list(value) if yaml_proto.is_map(field) else range(len(value)):
-            value[index] = _resolve(value[index], folder, rule, key)
     return task
 
 
-def read_source(source: TaskSource) -> tuple[Mapping[str, Any], str]:
+def _read_source(source: TaskSource) -> tuple[Mapping[str, Any], str]:
     """The task as a mapping, and the folder that its paths start from."""
     if isinstance(source, Task):
         return yaml_proto.to_mapping(source), os.getcwd()
@@ -84,8 +84,6 @@ def _override(node: Any, path: list[str], value: Any, key: str) -> Any:
 
 
 def _read_options(source: Any, folder: str) -> Any:
-    from fedbeam.core.options.reading import read_options
-
     if isinstance(source, str | os.PathLike):
         source = _resolve(os.fspath(source), folder, Rule(input=True), "options")
     return read_options(source)

@@ -1,10 +1,10 @@
 """Maps YAML onto proto messages and back, enforcing the rules declared beside each field."""
 
 import datetime
-import math
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -108,7 +108,10 @@ def fill(message: Any, mapping: Any, key: str = "") -> None:
         if name not in fields:
             raise InputError(f"unknown key {_below(key, name)!r}; {_hint(message, str(name))}")
         if value is not None:
-            _fill_field(message, fields[name], value, _below(key, name))
+            try:
+                _fill_field(message, fields[name], value, _below(key, name))
+            except UnicodeError as error:
+                raise InputError(f"{_below(key, name)} holds text that is not Unicode") from error
     for name, field in fields.items():
         if rule_of(field).required and mapping.get(name) in (None, "", []):
             raise InputError(f"{_below(key, name)} is required")
@@ -120,6 +123,8 @@ def _hint(message: Message, name: str) -> str:
     for field in fields:
         if is_section(field) and not field.is_repeated and name in _fields_below(field):
             return f"did you mean '{field.name}.{name}'?"
+    if len(longer := [repr(f.name) for f in fields if f.name.endswith(f"_{name}")]) > 1:
+        return f"did you mean {' or '.join(longer)}?"
     return suggest(name, [field.name for field in fields])
 
 
@@ -137,7 +142,8 @@ def _fill_free_form(message: Message, value: Any, key: str) -> None:
 
     try:
         json_format.ParseDict(plain(value), message)
-    except json_format.ParseError as error:
+        json_format.MessageToDict(message)  # Only this refuses infinity and NaN.
+    except (json_format.Error, ValueError, OverflowError) as error:
         raise InputError(f"{key}: cannot take {_show(value)}") from error
 
 
@@ -203,7 +209,8 @@ def _number(field: FieldDescriptor, rule: rules_pb2.Rule, value: Any, key: str) 
         field.CPPTYPE_UINT64: range(2**64),
     }.get(field.cpp_type)
     number: Any = value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(number) < math.inf:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and abs(number) <= sys.float_info.max):
         raise InputError(f"{key} must be a finite number; found {_show(value)}")
     if whole is not None and number != int(number):
         raise InputError(f"{key} must be a whole number; found {value}")

@@ -80,6 +80,11 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ("training: {client_optimizer: {learning_rate: .nan}}", "must be a finite number"),
         ("training: {shuffle: no}", "training.shuffle must be true or false"),
         ("training: {sampling: random}", "must be one of fixed, poisson"),
+        ("privacy: {epsilon: 4}", "did you mean 'target_epsilon' or 'max_epsilon'?"),
+        ("options: 5", "options must be a mapping or the path of a file"),
+        ("sweep: {grid: {privacy.clip_norm: [1, .inf]}}", "sweep.grid: cannot take"),
+        ('data: {partition: {column: "\\ud800"}}', "column holds text that is not Unicode"),
+        pytest.param("fleet: {jitter: 1" + "0" * 400 + "}", "must be a finite", id="huge"),
         ("training: 5", "training must be a mapping"),
         ("seed: -1", "seed must lie between 0 and"),
         ("model: {label: y}", "model.keras is required"),
@@ -105,6 +110,20 @@ def test_a_mistake_is_named(tmp_path, text, message):
         ({"plan": {"file": __file__}, "training": {"batch_size": 2}}, "training.batch_size has no"),
         ({"model": {"keras": __file__}, "evaluation": {"every": 2}}, "files or held_out_clients"),
         ({"analytics": {}, "thresholds": [{"metric": "loss"}]}, "needs min or max"),
+        ({"analytics": {}, "thresholds": {"metric": "a", "min": 2, "max": 1}}, "never be met"),
+        (
+            {"analytics": {}, "thresholds": {"metric": "loss", "max": 1, "precision": "int8"}},
+            "precision has no effect",
+        ),
+        ({"analytics": {}, "privacy": {"clip_norm": 1}}, "takes analytics.privacy"),
+        ({"model": {"keras": __file__}, "privacy": {}}, "privacy.clip_norm is required"),
+        (
+            {
+                "model": {"keras": __file__},
+                "evaluation": {"held_out_clients": 0.1, "fine_tune_share": 0.2},
+            },
+            "fine_tune_share has no effect",
+        ),
     ],
 )
 def test_sections_must_fit_together(sections, message):
@@ -157,3 +176,10 @@ def test_a_bare_word_names_an_optimizer():
 def test_a_bare_glob_is_explained():
     with pytest.raises(InputError, match="needs quotes"):
         load_task({}, ["data.files=*.csv"])
+
+
+def test_code_that_has_no_source_file_has_an_identity():
+    def of(function):
+        return identity.task_identity(load_task({"training": {"sampler": function}}))
+
+    assert of("builtins:min") == of("builtins:min") != of("builtins:max")
