@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from fedbeam.core.errors import InputError
 from fedbeam.core.fleet.devices import describes
 from fedbeam.core.privacy.tree import squared_sensitivity
 from fedbeam.core.sampling.building import sampler_name, selection_sizes
@@ -42,17 +43,26 @@ class Exposure:
     population: int = 0
     sensitivity: int = 1
     """How many clip norms one client can move a round's sum by, given who was selected."""
+    steering: str = ""
+    """How one client's number of examples can change who else reports; empty where it cannot."""
+
+
+def _clocked(task: Task) -> dict[str, bool]:
+    """The ways in which the time decides who can be selected."""
+    return {
+        "daily availability": describes(task, "availability", "hours"),
+        "retry delays": any(delay for _, delay in task.fleet.retry.ListFields()),
+    }
 
 
 def _obstacles(task: Task) -> list[str]:
     """What keeps rounds from being independent, secret and uniform draws from the population."""
-    fleet, retry = task.fleet, task.fleet.retry
+    fleet = task.fleet
     causes = {
         "tree noise": task.privacy.mechanism == "tree",
         "replayed cohorts": task.training.cohorts,
         "the task's own sampler": task.training.sampler,
-        "daily availability": describes(task, "availability", "hours"),
-        "retry delays": any(delay for _, delay in retry.ListFields()),
+        **_clocked(task),
         "minimum separation": fleet.min_separation,
         "the participation limit": fleet.max_participations,
         # One client can tip a round over the threshold, and so bring in everyone else's update.
@@ -91,26 +101,64 @@ def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
     return np.maximum.accumulate(worst[: rounds + 1])
 
 
-def _public_schedule(task: Task) -> str:
+def _steering(task: Task, displaces: bool) -> str:
+    """How one client's number of examples can change who else reports; empty where it cannot.
+
+    `displaces` says that the report goal turns clients away, which the bound does not allow for.
+    """
+    fleet, training = task.fleet, task.training
+    if training.sampler:
+        return "training.sampler is shown it"
+    later = training.rounds > 1
+    clocked = [cause for cause, present in _clocked(task).items() if present and later]
     timed = describes(task, "examples_per_second", "examples_per_second")
-    steered = timed or task.fleet.min_examples or task.training.sampler
-    counts = ", and so are the numbers of examples, on which that can depend" if steered else ""
+    if timed and clocked:
+        return f"with examples_per_second it moves the clock, which matters to {clocked[0]}"
+    redrawn = later and training.clients_per_round
+    ties = {
+        "fleet.min_reports": fleet.min_reports > 1,
+        "fleet.report_goal": displaces,
+        "fleet.min_separation": redrawn and fleet.min_separation,
+        "fleet.max_participations": redrawn and fleet.max_participations,
+    }
+    tied = [cause for cause, present in ties.items() if present] + clocked
+    raced = timed and (fleet.deadline_seconds or fleet.report_goal)
+    if not (tied and (fleet.min_examples or raced)):
+        return ""
+    cause = "min_examples" if fleet.min_examples else "examples_per_second"
+    return f"with {cause} it decides whether the client reports, which matters to {tied[0]}"
+
+
+def require_public_counts(task: Task, steering: str) -> None:
+    """Through the schedule, one client could move a sum by a whole cohort's updates."""
+    if steering and not task.training.public_counts:
+        raise InputError(
+            "epsilon would not hold, as one client's number of examples can change which others "
+            f"report: {steering}. Remove one of these or, if those numbers are no secret, set "
+            "training.public_counts: true"
+        )
+
+
+def _public_schedule(steering: str) -> str:
+    counts = ", and so are the numbers of examples, on which that can depend" if steering else ""
     return f"who reports in which round is taken as public{counts}."
 
 
 def analytics_assumptions(task: Task) -> str:
-    """In plain words, for a private query. It takes no credit for sampling."""
+    """In plain words, for a private query. Refuses a fleet under which they would not hold."""
     statement = (
         "Epsilon covers result/ alone. Neighbouring data sets differ in one client's data being "
         "replaced, as on a real server, which takes up to twice the noise of adding or removing one"
     )
     # Within a round a displaced client is one replaced; over several, one can displace many.
-    if _obstacles(task) or (task.fleet.report_goal and task.training.rounds > 1):
-        return f"{statement}; {_public_schedule(task)}"
+    displaces = bool(task.fleet.report_goal) and task.training.rounds > 1
+    require_public_counts(task, steering := _steering(task, displaces))
+    if _obstacles(task) or displaces:
+        return f"{statement}; {_public_schedule(steering)}"
     return statement + "."
 
 
-def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
+def _scheduled(task: Task, obstacles: list[str], steering: str) -> Exposure:
     """No amplification: the worst schedule that the limits allow, taken as public."""
     fleet, tree = task.fleet, task.privacy.mechanism == "tree"
     most, separation = fleet.max_participations or NO_LIMIT, fleet.min_separation
@@ -124,9 +172,9 @@ def _scheduled(task: Task, obstacles: list[str]) -> Exposure:
     statement = (
         f"No amplification by sampling is claimed, because of {', '.join(obstacles)}. "
         f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
-        "client's updates being zero; " + _public_schedule(task)
+        "client's updates being zero; " + _public_schedule(steering)
     )
-    return Exposure(Participation(most, separation, tree, replayed), statement)
+    return Exposure(Participation(most, separation, tree, replayed), statement, steering=steering)
 
 
 def exposure(task: Task, population: int) -> Exposure:
@@ -135,11 +183,11 @@ def exposure(task: Task, population: int) -> Exposure:
     Dropouts, the deadline and `min_examples` only take a client's own update away, whoever else
     was drawn, so they leave amplification as it is.
     """
-    if obstacles := _obstacles(task):
-        return _scheduled(task, obstacles)
-    name = sampler_name(task)
     mean, most = selection_sizes(task, population)
-    selected = int(mean)
+    displaces = 0 < task.fleet.report_goal < most
+    if obstacles := _obstacles(task):
+        return _scheduled(task, obstacles, _steering(task, displaces))
+    name, selected = sampler_name(task), int(mean)
     if selected == population:
         sampling = None
         statement = (
@@ -160,7 +208,6 @@ def exposure(task: Task, population: int) -> Exposure:
             "examples or none. Amplification is bounded as for replacing one client, at twice the "
             "clip norm; the bound without amplification is used where it is lower."
         )
-    displaces = 0 < task.fleet.report_goal < most
     if displaces:
         statement += (
             " Under the report goal one client can displace another, so the sensitivity is twice "

@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.errors import InputError
-from fedbeam.core.privacy.exposure import Participation, exposure
+from fedbeam.core.privacy.exposure import Participation, exposure, require_public_counts
 from fedbeam.core.rounds.stopping import watched_metric
 from fedbeam.protos.task_pb2 import Task
 
@@ -42,14 +43,7 @@ def _check_source(task: Task, plan_noise_multiplier: float | None) -> None:
     """The noise must come from exactly one place."""
     privacy = task.privacy
     if plan_noise_multiplier is not None:
-        for field, _ in privacy.ListFields():
-            if field.name not in PLAN_KEYS:
-                raise InputError(
-                    f"privacy.{field.name} has no effect, as the plan does its own clipping and "
-                    f"noise: only {' and '.join(PLAN_KEYS)} apply"
-                )
-    elif task.HasField("analytics"):
-        raise InputError("privacy is for training: an analytics task takes analytics.privacy")
+        refuse_others(privacy, "privacy", PLAN_KEYS, "where the plan does its own clip and noise")
     elif task.HasField("plan"):
         raise InputError(
             "privacy: no clip norm and noise can be read from this plan, and fedbeam adds none "
@@ -80,14 +74,15 @@ def build_ledger(
     _check_source(task, plan_noise_multiplier)
     privacy, population = task.privacy, len(clients)
     noise = privacy.noise_multiplier if plan_noise_multiplier is None else plan_noise_multiplier
-    if noise or privacy.target_epsilon:
-        _check_stopping(task)
     if task.training.sampler and task.HasField("model") and not task.training.clients_per_round:
         raise InputError(
             "privacy with training.sampler needs training.clients_per_round: the noised sum is "
             "divided by that fixed number"
         )
     exposed = exposure(task, population)
+    if noise or privacy.target_epsilon:
+        _check_stopping(task)
+        require_public_counts(task, exposed.steering)
     delta = privacy.delta or default_delta(population)
 
     from fedbeam.core.privacy import accounting

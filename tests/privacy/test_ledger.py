@@ -129,10 +129,9 @@ def test_what_only_removes_a_client_s_own_update_keeps_amplification(fleet):
     ],
 )
 def test_what_ties_rounds_or_clients_together_loses_it(training, fleet, releases, cause):
-    spent = ledger(training, SPEED | fleet)
+    spent = ledger(training, fleet)
     assert spent.epsilon(50) == pytest.approx(unamplified(releases))
     assert f"No amplification by sampling is claimed, because of {cause}" in spent.assumptions
-    assert "so are the numbers of examples" in spent.assumptions
 
 
 def test_a_trace_loses_it_only_if_it_has_daily_windows(tmp_path):
@@ -143,7 +142,8 @@ def test_a_trace_loses_it_only_if_it_has_daily_windows(tmp_path):
 
 
 def test_a_user_s_sampler_is_not_trusted():
-    assert ledger(FIXED | {"sampler": len}).epsilon(50) == pytest.approx(unamplified(50))
+    training = FIXED | {"sampler": len, "public_counts": True}
+    assert ledger(training).epsilon(50) == pytest.approx(unamplified(50))
 
 
 def test_tree_noise_with_no_limits_assumes_every_round():
