@@ -99,9 +99,9 @@ def _phase(
     phase = PlanPhase(client, server, store, seed, gate, None, None, lambda same: same)
     try:
         with loading.naming(source.file):
-            phase, runner = _lower(phase, download, setting, setting.notes.get(role, {}))
+            phase, runner = _lower(phase, download, setting, role, source)
         stages = phase.lowered.pipeline.stages if phase.lowered else ()
-        steps = ", ".join(f"{stage.kind}({stage.count})" for stage in stages) or "no batching"
+        steps = ", ".join(map(str, stages)) or "no batching"
         notes = {"path": "lowered", "reason": f"its input pipeline is known: {steps}", **runner}
     except NotLoweredError as error:
         notes = {"path": "whole graph", "reason": str(error)}
@@ -118,7 +118,7 @@ def _check_download(client: Client, download: Tensors) -> None:
 
 
 def _lower(
-    phase: PlanPhase, download: Tensors, setting: Setting, recorded: dict[str, str]
+    phase: PlanPhase, download: Tensors, setting: Setting, role: str, source: PlanSource
 ) -> tuple[PlanPhase, dict[str, str]]:
     options, server = setting.task.options, phase.server
     vectorization = options.optimization_options.map_vectorization
@@ -127,8 +127,12 @@ def _lower(
     if not (vectorization.enabled or choice.optimizes(options)):
         raise NotLoweredError("apply_default_optimizations is false")
     budget = budgets.cache_bytes(options) // (1 + setting.task.evaluation.HasField("plan"))
-    lowered = Lowered(
-        phase.client, server.upload_specs, server.terms, download, phase.store, budget
+    specs = tuple((name, tensors.Spec.of(value)) for name, value in download.items())
+    lowered = setting.shelf.get(
+        (role, source.file, source.graph, options.SerializeToString(), budget, specs),
+        lambda: Lowered(
+            phase.client, server.upload_specs, server.terms, download, phase.store, budget
+        ),
     )
     clients = np.arange(min(_TRIAL_CLIENTS, len(phase.store)))
 
@@ -136,7 +140,8 @@ def _lower(
         lowered.trace(runner, download)
         lowered.run(runner, download, clients, phase.client_seeds(clients, 0))
 
-    name = choice.choose(lowered.runners, options, recorded.get("runner"), trial)
+    recorded = setting.notes.get(role, {}).get("runner")
+    name = choice.choose(lowered.runners, options, recorded, trial)
     notes = {"runner": name}
     if obstacle := lowered.trace(lowered.runners[name], download):
         notes["not_compiled_because"] = obstacle

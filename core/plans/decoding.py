@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from fedbeam.core.plans import tensors
 from fedbeam.core.plans.inlining import Body, NotLoweredError, Op, Value
-from fedbeam.core.plans.input_pipeline import InputPipeline
+from fedbeam.core.plans.input_pipeline import FILTER, InputPipeline
 from fedbeam.core.plans.replay import Replayer
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.calling import Traced
@@ -17,12 +17,12 @@ from fedbeam.core.programs.program import Values
 from fedbeam.core.programs.runner import CLIENT_ERRORS, cause
 from fedbeam.core.stores.population import RECORD
 
-SIZE = "size"
-"""The array of each record's length. The other arrays are named 0, 1, ..."""
+SIZE, PASSED = "size", "passed"
+"""Each record's length and, with filters, whether it passes. Other arrays are named 0, 1, ..."""
 
 
 class Decoder:
-    """Maps before the batching run once for each record, and so does a batch's dense parse.
+    """Filters, and maps before the batching, run once a record, as does a batch's dense parse.
 
     The rest of a batch's map may mix its examples, so it runs at each step.
     """
@@ -30,7 +30,7 @@ class Decoder:
     def __init__(self, replayer: Replayer, main: Body, pipeline: InputPipeline) -> None:
         self._replayer, self._main, self._pipeline = replayer, main, pipeline
         self._parse = None
-        if pipeline.batch_maps and not pipeline.example_maps:
+        if pipeline.batch_maps and all(op.type == FILTER for op in pipeline.example_maps):
             self._parse = _dense_parse(replayer.body(pipeline.batch_maps[0].function("f")))
         self._call = Traced(lambda _, records: self._once(records))
 
@@ -64,26 +64,30 @@ class Decoder:
         return {name: np.concatenate([left[name], right[name]]) for name in left}
 
     def _once(self, records: tf.Tensor) -> Values:
-        columns = [records]
-        if self._parse:
-            body = self._replayer.body(self._pipeline.batch_maps[0].function("f"))
-            columns = self._replayer.evaluate(
-                body, _outputs(self._parse), {body.arguments[0]: records}
-            )
-        elif self._pipeline.example_maps:
+        columns = {"0": records}
+        if self._pipeline.example_maps:
             each = tf.function(self._map_example, autograph=False)
             each = each.get_concrete_function(tf.TensorSpec([], tf.string))
             specs = graphs.specs(each.structured_outputs)
-            if not all(spec.shape.is_fully_defined() for spec in specs):
+            if not all(spec.shape.is_fully_defined() for spec in specs.values()):
                 raise NotLoweredError("its examples have no fixed shape")
             columns = tf.map_fn(each, records, fn_output_signature=specs)
-        return {str(index): column for index, column in enumerate(columns)}
+        if self._parse:
+            body = self._replayer.body(self._pipeline.batch_maps[0].function("f"))
+            known = {body.arguments[0]: records}
+            columns |= _numbered(self._replayer.evaluate(body, _outputs(self._parse), known))
+        return columns
 
-    def _map_example(self, record: tf.Tensor) -> list[tf.Tensor]:
-        element = [record]
+    def _map_example(self, record: tf.Tensor) -> Values:
+        element, verdicts = [record], []
         for op in self._pipeline.example_maps:
-            element = self._replayer.call(op.function("f"), element + self._captures(op, {}))
-        return element
+            arguments = element + self._captures(op, {})
+            if op.type == FILTER:
+                verdicts += self._replayer.call(op.function("predicate"), arguments)
+            else:
+                element = self._replayer.call(op.function("f"), arguments)
+        passed = {PASSED: tf.reduce_all(tf.ensure_shape(verdicts, [None]))} if verdicts else {}
+        return _numbered(element) | passed
 
     def element(self, batch: Values, known: dict[Value, Any]) -> list[tf.Tensor]:
         """What the dataset yields for some rows of the arrays. `known` has the download."""
@@ -104,6 +108,10 @@ class Decoder:
     def _captures(self, op: Op, known: dict[Value, Any]) -> list[tf.Tensor]:
         count = len(op.node.attr["Targuments"].list.type)
         return self._replayer.evaluate(self._main, op.inputs[1 : 1 + count], known)
+
+
+def _numbered(columns: list[tf.Tensor]) -> Values:
+    return {str(index): column for index, column in enumerate(columns)}
 
 
 def _outputs(parse: Op) -> list[Value]:

@@ -12,14 +12,17 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.plans import outline, seeding, shuffling, tensors
 from fedbeam.core.plans.inlining import NotLoweredError, Op, Value
 from fedbeam.core.programs.batches import Batches
+from fedbeam.core.stores.arrays import offsets_of, ranges
 
 _COUNTED = {"TakeDataset": "take", "SkipDataset": "skip", "RepeatDataset": "repeat"}
 _TRANSPARENT = ("PrefetchDataset", "OptionsDataset", "FinalizeDataset", "ModelDataset")
 _SHUFFLES = ("ShuffleDataset", "ShuffleDatasetV3")
 _FOLDED: dict[str, Any] = {"Equal": np.equal, "LogicalAnd": np.logical_and, "SelectV2": np.where}
 """With these, tf.data works out a seeded shuffle's second seed."""
+FILTER = "FilterDataset"
 DATASET_OPS = (
     "ExternalDataset",
+    FILTER,
     *_SHUFFLES,
     *_COUNTED,
     *_TRANSPARENT,
@@ -31,12 +34,15 @@ DATASET_OPS = (
 @dataclasses.dataclass(frozen=True)
 class Stage:
     kind: str
-    """take, skip, repeat, batch or shuffle."""
-    count: int
+    """take, skip, repeat, batch or shuffle; or filter, which stands for all and comes first."""
+    count: int = 0
     drop_remainder: bool = False
     stream: seeding.Stream | None = None
     """A shuffle's seeds."""
     reshuffles: bool = True
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "filter" else f"{self.kind}({self.count})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +52,17 @@ class InputPipeline:
     selector: bytes
     stages: tuple[Stage, ...]
     example_maps: list[Op]
+    """With the filters, in their order."""
     batch_maps: list[Op]
 
     @property
     def batch_size(self) -> int | None:
         """None where the plan steps through single examples."""
         return next((stage.count for stage in self.stages if stage.kind == "batch"), None)
+
+    @property
+    def filters(self) -> bool:
+        return Stage("filter") in self.stages
 
     @property
     def ends(self) -> bool:
@@ -62,9 +73,35 @@ class InputPipeline:
         return not endless
 
     def batches(
+        self,
+        starts: np.ndarray,
+        counts: np.ndarray,
+        seeds: np.ndarray,
+        passed: np.ndarray | None = None,
+    ) -> tuple[Batches, Batches]:
+        """What clients step on, and what they read: that also has what they skip or drop.
+
+        `passed` says of each row whether it passes the filters, where there are any.
+        """
+        if passed is None:
+            return self._walked(starts, counts, seeds)
+        # A filter reads on until it stops at a row that passes, or just past the client's last.
+        rows, edges = ranges(starts, counts + 1), offsets_of(counts + 1)
+        stops = np.flatnonzero(np.insert(passed[ranges(starts, counts)], counts.cumsum(), True))
+        firsts = np.searchsorted(stops, edges)
+        used, read = self._walked(firsts[:-1], np.diff(firsts) - 1, seeds)
+        gaps = np.diff(stops, prepend=-1)
+        begins = rows[stops - gaps + 1]
+        gaps[firsts[1:] - 1] -= 1  # There is no record at a client's last stop.
+        sizes = np.diff(offsets_of(gaps[read.rows])[offsets_of(read.sizes)])
+        return (
+            dataclasses.replace(used, rows=rows[stops[used.rows]]),
+            Batches(ranges(begins[read.rows], gaps[read.rows]), sizes, read.steps),
+        )
+
+    def _walked(
         self, starts: np.ndarray, counts: np.ndarray, seeds: np.ndarray
     ) -> tuple[Batches, Batches]:
-        """What clients step on, and what they read: that also has what they skip or drop."""
         if any(stage.stream and stage.stream.key is None for stage in self.stages):
             pairs, which = zip(counts.tolist(), seeds.tolist(), strict=True), np.arange(len(counts))
             walks = [_walk(self.stages, count, seed) for count, seed in pairs]
@@ -75,9 +112,9 @@ class InputPipeline:
         return _shifted(used, starts), _shifted(read, starts)
 
     def work(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that clients with so many examples take, and the examples that they read."""
+        """The steps that clients take and the examples that they read, if all pass the filters."""
         distinct, which = np.unique(counts, return_inverse=True)
-        walks = [_usual_walk(self.stages, count) for count in distinct.tolist()]
+        walks = [_usual_walk(self.stages[self.filters :], count) for count in distinct.tolist()]
         totals = np.array([(len(used.sizes), len(read.rows)) for used, read in walks], np.int64)
         steps, examples = totals.reshape(-1, 2)[which].T
         return steps, examples
@@ -106,6 +143,11 @@ def recognize(dataset: Value) -> InputPipeline:
         batched = any(stage.kind == "batch" for stage in stages)
         if op.type in outline.MAPS:
             maps[batched].append(op)
+        elif op.type == FILTER:
+            if stages and stages[-1].kind != "filter":
+                raise NotLoweredError(f"its input pipeline filters after a {stages[-1].kind}")
+            stages = [Stage("filter")]
+            maps[0].append(op)
         elif op.type in _COUNTED:
             stages.append(Stage(_COUNTED[op.type], _argument(op, 1)))
         elif op.type in _SHUFFLES:
@@ -150,7 +192,10 @@ def _usual_walk(stages: tuple[Stage, ...], count: int) -> tuple[Batches, Batches
 
 
 def _walk(stages: tuple[Stage, ...], count: int, seed: int) -> tuple[Batches, Batches]:
-    """Follows one client's iterators, which are as lazy as tf.data's."""
+    """Follows one client's iterators, which are as lazy as tf.data's.
+
+    With a filter, `count` is of the rows that pass, and the row of that number is the client's end.
+    """
     read: list[int] = []
     passes = {
         depth: shuffling.passes(
@@ -168,7 +213,10 @@ def _walk(stages: tuple[Stage, ...], count: int, seed: int) -> tuple[Batches, Ba
             return
         stage, source = stages[depth - 1], elements(depth - 1)
         limit = None if stage.count < 0 else stage.count
-        if stage.kind == "take":
+        if stage.kind == "filter":
+            yield from source
+            read.append(count)
+        elif stage.kind == "take":
             yield from itertools.islice(source, limit)
         elif stage.kind == "skip" and limit is not None:
             yield from itertools.islice(source, limit, None)

@@ -10,7 +10,7 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.features.cache import ExampleCache
 from fedbeam.core.plans import program
 from fedbeam.core.plans.client import Client
-from fedbeam.core.plans.decoding import SIZE
+from fedbeam.core.plans.decoding import PASSED, SIZE
 from fedbeam.core.plans.inlining import NotLoweredError
 from fedbeam.core.plans.input_pipeline import require_end
 from fedbeam.core.plans.server import Sums
@@ -64,10 +64,8 @@ class Lowered:
         none = np.zeros(0, np.int64)
         try:
             arrays, _ = self._program.decoder(self.population.read(none, [RECORD]).table)
-            del arrays[SIZE]
-            work = Work(
-                download, arrays, self.pipeline.batches(none, none, none)[0], {program.SEED: none}
-            )
+            batches, _ = self.pipeline.batches(none, none, none)
+            work = Work(download, _elements(arrays), batches, {program.SEED: none})
             runner.run(work)
             require_end(self.pipeline)  # Tracing has shown that the loop has no other way out.
             return runner.obstacle(work)
@@ -87,11 +85,9 @@ class Lowered:
         """Leaves out each client that fails, or might: only the whole graph can say how."""
         examples = self._cache.get(clients)
         healthy = np.setdiff1d(np.arange(len(clients)), list(examples.failures))
-        used, read = self.pipeline.batches(
-            examples.starts[healthy], examples.counts[healthy], seeds[healthy]
-        )
-        arrays = {name: values for name, values in examples.arrays.items() if name != SIZE}
-        done = runner.run(Work(download, arrays, used, {program.SEED: seeds[healthy]}))
+        starts, counts, seeds = examples.starts[healthy], examples.counts[healthy], seeds[healthy]
+        used, read = self.pipeline.batches(starts, counts, seeds, examples.arrays.get(PASSED))
+        done = runner.run(Work(download, _elements(examples.arrays), used, {program.SEED: seeds}))
         kept = np.flatnonzero(done.rows.get(program.ACCEPTED, []))
         sizes = np.diff(offsets_of(examples.arrays[SIZE][read.rows])[offsets_of(read.sizes)])
         rows = {name: values[kept] for name, values in done.rows.items()}
@@ -110,3 +106,8 @@ class Lowered:
             },
             sums,
         )
+
+
+def _elements(decoded: Tensors) -> Tensors:
+    """What the dataset's elements are made of."""
+    return {name: values for name, values in decoded.items() if name not in (SIZE, PASSED)}

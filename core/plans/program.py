@@ -7,7 +7,16 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from fedbeam.core.aggregation.dense import Term
-from fedbeam.core.plans import inlining, input_pipeline, loops, outline, replay, seeding, tensors
+from fedbeam.core.plans import (
+    inlining,
+    input_pipeline,
+    lookups,
+    loops,
+    outline,
+    replay,
+    seeding,
+    tensors,
+)
 from fedbeam.core.plans.client import Client
 from fedbeam.core.plans.decoding import Decoder
 from fedbeam.core.plans.graphs import MAIN, node_name
@@ -27,7 +36,7 @@ _KNOWN_EFFECTS = {
     *("RestoreV2", "ReduceDataset", "StatefulPartitionedCall"),
     *("Empty", "PrintV2", "DummySeedGenerator"),
     *(*outline.SAVES, *replay.CHECKS, *seeding.TWINS, *loops.ITERATOR_OPS),
-    *input_pipeline.DATASET_OPS,
+    *(*input_pipeline.DATASET_OPS, *lookups.OPS),
 }
 
 
@@ -64,6 +73,7 @@ class PlanProgram:
         ):
             if getattr(op_def_registry.get(kind), "is_stateful", True):
                 raise NotLoweredError(f"it has the stateful op {kind}")
+        self._replayer.tables = lookups.build(self._replayer, self._main)
         self.decoder = Decoder(self._replayer, self._main, self.pipeline)
         self._restored = {
             Value(op, port): (name, tensors.numpy_type(op.node.attr["dtypes"].list.type[port]))

@@ -35,6 +35,8 @@ class Next:
 class Replayer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.tables: dict[Op, tf.Tensor] = {}
+        """The handles that stand for the graph's lookup tables. See `lookups`."""
         self._bodies: dict[str, Body] = {}
 
     def body(self, function: str) -> Body:
@@ -79,6 +81,14 @@ class Replayer:
             return self._loop(op, inputs)
         if op.type in seeding.TWINS:
             return [_draw(op, inputs, draws)]
+        if op in self.tables:
+            return [tf.identity(self.tables[op])]
+        if op.type == "LookupTableFindV2":  # TensorFlow does not infer its shape.
+            table, keys, default = inputs
+            found = tf.raw_ops.LookupTableFindV2(
+                table_handle=table, keys=keys, default_value=default
+            )
+            return [tf.ensure_shape(found, keys.shape)]
         if op.type == "PlaceholderWithDefault":
             return inputs
         if self.graph.named_functions(op.node) or "Dataset" in op.type or "Restore" in op.type:

@@ -181,11 +181,11 @@ def test_branches_and_inner_loops_are_lowered(bench):
 
 
 def test_an_unknown_pipeline_runs_whole_and_says_why(bench, caplog):
-    positive = client_on(lambda d: d.map(parse_one).filter(lambda e: e["y"] > 0).batch(3))
+    positive = client_on(lambda d: usual(d).filter(lambda batch: batch["y"][0] > 0))
     with caplog.at_level(logging.INFO, "fedbeam"):
         built = bench.build(make_plan(positive))
-    assert built.notes["plan"]["reason"] == "its input pipeline has FilterDataset"
-    assert "whole graph path, as its input pipeline has FilterDataset" in caplog.text
+    assert built.notes["plan"]["reason"] == "its input pipeline filters after a batch"
+    assert "whole graph path, as its input pipeline filters after a batch" in caplog.text
     conclusion, outcomes = play(built)
     assert outcomes.example_count.sum() == 18 > conclusion.aggregate["count"] > 0
 
