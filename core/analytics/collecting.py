@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.statistic import Pile, Uploads, nothing
@@ -171,7 +172,10 @@ class Collection:
 
     def save(self, state: Tensors, folder: str) -> None:
         found = self._answer(self._totals(state), int(state[_ROUND]))
-        answer.write_tables(found.tables(self._question.analytics.errors), folder)
+        tables = found.tables(self._question.analytics.errors)
+        answer.write_tables(tables, folder)
+        if self.budget and tables["exact"].num_rows:
+            _explain_loss(self._question.analytics, tables)
 
     def _totals(self, state: Tensors) -> list[pa.Table]:
         return [answer.unpack(state[f"total/{index}"]) for index in range(len(self._parts))]
@@ -179,6 +183,24 @@ class Collection:
     def _answer(self, totals: list[pa.Table], round: int) -> Answer:
         """An extended run has new noise, or the difference of its two answers would have none."""
         return Answer(self._seeded("round", round), totals, self.budget, self._question.arrange)
+
+
+def _explain_loss(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
+    """Says why, where a private answer has none of the data's groups."""
+    exact, result = tables["exact"], tables["result"]
+    if not result.num_rows:
+        _log.warning(
+            "No group passed the threshold that hides rare keys. Raise epsilon or delta, lower "
+            "max_groups or the bounds, or list the keys in analytics.privacy.domain"
+        )
+        return
+    for key in analytics.privacy.domain:
+        if not pc.any(pc.is_in(exact[key], result[key])).as_py():
+            _log.warning(
+                "The answer is only noise: analytics.privacy.domain.%s has none of the data's "
+                "values, such as %r",
+                *(key, exact[key][0].as_py()),
+            )
 
 
 def _state(totals: Sequence[pa.Table], counted: np.ndarray, round: int) -> Tensors:

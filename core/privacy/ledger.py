@@ -46,8 +46,8 @@ def _check_source(task: Task, plan_noise_multiplier: float | None) -> None:
         refuse_others(privacy, "privacy", PLAN_KEYS, "where the plan does its own clip and noise")
     elif task.HasField("plan"):
         raise InputError(
-            "privacy: no clip norm and noise can be read from this plan, and fedbeam adds none "
-            "to a plan, so there is no epsilon to report"
+            "privacy has no effect, as no clip norm and noise can be read from this plan, and "
+            "fedbeam adds none to a plan"
         )
     elif privacy.HasField("noise_multiplier") == privacy.HasField("target_epsilon"):
         raise InputError("privacy needs exactly one of noise_multiplier and target_epsilon")

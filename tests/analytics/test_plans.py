@@ -142,6 +142,21 @@ def test_a_private_plan_spends_its_budget_in_each_round(tmp_path):
     assert first["noise_error"] == abs(found.result["total"][0].as_py() - 900)
 
 
+def test_empty_rounds_cost_budget_and_a_resume_remembers_it(tmp_path):
+    plan, state = private_plan()
+    clients = {str(index): [result(["x"], [5])] for index in range(30)}
+
+    def until(name, rounds):
+        training = {"rounds": rounds, "clients_per_round": 2, "sampling": "poisson"}
+        return run(tmp_path / name, plan, clients, state=state, training=training)
+
+    until("resumed", 3)
+    resumed, straight = until("resumed", 6), until("straight", 6)
+    assert 0 in resumed.rounds["selected"].to_pylist()
+    assert resumed.rounds["epsilon"].to_pylist() == [4, 8, 12, 16, 20, 24]
+    assert resumed.result == straight.result
+
+
 @pytest.mark.parametrize(
     ("odd", "fleet", "lost"),
     [

@@ -119,6 +119,33 @@ def test_one_large_client_cannot_make_the_others_late_for_a_private_answer(tmp_p
     assert answers[0] == answers[1]
 
 
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"delta": 1e-6}, "No group passed the threshold"),
+        ({"domain": {"k": ["de"]}}, "domain.k has none of the data's values, such as 'DE'"),
+        ({"domain": {"k": ["DE", "US"]}}, None),
+    ],
+)
+def test_a_private_answer_with_none_of_the_data_says_why(tmp_path, caplog, keys, said):
+    write_store(tmp_path / "store", {"one": pa.table({"k": ["DE"], "v": [1]})})
+    privacy = {"epsilon": 1, "max_groups": 1, "bounds": {"v": {"linf": 2}}, **keys}
+    analytics = {"client_sql": "SELECT k, v FROM examples", "group_by": "k", "sum": "v"}
+    simulate(task(tmp_path, analytics | {"privacy": privacy}), tmp_path / "out")
+    warnings = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+    assert [said in warning for warning in warnings] == ([True] if said else [])
+
+
+def test_clients_with_no_rows_give_no_groups_and_a_private_total_of_noise(tmp_path):
+    empty = pa.table({"v": pa.array([], pa.int64())})
+    write_store(tmp_path / "store", {"a": empty, "b": empty})
+    analytics = {"client_sql": "SELECT v FROM examples", "sum": "v"}
+    assert rows(simulate(task(tmp_path, analytics), tmp_path / "exact").result) == []
+    analytics["privacy"] = {"epsilon": 1, "bounds": {"v": {"linf": 1}}}
+    ((total,),) = rows(simulate(task(tmp_path, analytics), tmp_path / "private").result)
+    assert 0 < abs(total) < 20
+
+
 def test_the_summary_shows_the_first_rows_of_the_answer(tmp_path):
     keys = ["\x1b[2J", "a" * 99, *"bcdefghijk"]
     write_store(tmp_path / "store", {"one": pa.table({"k": keys, "v": [0.5, *range(11)]})})

@@ -8,10 +8,12 @@ import pytest
 
 from examples.plan import tiny_plan
 from fedbeam import pipelines
+from fedbeam.core.errors import RunError
 from fedbeam.core.plans.describe import describe_plan
 from fedbeam.core.results.run import Run
+from fedbeam.core.stores.writing import write_store
 from fedbeam.protos.plan_pb2 import Dataset
-from tests.plans.building import CLIENTS, PLAIN, make_plan, with_tflite
+from tests.plans.building import CLIENTS, PLAIN, WHOLE, make_plan, server_v2, with_tflite
 from tests.plans.test_servers import PRIVATE, noisy_server
 
 
@@ -23,11 +25,33 @@ def test_the_example_learns_its_weights(tmp_path):
     assert run.rounds["train/loss"][-1].as_py() < 1e-3
 
 
+def data(bench, clients):
+    dataset = Dataset(client_data=[{"client_id": c, "example": e} for c, e in clients.items()])
+    return {"files": bench.file(dataset), "format": "dataset"}
+
+
+@pytest.mark.parametrize("server", [tiny_plan.server, server_v2])
+def test_clients_that_all_have_no_examples_leave_the_model_as_it_was(bench, server):
+    source = bench.source(make_plan(server=server()), overrides={"weights": 3})
+    write_store(bench.folder / "store", {"a": [], "b": []})
+    task = {"data": {"store": bench.folder / "store"}, "plan": source, "options": PLAIN}
+    run = pipelines.simulate(task | {"evaluation": {"plan": source}}, bench.folder / "out")
+    assert run.state()["server/weights"].tolist() == [3, 3]
+    (row,) = run.rounds.select(["succeeded", "loss", "eval_loss"]).to_pylist()
+    assert row == {"succeeded": 2, "loss": None, "eval_loss": None}
+
+
+def test_a_plan_that_diverges_names_the_round_and_the_entry(bench):
+    source = bench.source(make_plan(), overrides={"learning_rate": 1e30})
+    task = {"data": data(bench, CLIENTS), "plan": source, "training": {"rounds": 9}}
+    with pytest.raises(RunError, match="round 2: server/weights is no longer finite"):
+        pipelines.simulate(task | {"options": WHOLE}, bench.folder / "out")
+
+
 def test_a_private_plan_gives_one_answer_in_both_placements_and_after_a_resume(bench):
-    dataset = Dataset(client_data=[{"client_id": c, "example": e} for c, e in CLIENTS.items()])
     task = {
         "seed": 3,
-        "data": {"files": bench.file(dataset), "format": "dataset"},
+        "data": data(bench, CLIENTS),
         "plan": bench.source(make_plan(server=noisy_server()), PRIVATE),
         "training": {"rounds": 2, "clients_per_round": 2, "sampling": "poisson"},
         "privacy": {"delta": 1e-3},
