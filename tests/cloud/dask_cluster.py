@@ -1,5 +1,7 @@
 """Runs `fedbeam ARGUMENTS` on a Dask scheduler with two worker processes.
 
+Its last line of output lists how many blocks of training clients each worker ran.
+
 Dask can look for its own address with a socket aimed at a public one, so this script refuses to
 run anywhere but in a new network namespace, where it brings up loopback.
 """
@@ -11,17 +13,33 @@ import sys
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
+
+def count_blocks(dask_worker):
+    """Has the worker count its calls of a function that follows each block."""
+    from fedbeam.transforms import rounds
+
+    original, dask_worker.blocks = rounds.count_outcomes, 0
+
+    def counting(outcomes):
+        dask_worker.blocks += 1
+        original(outcomes)
+
+    rounds.count_outcomes = counting
+
+
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     with socket.socket() as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
-    from distributed import LocalCluster
+    from distributed import Client, LocalCluster
 
     from fedbeam.pipelines.cli import main
 
     settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with LocalCluster(n_workers=2, **settings) as cluster:
+    with LocalCluster(n_workers=2, **settings) as cluster, Client(cluster) as client:
+        client.run(count_blocks)
         flags = ["--runner=DaskRunner", f"--dask_client_address={cluster.scheduler_address}"]
         status = main([*sys.argv[1:], *flags])
+        print(list(client.run(lambda dask_worker: dask_worker.blocks).values()))
     sys.exit(status)

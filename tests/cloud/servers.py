@@ -85,6 +85,8 @@ class MockDataflow:
 
     def __init__(self, scratch):
         self.scratch, self.jobs, self.graphs, self.errors = scratch, {}, {}, {}
+        self.on_rounds = lambda: None
+        """Called once a job of rounds is submitted. The job waits for it."""
 
     def __call__(self, method, path, query, request):
         job_id, messages = re.search(r"/jobs/?([^/]*)(/messages)?$", path).groups()
@@ -103,6 +105,8 @@ class MockDataflow:
 
     def _run(self, job):
         try:
+            if "-rounds-" in job["name"]:
+                self.on_rounds()
             options = job["environment"]["sdkPipelineOptions"]["options"]
             staged = files.read(options["pipelineUrl"])
             graph = self.graphs[job["id"]] = beam_runner_api_pb2.Pipeline.FromString(staged)

@@ -1,15 +1,19 @@
 import json
 import signal
+import subprocess
+import threading
 
 import apache_beam as beam
 import pytest
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.pipelines import dataflow, interrupts, placement, progress, simulate
+from fedbeam.core.results.run import Run
+from fedbeam.pipelines import dataflow, placement, simulate
 from fedbeam.pipelines.runner import Runner
 from fedbeam.pipelines.simulation import open_job
 from tests import tiny
+from tests.cloud.command import FEDBEAM
 from tests.cloud.servers import MockDataflow, serving
 
 
@@ -28,9 +32,7 @@ def service(bucket, tmp_path):
         yield mock
 
 
-def test_a_restarted_launcher_picks_up_its_job_and_gets_the_local_bits(
-    service, bucket, tmp_path, monkeypatch
-):
+def test_a_restarted_command_picks_up_its_job_and_gets_the_local_bits(service, bucket, tmp_path):
     task = tiny.write_task(
         tmp_path,
         tiny.population([3, 4, 5, 9, 2]),
@@ -41,16 +43,26 @@ def test_a_restarted_launcher_picks_up_its_job_and_gets_the_local_bits(
     (tmp_path / "beside_the_task.py").write_text("def unchanged(table):\n    return table\n")
     (path := tmp_path / "task.yaml").write_text(json.dumps(task))
     files.write(f"{bucket}/train.parquet", files.read(task["data"]["files"]))
-    moved = [f"data.files={bucket}/train.parquet"]
+    arguments = ["run", path, "--output", f"{bucket}/out", *service.flags]
+    arguments += ["--set", f"data.files={bucket}/train.parquet"]
 
-    with monkeypatch.context() as patch, pytest.raises(interrupts.Interrupted, match="goes on"):
-        patch.setattr(
-            progress.ProgressDisplay, "reach", lambda *_: signal.raise_signal(signal.SIGTERM)
-        )
-        simulate(path, f"{bucket}/out", moved, service.flags)
-    assert service.jobs["job1"]["currentState"] == "JOB_STATE_RUNNING"
-    run = simulate(path, f"{bucket}/out", moved, service.flags)
+    def launch(until):
+        """Starts the command, and reads its log as far as those words."""
+        launcher = subprocess.Popen([FEDBEAM, *arguments], stderr=subprocess.PIPE, text=True)
+        assert any(until in line for line in launcher.stderr)
+        return launcher
 
+    restarted = threading.Event()
+    service.on_rounds = restarted.wait
+    with launch(until="(rounds)") as first:
+        first.send_signal(signal.SIGTERM)
+        assert "goes on" in first.stderr.read()
+    with launch(until="job1 is still at work") as second:
+        restarted.set()
+        second.communicate()
+    assert (first.returncode, second.returncode) == (143, 0)
+
+    run = Run(f"{bucket}/out")
     assert [job["name"].split("-")[1] for job in service.jobs.values()] == ["shard", "rounds"]
     assert run.record["status"] == "finished"
     tiny.assert_same_run(run, simulate(path, tmp_path / "local"))

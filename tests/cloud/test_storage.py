@@ -7,8 +7,10 @@ from fedbeam import pipelines
 from fedbeam.core import files
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.results.record import Record
+from fedbeam.core.results.run import Run
 from fedbeam.core.rounds import driver
 from tests import tiny
+from tests.cloud.command import fedbeam
 from tests.cloud.servers import GenerationStore, serving
 
 
@@ -37,10 +39,12 @@ def test_every_input_and_output_may_be_in_a_bucket(bucket, tmp_path):
         files.write(f"{bucket}/in/{path.name}", path.read_bytes())
 
     pipelines.simulate(f"{bucket}/in/task.yaml", f"{bucket}/out", ["training.rounds=1"])
-    run = pipelines.simulate(f"{bucket}/in/task.yaml", f"{bucket}/out")
-    tiny.assert_same_run(run, pipelines.simulate(tmp_path / "task.yaml", tmp_path / "out"))
-    assert b"<html" in files.read(pipelines.report(run))
-    pipelines.export(run, f"{bucket}/device")
+    summary = fedbeam("run", f"{bucket}/in/task.yaml", "--output", f"{bucket}/out", "--json")
+    assert json.loads(summary)["status"] == "finished"
+    local = pipelines.simulate(tmp_path / "task.yaml", tmp_path / "out")
+    tiny.assert_same_run(Run(f"{bucket}/out"), local)
+    assert b"<svg" in files.read(fedbeam("report", f"{bucket}/out").strip())
+    fedbeam("export", f"{bucket}/out", "--output", f"{bucket}/device")
     timed = pipelines.bench_tflite(f"{bucket}/device/config.pbtxt", f"{bucket}/timed")
     assert timed.num_rows == 1
     assert pipelines.inspect(f"{bucket}/out/store")["clients"] == 4
