@@ -65,7 +65,9 @@ def _demo(args: Namespace) -> None:
 
 def _run(args: Namespace) -> None:
     """Run a task, or continue it from its last checkpoint."""
-    task = _task(args)
+    from fedbeam.core.task.consistency import check_consistency
+
+    check_consistency(task := _task(args))
     _conclude(args, pipelines.simulate(task, args.output, beam_flags=args.beam_flags))
 
 

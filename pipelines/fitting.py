@@ -3,6 +3,7 @@
 import dataclasses
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import apache_beam as beam
 import numpy as np
@@ -14,6 +15,7 @@ from fedbeam.core.features import selection, statistics
 from fedbeam.core.features.matching import Matching
 from fedbeam.core.features.sample import Sample
 from fedbeam.core.features.statistics import Summaries, Want
+from fedbeam.core.options import budgets
 from fedbeam.core.stores.store import Store
 from fedbeam.pipelines.runner import Runner
 from fedbeam.protos.task_pb2 import Task
@@ -53,7 +55,10 @@ def _summarize(
     store: Store, clients: np.ndarray, wants: dict[str, Want], preprocess: str, runner: Runner
 ) -> Summaries:
     if len(pieces := fit.pieces(store, clients)) <= fit.FAN_IN:  # The job's one merge, but sooner.
-        return statistics.merge(map(fit.Reader(store, wants, preprocess).summarize, pieces))
+        with ThreadPoolExecutor(budgets.cores()) as pool:
+            return statistics.merge(
+                pool.map(fit.Reader(store, wants, preprocess).summarize, pieces)
+            )
     shared = tempfile.gettempdir() if runner.is_local else runner.settings["temp_location"]
     path = files.join(shared or store.path, f"fit-{uuid.uuid4().hex}.json")
 

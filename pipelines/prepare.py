@@ -32,7 +32,12 @@ _LIBRARIES = ("fedbeam", "apache-beam", "tensorflow", "keras", "numpy", "pyarrow
 
 @contextlib.contextmanager
 def prepared(
-    task: Task, folder: str, runner: Runner, even_finished: bool = False, stores: str = ""
+    task: Task,
+    folder: str,
+    runner: Runner,
+    even_finished: bool = False,
+    stores: str = "",
+    sweep: str = "",
 ) -> Iterator[Job | None]:
     """Yields a Job that owns the folder, or None where the run there is already finished.
 
@@ -73,6 +78,7 @@ def prepared(
             encoder=_encoder(task, store, test_store, folder, runner, resumes),
             notes=record["notes"] if resumes else {},
             code=_code(task, runner),
+            sweep=sweep,
         )
         try:
             simulation = job.simulation()

@@ -60,6 +60,10 @@ class Runner:
         """Whether workers live outside this process."""
         return not self.is_local or self.settings["direct_running_mode"] == "multi_processing"
 
+    @property
+    def has_parallel_workers(self) -> bool:
+        return not self.is_local or self.settings["direct_running_mode"] != "in_memory"
+
     @_deep_graphs()
     def run(self, name: str, build: Build, waiting: Callable[[], None] = lambda: None) -> None:
         """Builds a job and waits for its end. A worker's FedbeamError is raised as itself.

@@ -90,7 +90,7 @@ def _ensure(
     wanted: recipe.Recipe, folder: str, runner: Runner, deliver: Deliver | None = None
 ) -> Store:
     started = time.monotonic()
-    transform = Shard(wanted, folder)
+    transform = Shard(wanted, folder, fan_out=runner.has_parallel_workers)
     edition = transform.edition
     try:
         folders.claim(folder)

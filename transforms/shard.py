@@ -20,13 +20,15 @@ class Shard(beam.PTransform):
 
     Apply it to a pipeline. Workers must be able to reach the files and the folder. The store
     appears whole, at the end, and is the same for any workers, retries and duplicated bundles.
+    Without `fan_out`, and for a small input, one worker does it all on its threads.
 
         recipe = fedbeam.core.stores.recipe.for_task(data, distribute_options, seed, folder)
         path = pipeline | Shard(recipe, folder)
     """
 
-    def __init__(self, recipe: Recipe, folder: str):
+    def __init__(self, recipe: Recipe, folder: str, fan_out: bool = True):
         super().__init__()
+        self._fan_out = fan_out and not building.is_small(recipe)
         self._recipe, self._folder = recipe, files.absolute(folder)
         self.edition = files.join(self._folder, recipe.edition_name())
         self.scratch = files.join(self.edition, f"scratch-{uuid.uuid4().hex}")
@@ -35,7 +37,7 @@ class Shard(beam.PTransform):
     def expand(self, begin: Any) -> Any:
         folders.claim(self._folder)
         edition, scratch = self.edition, self.scratch
-        if building.is_small(self._recipe):
+        if not self._fan_out:
             build = beam.Map(lambda _, *task: _build(*task), edition, self._recipe, scratch)
             return begin | beam.Impulse() | "Build" >> build
         # The list of files may be long, so only the last step gets it.
@@ -99,25 +101,25 @@ def _split(share: pieces.Share, recipe: Recipe, scratch: str) -> Iterator[Any]:
 
 def _plan(
     group: tuple[str, Iterable[surveying.Survey]], recipe: Recipe
-) -> tuple[Key, planning.Plan]:
+) -> tuple[Key, planning.Routing]:
     listed = list(group[1])
     return listed[0].piece.collection, planning.plan(listed, recipe)
 
 
 def _scatter(
-    survey: surveying.Survey, plans: Mapping[Key, planning.Plan], scratch: str
-) -> Iterator[tuple[Any, shuffling.Run]]:
+    survey: surveying.Survey, plans: Mapping[Key, planning.Routing], scratch: str
+) -> Iterator[tuple[Any, shuffling.Spill]]:
     collection = survey.piece.collection
-    for number, run in shuffling.scatter(survey, plans[collection], scratch):
-        yield (*collection, number), run
+    for number, spill in shuffling.scatter(survey, plans[collection], scratch):
+        yield (*collection, number), spill
 
 
 def _gather(
-    group: tuple[Any, Iterable[shuffling.Run]],
-    plans: Mapping[Key, planning.Plan],
+    group: tuple[Any, Iterable[shuffling.Spill]],
+    plans: Mapping[Key, planning.Routing],
     edition: str,
     scratch: str,
 ) -> shuffling.Gathered:
-    (uri, selector, number), runs = group
+    (uri, selector, number), spills = group
     collection = Key(uri, selector)
-    return shuffling.gather(collection, number, runs, plans[collection], edition, scratch)
+    return shuffling.gather(collection, number, spills, plans[collection], edition, scratch)

@@ -21,7 +21,7 @@ Decode = Callable[[pa.Table], tuple[Arrays, dict[int, str]]]
 """Gives arrays with a row for each row, always of one shape and dtype, and each bad row's cause."""
 
 READ_BYTES = 16 << 20
-# A population that fits is loaded whole once a 32nd of it has been asked for, if it is this small.
+# A population that fits is loaded whole if it is this small, and a 32nd of it is asked for.
 PRELOAD_BYTES = 1 << 30
 PRELOAD_AFTER = 1 / 32
 
@@ -45,8 +45,15 @@ class ExampleCache:
     """
 
     def __init__(
-        self, population: Population, columns: Sequence[str], decode: Decode, budget_bytes: int
+        self,
+        population: Population,
+        columns: Sequence[str],
+        decode: Decode,
+        budget_bytes: int,
+        expected: float = 0,
     ) -> None:
+        """`expected` is how many clients will be asked for in all, where that is known."""
+        self._expected = expected
         self._population, self._names, self._decode = population, list(columns), decode
         # A test set may spell its columns in another case than the training data.
         self._columns = [
@@ -94,7 +101,7 @@ class ExampleCache:
         with self._lock:
             if not self._arrays:
                 self._allocate()
-            asked = self._kept + len(self._missing(clients))
+            asked = max(self._kept + len(self._missing(clients)), self._expected)
             if self._may_preload and asked >= PRELOAD_AFTER * len(self._held):
                 self._may_preload = False
                 self._to_preload.extend(self._pieces(np.flatnonzero(~self._held)))
@@ -175,9 +182,10 @@ def _drain(queue: collections.deque[np.ndarray]) -> Iterator[np.ndarray]:
 def _copy(source: Examples, chosen: np.ndarray, target: Arrays, start: int) -> None:
     """Writes the rows of the chosen clients, one after another, from row `start` on."""
     rows = ranges(source.starts[chosen], source.counts[chosen])
+    in_order = (np.diff(rows) == 1).all()
     for name, array in source.arrays.items():
         place = target[name][start : start + len(rows)]
-        if len(rows) == len(array) and (np.diff(rows) == 1).all():
+        if len(rows) == len(array) and in_order:
             place[...] = array
         elif len(rows):
             np.take(array, rows, axis=0, out=place, mode="clip")

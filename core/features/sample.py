@@ -23,6 +23,9 @@ _SYSTEMATIC_CLIENTS = 3
 def spread_over(population: Population, clients: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` of the clients that have examples, and fewer where they are large."""
     clients = clients[population.counts[clients] > 0]
+    keys = population.keys[clients]
+    if count < len(keys):  # Spares sorting a whole population.
+        clients = clients[keys <= np.partition(keys, count)[count]]
     clients = clients[np.argsort(population.keys[clients], kind="stable")[:count]]
     sizes = population.sizes[clients]
     return np.sort(clients[np.cumsum(sizes) - sizes < MAX_BYTES])

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbeam.core import randomness
-from fedbeam.core.stores import arrays
+from fedbeam.core.stores import arrays, text_readings
 
 TOKENS = ("words", "characters")
 CATEGORIES = ("index", "one_hot")
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_MISSING = ["", "na", "n/a", "nan", "null", "none", "?"]
+_MISSING = [spelling.lower() for spelling in text_readings.MISSING]
 _PUNCTUATION = r"[[:punct:]\p{P}]"
 
 

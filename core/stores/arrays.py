@@ -26,8 +26,11 @@ def cut(sizes: np.ndarray, target: int) -> np.ndarray:
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
-    """An argsort of natural numbers. NumPy sorts those of up to 16 bits by radix."""
-    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+    """An argsort of natural numbers. Past 16 bits, a plain sort with the positions is quicker."""
+    most, bits = int(keys.max(initial=0)), len(keys).bit_length()
+    if most < 1 << 16:  # NumPy sorts these by radix.
+        return np.argsort(keys.astype(np.min_scalar_type(most)), kind="stable")
+    return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & (1 << bits) - 1
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -47,8 +50,10 @@ def bytes_of(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of `binary`: a uint8 view of text or bytes, and offsets that start at 0."""
     if not len(values):
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
-    _, offsets, data = values.cast(pa.large_binary()).buffers()
-    bounds = np.frombuffer(offsets, np.int64)[values.offset : values.offset + len(values) + 1]
+    _, offsets, data = values.buffers()
+    width = np.int32 if values.type in (pa.string(), pa.binary()) else np.int64
+    bounds = np.frombuffer(offsets, width, values.offset + len(values) + 1)[values.offset :]
+    bounds = bounds.astype(np.int64, copy=False)
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 

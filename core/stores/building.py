@@ -1,17 +1,18 @@
-"""All steps of sharding in one process, which is quicker than a shuffle for a small input."""
+"""All steps of sharding on one process's threads: for a small input, or a runner of one worker."""
 
 import collections
-import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
+from fedbeam.core.options.budgets import cores
 from fedbeam.core.stores import pieces, planning, shuffling, surveying
 from fedbeam.core.stores.recipe import Recipe
+from fedbeam.core.stores.surveying import Survey
 
 SMALL_INPUT_BYTES = 256 << 20
 SMALL_INPUT_FILES = 1000
 
 _MAX_THREADS = 4
-"""Each holds a piece in memory."""
+"""Each holds a piece, or a part, in memory."""
 
 
 def is_small(recipe: Recipe) -> bool:
@@ -23,33 +24,56 @@ def is_small(recipe: Recipe) -> bool:
 
 def build(edition: str, recipe: Recipe, scratch: str) -> str:
     """Gives the store that `transforms.shard.Shard` gives when it fans out."""
-    surveys, receipts = collections.defaultdict(list), []
-    for found in _read(recipe, scratch):
-        if isinstance(found, surveying.Survey):
-            surveys[found.piece.collection].append(found)
-        else:
-            receipts.append(found)
-    plans = {key: planning.plan(some, recipe) for key, some in surveys.items()}
-    parts = []
-    for key, plan in plans.items():
-        runs = collections.defaultdict(list)
-        for survey in surveys[key]:
-            for number, run in shuffling.scatter(survey, plan, scratch):
-                runs[number].append(run)
-        parts += [shuffling.gather(key, *part, plan, edition, scratch) for part in runs.items()]
+    pool = ThreadPoolExecutor(min(cores(), _MAX_THREADS), "shard")
+    try:
+        surveys, receipts = _read(recipe, scratch, pool)
+        plans = {key: planning.plan(some, recipe) for key, some in surveys.items()}
+        parts = [
+            part
+            for key, plan in plans.items()
+            for part in _shuffle(surveys[key], plan, edition, scratch, pool)
+        ]
+    finally:
+        pool.shutdown(cancel_futures=True)  # A share stops too, as it hands in its next piece.
     return shuffling.finish(edition, recipe, plans, parts, receipts)
 
 
-def _read(recipe: Recipe, scratch: str) -> list[surveying.Survey | pieces.Receipt]:
-    """Splits and surveys the shares side by side, as parsing text is most of the work."""
+def _read(
+    recipe: Recipe, scratch: str, pool: ThreadPoolExecutor
+) -> tuple[dict[pieces.Key, list[Survey]], list[pieces.Receipt]]:
+    """Splits the shares side by side, and surveys each piece while the next is being read."""
 
-    def read(share: pieces.Share) -> list[surveying.Survey | pieces.Receipt]:
+    def split(share: pieces.Share) -> list[Future[Survey] | pieces.Receipt]:
         return [
-            surveying.survey(found, recipe) if isinstance(found, pieces.Piece) else found
+            pool.submit(surveying.survey, found, recipe)
+            if isinstance(found, pieces.Piece)
+            else found
             for found in pieces.split(share, recipe, scratch)
         ]
 
-    if len(shares := pieces.shares(recipe)) == 1:  # A provider stays on the caller's thread.
-        return read(shares[0])
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        return [found for some in pool.map(read, shares) for found in some]
+    shares = pieces.shares(recipe)
+    surveys, receipts = collections.defaultdict(list), []
+    # A provider stays on the caller's thread.
+    for some in map(split, shares) if recipe.provider else pool.map(split, shares):
+        for found in some:
+            if isinstance(found, Future):
+                surveys[found.result().piece.collection].append(found.result())
+            else:
+                receipts.append(found)
+    return surveys, receipts
+
+
+def _shuffle(
+    surveys: list[Survey],
+    plan: planning.Routing,
+    edition: str,
+    scratch: str,
+    pool: ThreadPoolExecutor,
+) -> list[shuffling.Gathered]:
+    spills, key = collections.defaultdict(list), surveys[0].piece.collection
+    for some in pool.map(lambda survey: list(shuffling.scatter(survey, plan, scratch)), surveys):
+        for number, spill in some:
+            spills[number].append(spill)
+    return list(
+        pool.map(lambda n: shuffling.gather(key, n, spills[n], plan, edition, scratch), spills)
+    )

@@ -22,7 +22,7 @@ BYTES, FLOAT, INT64 = 0x0A, 0x12, 0x1A
 _FIRST, _SECOND = 0x0A, 0x12  # The tags of length-delimited fields 1 and 2.
 _TYPES = {BYTES: pa.string(), FLOAT: pa.float32(), INT64: pa.int64()}
 _IS_KIND = np.isin(np.arange(256), list(_TYPES))
-_BYTES_AT_ONCE = 8 << 20
+_BYTES_AT_ONCE = 2 << 20
 
 
 @dataclasses.dataclass

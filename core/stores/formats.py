@@ -232,6 +232,6 @@ def peek_schema(data: Data) -> pa.Schema | None:
         return None
     if table is None or not table.num_rows:
         return None
-    schema = text_types.typed(table, first.path, data, [data.partition.column]).schema
+    schema = text_types.schema_of(table, first.path, data, [data.partition.column])
     settled = all(field.type != pa.null() and not field.metadata for field in schema)
     return schema if settled else None

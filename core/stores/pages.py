@@ -4,8 +4,10 @@ import concurrent.futures
 import contextlib
 import hashlib
 import itertools
+import operator
 import os
 import sys
+import threading
 import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,6 +22,12 @@ from fedbeam.core.errors import RunError
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _REMOTE_GAP = 1 << 18  # Reading this many bytes for nothing is cheaper than another request.
 _REMOTE_THREADS = 10  # The size of the GCS client's connection pool.
+_MANY_READS = 32
+
+_reading = threading.Lock()
+"""Two threads that both make many small reads pass the GIL back and forth at each one."""
+
+_Span = tuple[str, int, int]
 
 
 class Page(NamedTuple):
@@ -60,56 +68,55 @@ def fetch(pages: Sequence[Page]) -> list[bytes | None]:
     """Each page's bytes, or None where it is missing or damaged. Neighbours share one read."""
     remote = bool(pages) and files.is_remote(pages[0].path)
     runs: list[list[Page]] = []
-    path, end, gap = "", 0, _REMOTE_GAP if remote else -1
+    path, end, gap = "", 0, _REMOTE_GAP if remote else 0
     for page in pages:
         if page.path != path or not 0 <= page.offset - end <= gap:
             runs.append([])
         runs[-1].append(page)
         path, end = page.path, page.offset + page.length
+    spans = [(run[0].path, run[0].offset, run[-1].offset + run[-1].length) for run in runs]
     if remote:
         with concurrent.futures.ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-            contents = list(itertools.chain.from_iterable(pool.map(_download, runs)))
+            read = list(pool.map(_download, spans))
     else:
-        by_file = itertools.groupby(pages, lambda page: page.path)
-        contents = [content for path, some in by_file for content in _read(path, list(some))]
+        by_file = itertools.groupby(spans, operator.itemgetter(0))
+        with _reading if len(spans) > _MANY_READS else contextlib.nullcontext():
+            read = [content for path, some in by_file for content in _read(path, list(some))]
     return [
-        content if content and google_crc32c.value(content) == page.checksum else None
-        for page, content in zip(pages, contents, strict=True)
+        content if content and google_crc32c.value(content) == checksum else None
+        for run, (_, start, _), span in zip(runs, spans, read, strict=True)
+        for _, offset, length, checksum in run
+        for content in [span[offset - start : offset - start + length]]
     ]
 
 
-def _read(path: str, pages: list[Page]) -> list[bytes]:
+def _read(path: str, spans: list[_Span]) -> list[bytes]:
     try:
         with files.open_read(path) as file:
             descriptor = file.fileno()
             if sys.platform == "linux":  # Lets the disk fetch scattered pages side by side.
-                for page in pages:
-                    os.posix_fadvise(descriptor, page.offset, page.length, os.POSIX_FADV_WILLNEED)
-            return [_read_page(descriptor, page) for page in pages]
+                for _, start, end in spans:
+                    os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_WILLNEED)
+            return [_read_span(descriptor, start, end) for _, start, end in spans]
     except (FileNotFoundError, PermissionError):
-        return [b""] * len(pages)
+        return [b""] * len(spans)
 
 
-def _read_page(descriptor: int, page: Page) -> bytes:
-    content = os.pread(descriptor, page.length, page.offset)
-    while 0 < len(content) < page.length:  # One call reads at most 2 GiB.
-        if not (
-            more := os.pread(descriptor, page.length - len(content), page.offset + len(content))
-        ):
-            break
-        content += more
+def _read_span(descriptor: int, start: int, end: int) -> bytes:
+    content = b""  # One call reads at most 2 GiB.
+    while start < end and (more := os.pread(descriptor, end - start, start)):
+        content, start = content + more, start + len(more)
     return content
 
 
-def _download(run: list[Page]) -> list[bytes]:
+def _download(span: _Span) -> bytes:
     from google.api_core.exceptions import NotFound, RequestRangeNotSatisfiable
 
-    start, end = run[0].offset, run[-1].offset + run[-1].length
+    path, start, end = span
     try:
-        span = files.blob(run[0].path).download_as_bytes(start=start, end=end - 1, checksum=None)
+        return files.blob(path).download_as_bytes(start=start, end=end - 1, checksum=None)
     except (NotFound, RequestRangeNotSatisfiable):
-        span = b""
-    return [span[page.offset - start :][: page.length] for page in run]
+        return b""
 
 
 def decode(schema: pa.Schema, contents: Sequence[bytes], names: Sequence[str]) -> pa.Table:

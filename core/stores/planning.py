@@ -28,7 +28,7 @@ MAX_PARTS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Routing:
     recipe: Recipe
     schema: pa.Schema
     records: bool
@@ -85,7 +85,7 @@ class Plan:
         return ids.numbered(rows % (recipe.clients if recipe.scheme == "DATA" else 1))
 
 
-def plan(surveys: Iterable[Survey], recipe: Recipe) -> Plan:
+def plan(surveys: Iterable[Survey], recipe: Recipe) -> Routing:
     """The order of the surveys does not matter, nor do duplicates."""
     by_position = {survey.piece.position: survey for survey in surveys}
     positions = sorted(by_position)
@@ -105,7 +105,7 @@ def plan(surveys: Iterable[Survey], recipe: Recipe) -> Plan:
         options = getattr(recipe.data.partition, recipe.scheme)
         totals = totals if recipe.column else np.array(starts[-1:])
         deal = partitions.draw(recipe.scheme, options, totals, recipe.seed)
-    return Plan(
+    return Routing(
         recipe=recipe,
         schema=schema,
         records=records,
@@ -137,9 +137,7 @@ def _columns(
             cells[name].add(column)
     decisions = text_types.decide(cells, recipe.data, [recipe.data.partition.column])
     by_path = {
-        survey.piece.spans[0].file.path: text_types.apply(
-            survey.schema.empty_table(), decisions
-        ).schema
+        survey.piece.spans[0].file.path: text_types.decided(survey.schema, decisions)
         for survey in surveys
     }
     sparse = all(survey.piece.spans[0].file.format == "jsonl" for survey in surveys)

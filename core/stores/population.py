@@ -56,9 +56,6 @@ class Population(Protocol):
     def read(self, clients: np.ndarray, columns: Sequence[str]) -> ClientRows:
         """Reads those clients, in that order, and little else."""
 
-    def collection(self, uri: str) -> "Population":
-        """The same clients' examples in a named collection. KeyError if there is none."""
-
     def select(self, selector: bytes) -> "Population":
         """The collection that serves a plan's serialized ExampleSelector. InputError if none does.
 

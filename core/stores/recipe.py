@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.stores import folders, formats, text_types
 from fedbeam.core.stores.draining import Source
@@ -17,7 +18,7 @@ from fedbeam.core.task import yaml_proto
 from fedbeam.protos.dataset_options_pb2 import AutoShardPolicy, DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 RANDOM = ("iid", "dirichlet", "labels", "uneven")
 MAX_CLIENTS = 200_000_000
@@ -81,7 +82,9 @@ def for_task(
 ) -> Recipe:
     """Checks the settings and lists the files. It reads none of them."""
     if data.provider:
-        refuse_keys(data, ("provider", "store", "max_examples_per_client"), "with data.provider")
+        refuse_others(
+            data, "data", ("provider", "store", "max_examples_per_client"), "with data.provider"
+        )
         source = Source.of(data.provider, selectors or [b""], data.max_examples_per_client)
         return Recipe(Data(), {}, "named", provider=source)
     found = _find(data, store)
@@ -98,7 +101,7 @@ def for_task(
     if not given:
         return Recipe(_settings(data), found, *_auto_shard(distribute, found))
     if distribute.num_devices or distribute.auto_shard_policy:
-        logger.info("data.partition decides the clients, in place of options.distribute_options")
+        _log.info("data.partition decides the clients, in place of options.distribute_options")
     scheme = given[0]
     if scheme == "by_file":
         _check_stems(found)
@@ -121,12 +124,6 @@ def for_test_set(patterns: Sequence[str], data: Data, store: str) -> Recipe:
         {"": formats.find(patterns, "evaluation.files", otherwise=data.format, store=store)},
         "test",
     )
-
-
-def refuse_keys(data: Data, allowed: Sequence[str], context: str) -> None:
-    for field, _ in data.ListFields():
-        if field.name not in allowed:
-            raise InputError(f"data.{field.name} has no effect {context}")
 
 
 def _settings(data: Data) -> Data:
@@ -158,9 +155,9 @@ def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
 
 def _check_reading(data: Data, kinds: set[str]) -> None:
     allowed = ["files", "collections", "partition", "store", "format", *_TEXT_KEYS]
-    refuse_keys(data, allowed, "without data.provider")
+    refuse_others(data, "data", allowed, "without data.provider")
     if not kinds & set(formats.TEXT):
-        refuse_keys(data, allowed[: -len(_TEXT_KEYS)], "without CSV or JSON Lines files")
+        refuse_others(data, "data", allowed[: -len(_TEXT_KEYS)], "without CSV or JSON Lines files")
     for name, kind in data.types.items():
         if kind.lower() not in text_types.KINDS:
             hint = suggest(kind, text_types.KINDS)
@@ -209,7 +206,7 @@ def _auto_shard(
         )
     if policy == "AUTO":
         policy = "FILE" if fewest >= clients else "DATA"
-        logger.info("AUTO sharding chose %s, for %d files and %d clients", policy, fewest, clients)
+        _log.info("AUTO sharding chose %s, for %d files and %d clients", policy, fewest, clients)
     if policy == "FILE" and fewest < clients:
         raise InputError(
             f"{key}: FILE needs a file for each client, and there are {fewest:,} files for "

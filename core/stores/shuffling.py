@@ -14,13 +14,13 @@ from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import arrays, folders, formats, ids, pages, schemas, writing
 from fedbeam.core.stores.pieces import Key, Receipt
-from fedbeam.core.stores.planning import Plan
+from fedbeam.core.stores.planning import Routing
 from fedbeam.core.stores.recipe import Recipe
 from fedbeam.core.stores.surveying import Survey
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Spill:
     """Some rows of one piece that belong to one part."""
 
     position: tuple[int, ...]
@@ -38,10 +38,10 @@ class Gathered:
     index_schema: pa.Schema
 
 
-def scatter(survey: Survey, plan: Plan, scratch: str) -> Iterator[tuple[int, Run]]:
-    """A piece's runs, each with the number of its part."""
+def scatter(survey: Survey, plan: Routing, scratch: str) -> Iterator[tuple[int, Spill]]:
+    """A piece's spills, each with the number of its part."""
     if not len(plan.splitters):
-        yield 0, Run(survey.piece.position, survey)
+        yield 0, Spill(survey.piece.position, survey)
         return
     for batch, table in enumerate(plan.route(survey)):
         _, places = ids.rank(pa.chunked_array([plan.splitters, *table[schemas.CLIENT].chunks]))
@@ -51,7 +51,7 @@ def scatter(survey: Survey, plan: Plan, scratch: str) -> Iterator[tuple[int, Run
         numbers = np.flatnonzero(counts)
         written = pages.write(scratch, _sorted(table, parts), arrays.offsets_of(counts[numbers]))
         for number, page in zip(numbers.tolist(), written, strict=True):
-            yield number, Run((*survey.piece.position, batch), page)
+            yield number, Spill((*survey.piece.position, batch), page)
 
 
 def _sorted(table: pa.Table, keys: np.ndarray) -> pa.Table:
@@ -62,10 +62,10 @@ def _sorted(table: pa.Table, keys: np.ndarray) -> pa.Table:
 
 
 def gather(
-    collection: Key, number: int, runs: Iterable[Run], plan: Plan, edition: str, scratch: str
+    collection: Key, number: int, spills: Iterable[Spill], plan: Routing, edition: str, scratch: str
 ) -> Gathered:
-    """Writes one part. The order of the runs does not matter, nor do duplicates."""
-    distinct = {run.position: run.rows for run in runs}
+    """Writes one part. The order of the spills does not matter, nor do duplicates."""
+    distinct = {spill.position: spill.rows for spill in spills}
     ordered = [distinct[position] for position in sorted(distinct)]
     spilled = [rows for rows in ordered if isinstance(rows, pages.Page)]
     if spilled:
@@ -92,7 +92,7 @@ def gather(
 def finish(
     edition: str,
     recipe: Recipe,
-    plans: Mapping[Key, Plan],
+    plans: Mapping[Key, Routing],
     gathered: Iterable[Gathered],
     receipts: Iterable[Receipt],
 ) -> str:

@@ -132,12 +132,6 @@ class Store:
             for each in self._manifest["collections"]
         )
 
-    def collection(self, uri: str) -> "Store":
-        for number, each in enumerate(self._manifest["collections"]):
-            if each["uri"] == uri:
-                return self._other(number)
-        raise KeyError(uri)
-
     def select(self, selector: bytes) -> "Store":
         from fedbeam.protos.plan_pb2 import ExampleSelector
 

@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import schemas
+from fedbeam.core.stores import arrays, schemas
 from fedbeam.protos.task_data_pb2 import Data
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 SEMICOLONS = b"fedbeam.semicolons"
 """Schema metadata: the separator is that of countries which write a decimal comma."""
@@ -34,6 +34,9 @@ _TOTAL = re.compile("(Grand )?[Tt]otals?:?|TOTAL:?|Sum:?")
 _LAST_LINE = "\x04end"
 _HEADER_WITHIN_ROWS = 100
 _HEAD_CHARACTERS = 1 << 18
+_SNIFFED_LINES = 20_480
+_LEAST_LINES = 2048
+_BATCH_BYTES = 8 << 20
 # Short rows are padded with nulls and an empty cell is "", so that the two can be told apart.
 _CSV_OPTIONS = (
     "header = false, comment = '', quote = '\"', all_varchar = true, parallel = false, "
@@ -96,8 +99,12 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
     with _opened(path, data, head) as (connection, copy, size):
         if not size:
             return
+        with open(copy, "rb") as file:  # Long lines make for a smaller sample, and batches.
+            lines = max(file.read(_BATCH_BYTES).count(b"\n") + 1, _LEAST_LINES)
         [(delimiter, escape, width)] = connection.execute(
-            f"SELECT Delimiter, Escape, len(Columns) FROM sniff_csv(?, {_CSV_OPTIONS})", [copy]
+            "SELECT Delimiter, Escape, len(Columns) "
+            f"FROM sniff_csv(?, sample_size = {min(lines, _SNIFFED_LINES)}, {_CSV_OPTIONS})",
+            [copy],
         ).fetchall()
         schemas.check_width(width, path)
         with open(copy, "a", encoding="utf-8") as file:
@@ -107,7 +114,7 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
             f"{_CSV_OPTIONS})",
             params=[copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
         )
-        batches = rows.to_arrow_reader(max(2048, (1 << 21) // width))
+        batches = rows.to_arrow_reader(lines)
         yield from _below_header(_to_the_end(batches, path), path, delimiter)
 
 
@@ -129,15 +136,15 @@ def _below_header(
     header: dict[int, str] = {}
     done, latest = 0, None
     for batch in batches:
-        cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
-        filled = np.stack([_holds(pc.not_equal(column, "")) for column in cells])
+        cells = list(map(_trimmed, batch.columns))
+        filled = np.stack([np.diff(arrays.bytes_of(column)[1]) > 0 for column in cells])
         wanted = np.logical_or.reduce(filled)
         if not wanted.any():
             continue
         if not header:
             row = _header_row(filled[:, : _HEADER_WITHIN_ROWS + wanted.argmax()])
             if titles := wanted[:row].sum():
-                logger.info("%s: the header is below %d other lines", path, titles)
+                _log.info("%s: the header is below %d other lines", path, titles)
             wanted[:row] = False
             header = {int(at): cells[at][row].as_py() for at in np.flatnonzero(filled[:, row])}
             schemas.check_names(list(header.values()), path)
@@ -159,7 +166,9 @@ def _below_header(
             )
         metadata = {SEMICOLONS: b""} if delimiter == ";" else None
         schema = pa.schema(map(schemas.untyped, header.values()), metadata)
-        table = pa.table([pc.if_else(filled[at], cells[at], None) for at in header], schema=schema)
+        full = (filled | ~wanted).all(axis=1)
+        kept = [cells[at] if full[at] else pc.if_else(filled[at], cells[at], None) for at in header]
+        table = pa.table(kept, schema=schema)
         if wanted.any():
             done += int(wanted.sum())
             yield (latest := table if wanted.all() else table.filter(wanted))
@@ -176,6 +185,12 @@ def _refuse_total(table: pa.Table, place: str) -> None:
         and pc.sum(pc.equal(column, column[-1])).as_py() == 1
     ):
         raise InputError(f"{place}, {column[-1].as_py()!r}, is a total and no example: delete it")
+
+
+def _trimmed(cells: pa.Array) -> pa.Array:
+    """As signed numbers, all bytes of all white space are at most that of a space."""
+    spaced = arrays.bytes_of(cells)[0].view(np.int8).min(initial=127) <= ord(" ")
+    return pc.utf8_trim_whitespace(cells) if spaced else cells
 
 
 def _varchars(width: int) -> dict[str, str]:

@@ -6,17 +6,19 @@ import itertools
 import re
 from collections.abc import Callable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedbeam.core.stores import text_files
+from fedbeam.core.stores import arrays, text_files
 
-_MISSING = ["", "-", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "\\N"]
-_MISSING += ["null", "NULL", "None"]
+MISSING = ["", "-", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "\\N"]
+MISSING += ["null", "NULL", "None"]
+_MISSING = pa.array(MISSING)
 _SPACE = " '\u00a0\u202f\u2019"
 _SIGN = "[-+\u2212]?"
 _INT64_DIGITS = 19
-_FEW = 32
+_FEW = 256
 _SHORT = 64
 """Characters. Python's patterns backtrack, so they get no longer value."""
 
@@ -35,51 +37,98 @@ LOOKS_TYPED = (
 CODE = rf"^(0\d+|\d{{{_INT64_DIGITS},}})$"
 """Digits that name something: a postcode with a leading zero, or a very long id."""
 
+SERIAL = "serial"
+"""The convention of a spreadsheet's unformatted dates: days since 30 December 1899."""
+_SERIAL_OF_1970 = 25_569
+
+
+class Cells:
+    """A column's cells, by their forms, so that patterns are tried on a few and not on all.
+
+    Two cells have one form if they differ only in digits, other than zeros that begin a number.
+    No pattern here tells such cells apart.
+    """
+
+    def __init__(self, cells: pa.Array):
+        self._cells = cells = cells.fill_null("") if cells.null_count else cells
+        data, offsets = arrays.bytes_of(cells)
+        digits = data - ord("0") < 10
+        follows = np.concatenate([[False], digits])
+        follows[offsets] = False
+        ones = digits & (follows[:-1] | (data != ord("0")))
+        forms = arrays.binary(data + ones * (ord("1") - data), offsets).dictionary_encode()
+        codes = forms.indices.to_numpy()  # They count up, in the order of first appearance.
+        rows = np.maximum.accumulate(codes).searchsorted(
+            np.arange(len(forms.dictionary), dtype="i")
+        )
+        firsts = cells.take(rows)
+        present = ~pc.is_in(firsts, _MISSING).to_numpy(zero_copy_only=False)
+        self._rows, self._counts = rows[present], np.bincount(codes)[present]
+        self._firsts = firsts if present.all() else firsts.filter(present)
+        few = self._firsts[:_FEW].to_pylist()
+        self._few = list(itertools.takewhile(lambda value: len(value) <= _SHORT, few))
+
+    def __len__(self) -> int:
+        """Without those that are missing, which the other methods pass over too."""
+        return int(self._counts.sum())
+
+    def count(self, pattern: str) -> int:
+        matches = pc.match_substring_regex(self._firsts, pattern).to_numpy(zero_copy_only=False)
+        return int(self._counts[matches].sum())
+
+    def first(self, pattern: str, matching: bool = True) -> int | None:
+        """The first row that matches, or that does not.
+
+        Python tries the first few forms, since Arrow compiles the pattern at each call.
+        """
+        search = _compiled(pattern).search
+        for at, value in enumerate(self._few):
+            if bool(search(value)) == matching:
+                return int(self._rows[at])
+        if len(self._few) == len(self._rows):
+            return None
+        at = pc.index(pc.match_substring_regex(self._firsts, pattern), matching).as_py()
+        return int(self._rows[at]) if at >= 0 else None
+
+    def misfit(self, reading: "Reading") -> int | None:
+        """A row that cannot be read in that way, if there is one."""
+        if (row := self.first(f"^({reading.pattern})$", matching=False)) is not None:
+            return row
+        if reading.kind == "integer" and self.first(f"^.{{{_INT64_DIGITS}}}") is not None:
+            long = pc.binary_length(self._cells).to_numpy() >= _INT64_DIGITS
+            for row in np.flatnonzero(long).tolist():
+                try:
+                    reading.parse(self._cells[row : row + 1].take([0]))
+                except pa.ArrowInvalid:
+                    return row
+        elif pa.types.is_temporal(reading.type):
+            values = without_missing(self._cells)
+            if (dates := reading.parse(values)).null_count > values.null_count:
+                return pc.index(pc.and_(dates.is_null(), values.is_valid()), True).as_py()
+        return None
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """With Arrow's meaning: its `$` does not match before a last line break."""
+    return re.compile(re.sub(r"\$$", r"\\Z", pattern), re.ASCII)
+
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
     kind: str
     """The word for it in `data.types`."""
     convention: str
-    """The value of `data.decimal` or `data.date_order` that it stands for, if any."""
+    """The value of `data.decimal` or `data.date_order` that it stands for, if any; or SERIAL."""
     type: pa.DataType
     pattern: str
     parse: Callable[[pa.Array], pa.Array]
     """Takes values that match the pattern. Raises ArrowInvalid, or gives null, for a misfit."""
 
-    def misfit(self, values: pa.Array) -> str | None:
-        """One of the values that cannot be read in this way, if there is one."""
-        if (value := first(values, f"^({self.pattern})$", matching=False)) is not None:
-            return value
-        if self.kind == "integer":
-            for long in values.filter(pc.greater_equal(pc.binary_length(values), _INT64_DIGITS)):
-                try:
-                    self.parse(pa.array([long]))
-                except pa.ArrowInvalid:
-                    return long.as_py()
-        elif pa.types.is_temporal(self.type) and (dates := self.parse(values)).null_count:
-            return values.filter(dates.is_null())[0].as_py()
-        return None
-
-
-def first(values: pa.Array, pattern: str, matching: bool = True) -> str | None:
-    """The first value that matches, or that does not.
-
-    It is usually among the first few, which Python tries: Arrow compiles the pattern at each call.
-    """
-    short = list(itertools.takewhile(lambda v: len(v) <= _SHORT, values[:_FEW].to_pylist()))
-    search = re.compile(pattern.replace("$", r"\Z"), re.ASCII).search
-    for value in short:
-        if bool(search(value)) == matching:
-            return value
-    rest = values[len(short) :]
-    at = pc.index(pc.match_substring_regex(rest, pattern), matching).as_py() if rest else -1
-    return rest[at].as_py() if at >= 0 else None
-
 
 def without_missing(cells: pa.Array) -> pa.Array:
     """Null for each of the usual spellings of a missing value."""
-    missing = pc.is_in(cells, pa.array(_MISSING))
+    missing = pc.is_in(cells, _MISSING)
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
@@ -89,12 +138,12 @@ def _number(kind: str, convention: str) -> Reading:
     if kind == "number":
         digits = rf"(({digits}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?|(?i:inf|infinity))"
     target = pa.int64() if kind == "integer" else pa.float64()
+    changes = [*((each, "") for each in f"{group}{_SPACE}+"), ("\u2212", "-"), (",", ".")]
 
     def parse(values: pa.Array) -> pa.Array:
         content = (values.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
-        changes = [*((each, "") for each in f"{group}{_SPACE}+"), ("\u2212", "-"), (",", ".")]
         for old, new in changes:
-            if old.encode() in content:
+            if old.encode()[:1] in content:  # One byte is found much sooner than several.
                 values = pc.replace_substring(values, old, new)
         return values.cast(target)
 
@@ -143,6 +192,18 @@ def _dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Arra
     return parsed.column(0).combine_chunks().cast(target).take(encoded.indices)
 
 
+def _serial(kind: str) -> Reading:
+    """Five digits span 1927 to 2173. A fraction is the time of day, taken to the second."""
+    target = pa.date32() if kind == "date" else pa.timestamp("us")
+
+    def parse(values: pa.Array) -> pa.Array:
+        days = pc.subtract(pc.replace_substring(values, ",", ".").cast("float64"), _SERIAL_OF_1970)
+        seconds = pc.round(pc.multiply(days, 86_400)).cast(pa.int64())
+        return seconds.cast(pa.timestamp("s")).cast(target)
+
+    return Reading(kind, SERIAL, target, r"[1-9]\d{4}" + r"([.,]\d+)?" * (kind != "date"), parse)
+
+
 READINGS = [
     Reading("boolean", "", pa.bool_(), "(?i:true|false)", lambda values: values.cast(pa.bool_())),
     *(_number(kind, mark) for mark in ("point", "comma") for kind in ("integer", "number")),
@@ -153,6 +214,8 @@ READINGS = [
     ),
     _list(r"-?\d{1,18}", pa.int64()),
     _list(r"-?(\d+(\.\d*)?([eE][-+]?\d+)?|nan|NaN|inf)", pa.float64()),
+    _serial("date"),
+    _serial("timestamp"),
 ]
 """Within a convention, the narrower reading comes first."""
 

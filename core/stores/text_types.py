@@ -6,21 +6,23 @@ values among them, stays text and carries a doubt, which is an error for any tas
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import arrays, schemas, text_files, text_readings
-from fedbeam.core.stores.text_readings import READINGS
+from fedbeam.core.stores.text_readings import READINGS, SERIAL
 from fedbeam.protos.task_data_pb2 import Data
 
 KINDS = ("text", "integer", "number", "boolean", "date", "timestamp", "list")
 
-_GLANCE = 1024
 _NUMBERS = ("integer", "number")
-_PLAIN_INTEGER = r"^-?(0|[1-9]\d{0,17})$"
+_NAMES_A_DATE = re.compile(
+    r"(?i:(?<![a-z])(date|day|datetime|timestamp))$|[a-z]Date$|(?i:^date[_ ])"
+)
+_SERIALS = [at for at, reading in enumerate(READINGS) if reading.convention == SERIAL]
 _SIGNS = {
     "code": text_readings.CODE,
     "mark": text_readings.AMBIGUOUS_NUMBER,
@@ -46,6 +48,8 @@ class ColumnSurvey:
     typed: int = 0
     """How many of the values look like a number or a date."""
     blank: bool = True
+    placeholders: bool = False
+    """Whether a missing value is anywhere spelled out."""
     semicolons: bool = False
     misfits: dict[int, Cell] = dataclasses.field(default_factory=dict)
     """For each of READINGS that is ruled out, the first cell that rules it out."""
@@ -60,6 +64,7 @@ class ColumnSurvey:
         self.values += later.values
         self.typed += later.typed
         self.blank &= later.blank
+        self.placeholders |= later.placeholders
         self.semicolons |= later.semicolons
 
 
@@ -68,47 +73,42 @@ class Decision:
     type: pa.DataType
     reading: int | None = None
     doubt: str | None = None
+    placeholders: bool = True
 
     def apply(self, column: pa.ChunkedArray) -> pa.Array:
         cells = arrays.whole(column)
         if self.reading is not None:
-            return READINGS[self.reading].parse(text_readings.without_missing(cells))
+            values = text_readings.without_missing(cells) if self.placeholders else cells
+            return READINGS[self.reading].parse(values)
         return pa.nulls(len(cells)) if self.type == pa.null() else cells
 
 
 def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int = 0) -> ColumnSurvey:
     """`locate` says where a row is, counting the `done` rows that precede the table."""
-    cells = arrays.whole(table[name])
-    present = text_readings.without_missing(cells).drop_null()
-    found = ColumnSurvey(len(present), len(present))
-    found.blank = cells.null_count == len(cells)
+    column = arrays.whole(table[name])
+    cells = text_readings.Cells(column)
+    found = ColumnSurvey(values := len(cells), values, blank=column.null_count == len(column))
+    found.placeholders = values + column.null_count < len(column)
     found.semicolons = text_files.SEMICOLONS in (table.schema.metadata or {})
-    # Measurements hardly repeat, and hashing them would cost more than it saves.
-    repeats = 2 * len(pc.unique(present[:_GLANCE])) < _GLANCE
-    values = pc.unique(present) if repeats else present
-    if not len(values):
+    if not values:
         return found
 
     @functools.cache
-    def cell(value: str) -> tuple[Cell, int]:
-        row = pc.index(cells, value).as_py()
-        return Cell(value, locate(done + row)), row
+    def cell(row: int) -> Cell:
+        return Cell(column[row].as_py(), locate(done + row))
 
-    integers = text_readings.first(values, _PLAIN_INTEGER, matching=False) is None
+    kinds = set()
     for at, reading in enumerate(READINGS):
-        if integers and reading.kind in _NUMBERS:
-            continue
-        if (misfit := values[0].as_py() if integers else reading.misfit(values)) is not None:
-            found.misfits[at], found.first_rows[at] = cell(misfit)
-    if integers:
-        return found
-    kinds = {reading.kind for at, reading in enumerate(READINGS) if at not in found.misfits}
+        if (row := cells.misfit(reading)) is not None:
+            found.misfits[at], found.first_rows[at] = cell(row), row
+        elif at not in _SERIALS:
+            kinds.add(reading.kind)
     if not kinds:
-        found.typed = pc.match_substring_regex(present, text_readings.LOOKS_TYPED).true_count
+        found.typed = cells.count(text_readings.LOOKS_TYPED)
     signs = ["order"] if "timestamp" in kinds else ["mark", "comma", "code"] if found.typed else []
     for sign in signs:
-        if (value := text_readings.first(values, _SIGNS[sign])) is not None:
-            found.signs[sign], _ = cell(value)
+        if (row := cells.first(_SIGNS[sign])) is not None:
+            found.signs[sign] = cell(row)
     return found
 
 
@@ -137,6 +137,15 @@ def apply(table: pa.Table, decisions: Mapping[str, Decision]) -> pa.Table:
     return pa.table(columns, names=table.column_names)
 
 
+def decided(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Schema:
+    """The schema of what `apply` gives."""
+    names = schemas.spelling(schema.names, list(decisions))
+    return pa.schema(
+        (field.name, decisions[name].type if schemas.is_untyped(field) else field.type)
+        for name, field in zip(names, schema, strict=True)
+    )
+
+
 def with_doubts(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Schema:
     names = schemas.spelling(list(decisions), schema.names)
     doubts = {name: each.doubt for name, each in zip(names, decisions.values(), strict=True)}
@@ -148,20 +157,20 @@ def with_doubts(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Sche
     )
 
 
-def typed(table: pa.Table, path: str, data: Data, as_text: Iterable[str]) -> pa.Table:
-    """All three steps, for one table that is in memory."""
+def schema_of(table: pa.Table, path: str, data: Data, as_text: Iterable[str]) -> pa.Schema:
+    """The types that one table in memory would get."""
     surveys = {
         field.name: survey(table, field.name, lambda row: f"{path}, row {row + 1:,}")
         for field in table.schema
         if schemas.is_untyped(field)
     }
     decisions = decide(surveys, data, as_text)
-    table = apply(table, decisions)
-    return pa.table(table.columns, schema=with_doubts(table.schema, decisions))
+    return with_doubts(decided(table.schema, decisions), decisions)
 
 
 def _allowed(data: Data, kind: str | None = None) -> list[int]:
-    chosen = {"point": data.decimal, "comma": data.decimal, "": ""}
+    """Only a `kind` makes dates of numbers."""
+    chosen = {"point": data.decimal, "comma": data.decimal, "": "", SERIAL: "" if kind else "no"}
     return [
         at
         for at, reading in enumerate(READINGS)
@@ -192,6 +201,13 @@ def _decide(
             doubt=f"column {name!r} looks like numbers or dates, but {misfit} cannot be read as "
             f"one: correct it, or set data.types.{name} to text",
         )
+    serial = [READINGS[at].kind for at in _SERIALS if at not in column.misfits]
+    if not kind and serial and _NAMES_A_DATE.search(name):
+        return Decision(
+            text,
+            doubt=f"column {name!r}: {column.misfits[0]} may be a spreadsheet's number for a date; "
+            f"set data.types.{name} to {serial[0]}, or else to {READINGS[fits[0]].kind}",
+        )
     # The narrowest reading in each convention that fits.
     choices = {READINGS[at].convention: at for at in reversed(fits)}
     numbers = READINGS[fits[0]].kind in _NUMBERS
@@ -207,7 +223,7 @@ def _decide(
             doubt = f"column {name!r}: {example} can be read in two ways; set data.{key}"
             return Decision(text, doubt=doubt)
         chosen = choices[convention]
-    return Decision(READINGS[chosen].type, chosen)
+    return Decision(READINGS[chosen].type, chosen, placeholders=column.placeholders)
 
 
 def _holds_codes(column: ColumnSurvey, kind: str) -> bool:

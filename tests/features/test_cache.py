@@ -96,6 +96,12 @@ def test_a_round_of_a_million_clients_reads_only_its_cohort():
     assert population.asked == cohort.tolist()
 
 
+def test_a_run_that_will_ask_for_many_loads_everyone_at_once():
+    population = Numbered(np.ones(1000))
+    ExampleCache(population, ["n"], decode, 1 << 20, expected=100).get(np.array([5]))
+    assert population.asked == list(range(1000))
+
+
 def test_an_unreadable_client_is_tried_again_and_an_unparsable_one_is_not():
     population = Numbered([2, 2, 2])
     population.unreadable, population.unparsable = {0}, {1}

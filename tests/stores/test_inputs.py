@@ -96,12 +96,11 @@ def test_files_as_clients_with_collections_and_an_empty_file(tmp_path):
     named = [{"uri": f"app:/{name}", "files": str(tmp_path / name)} for name in ("train", "test")]
     store = build(tmp_path, None, {"by_file": True}, collections=named)
     assert by_client(store, RECORD) == {"a": [b"1", b"bad"], "b": [], "c": []}
-    assert by_client(store.collection("app:/test"), RECORD) == {"a": [b"2"], "b": [], "c": [b"3"]}
+    test = store.select(selector("app:/test"))
+    assert by_client(test, RECORD) == {"a": [b"2"], "b": [], "c": [b"3"]}
     assert list(store.provider("c").make_dataset(selector("app:/test", b"any"))) == [b"3"]
     with pytest.raises(InputError, match=r"'app:/tset', which the data lacks; did you mean"):
         store.select(selector("app:/tset"))
-    with pytest.raises(KeyError):
-        store.collection("app:/other")
     with pytest.raises(InputError, match="would both be client 'a'"):
         build(tmp_path, tmp_path / "t*/*.tfrecord", {"by_file": True})
     assert build(tmp_path, tmp_path / "train/b.tfrecord", {"by_file": True}).counts.tolist() == [0]

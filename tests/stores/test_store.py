@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import ids, pages
+from fedbeam.core.stores import arrays, ids, pages
 from fedbeam.core.stores import store as store_module
 from fedbeam.core.stores.population import RECORD
 from fedbeam.core.stores.schemas import find_column
@@ -55,6 +55,12 @@ def test_a_cohort_reads_little_but_itself(store, monkeypatch):
     monkeypatch.setattr(pages, "fetch", lambda some: fetched.extend(some) or fetch(some))
     store.read([2, 100], ["n"])
     assert sum(page.length for page in fetched) < 10_000 < store.sizes.sum() / 10
+
+
+@pytest.mark.parametrize("most", [5, 1 << 20])
+def test_equal_keys_keep_their_order(most):
+    keys = np.random.default_rng(0).choice([0, 3, most], 1000)
+    assert arrays.stable_order(keys).tolist() == sorted(range(1000), key=keys.__getitem__)
 
 
 def test_it_pickles_and_describes_itself(store):

@@ -3,11 +3,15 @@
 import datetime
 import gzip
 import json
+import re
 
+import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import pieces, text_files
+from fedbeam.core.stores import pieces, text_files, text_readings
 from fedbeam.core.stores.formats import peek_schema
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.task.loading import load_task
@@ -97,6 +101,37 @@ def test_a_doubtful_column_is_an_error_when_it_is_used(
         column(tmp_path, cells, separator)
     assert build(tmp_path, tmp_path / "a.csv", USER).read([0], ["user"]).table.num_rows
     assert column(tmp_path, cells, separator, **setting) == expected
+
+
+def test_a_spreadsheets_serial_dates_are_never_taken_for_numbers_in_silence(tmp_path):
+    content = (
+        'user,Order Date,day,salary,days\nu,45306,"45306,75",45306,45306\nu,NA,45651,45651,45651'
+    )
+    store = shard_text(tmp_path, content)
+    with pytest.raises(InputError, match=r"'45306' \(.*row 1\).* to date, or else to integer"):
+        store.read([0], ["Order Date"])
+    with pytest.raises(InputError, match=r"data\.types\.day to timestamp, or else to number"):
+        store.read([0], ["day"])
+    assert by_client(store, "salary") == by_client(store, "days") == {"u": [45306, 45651]}
+
+    store = shard_text(tmp_path, content, types={"order date": "date", "day": "timestamp"})
+    assert by_client(store, "Order Date") == {"u": [DAYS[0], None]}
+    times = [datetime.datetime(2024, 1, 15, 18), datetime.datetime(2024, 12, 25)]
+    assert by_client(store, "day") == {"u": times}
+    store = shard_text(tmp_path, content, types={"order date": "integer"})
+    assert by_client(store, "Order Date") == {"u": [45306, None]}
+
+
+@given(st.lists(st.none() | st.text("0019.,- e/", max_size=7), max_size=12), st.integers(0, 3))
+def test_forms_answer_a_pattern_as_the_cells_themselves_do(cells, skip):
+    forms, cells = text_readings.Cells(pa.array(cells, pa.string())[skip:]), cells[skip:]
+    rows = [row for row, cell in enumerate(cells) if cell not in (None, "", "-")]
+    patterns = [f"^({reading.pattern})$" for reading in text_readings.READINGS]
+    for pattern in *patterns, text_readings.CODE, text_readings.LOOKS_TYPED:
+        matches = [row for row in rows if re.search(pattern, cells[row])]
+        assert forms.count(pattern) == len(matches)
+        assert forms.first(pattern) == min(matches, default=None)
+        assert forms.first(pattern, False) == min(set(rows) - set(matches), default=None)
 
 
 def test_one_column_settles_anothers_convention(tmp_path):
