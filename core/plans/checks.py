@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.features.values import is_text, leaf_type
 from fedbeam.core.plans import loading, noise, outline, state
 from fedbeam.core.plans.graphs import Graph
 from fedbeam.core.plans.outline import Feature
-from fedbeam.core.plans.records import PlanStore, leaf_type
+from fedbeam.core.plans.records import PlanStore
 from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.plan_pb2 import Plan
@@ -118,8 +119,7 @@ def _feeds(column: pa.DataType, dtype: np.dtype, converts: bool) -> bool:
         return dtype.kind == "f"
     if types.is_integer(column):
         return dtype.kind == "i" or (converts and dtype.kind == "f")
-    texts = (types.is_string, types.is_large_string, types.is_binary, types.is_large_binary)
-    return dtype.hasobject or not any(test(column) for test in texts)
+    return dtype.hasobject or not is_text(column)
 
 
 def noise_multiplier(task: Task) -> float | None:

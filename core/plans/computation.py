@@ -127,11 +127,12 @@ def _lower(
     if not (vectorization.enabled or choice.optimizes(options)):
         raise NotLoweredError("apply_default_optimizations is false")
     budget = budgets.cache_bytes(options) // (1 + setting.task.evaluation.HasField("plan"))
+    turns = setting.task.training.rounds * setting.cohort_size
     specs = tuple((name, tensors.Spec.of(value)) for name, value in download.items())
     lowered = setting.shelf.get(
         (role, source.file, source.graph, options.SerializeToString(), budget, specs),
         lambda: Lowered(
-            phase.client, server.upload_specs, server.terms, download, phase.store, budget
+            phase.client, server.upload_specs, server.terms, download, phase.store, budget, turns
         ),
     )
     clients = np.arange(min(_TRIAL_CLIENTS, len(phase.store)))

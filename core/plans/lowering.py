@@ -36,7 +36,10 @@ class Ran:
 
 
 class Lowered:
-    """Raises NotLoweredError. `download` is an example of those that it will be given."""
+    """Raises NotLoweredError. `download` is an example of those that it will be given.
+
+    `turns` is how many clients the run will ask for in all.
+    """
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class Lowered:
         download: Tensors,
         population: Population,
         cache_bytes: int,
+        turns: float,
     ) -> None:
         self._terms = terms
         self._download = {name: Spec.of(value) for name, value in download.items()}
@@ -53,7 +57,9 @@ class Lowered:
         self._program = program.PlanProgram(client, specs, terms)
         self.pipeline = self._program.pipeline
         self.population = population.select(self.pipeline.selector)
-        self._cache = ExampleCache(self.population, [RECORD], self._program.decoder, cache_bytes)
+        self._cache = ExampleCache(
+            self.population, [RECORD], self._program.decoder, cache_bytes, turns
+        )
         self.runners = {
             "xla": BlockRunner(self._program, self.pipeline.batch_size or 1),
             PLAIN: BlockRunner(self._program),

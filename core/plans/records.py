@@ -5,13 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from fedbeam.core.features.values import leaf_type
 from fedbeam.core.plans.outline import Feature
 from fedbeam.core.stores.store import Store
-
-
-def leaf_type(column: pa.DataType) -> pa.DataType:
-    """The type inside lists of any kind, and dictionaries."""
-    return leaf_type(column.value_type) if hasattr(column, "value_type") else column
 
 
 def _of_floats(column: pa.DataType) -> pa.DataType:
