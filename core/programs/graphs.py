@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
 from fedbeam.core.programs.program import Nest
 
@@ -22,6 +23,11 @@ def shaped_like(before: Nest, after: Nest) -> Nest:
         return tf.ensure_shape(new, old.shape)
 
     return tf.nest.map_structure(restore, before, after)
+
+
+def kept(value: tf.Tensor) -> tf.Tensor:
+    """Has XLA write the value out as it is, and fuse nothing across it."""
+    return xla_ops.optimization_barrier(value)[0]
 
 
 def loop(

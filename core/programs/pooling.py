@@ -6,6 +6,8 @@ Each function gives a tensor that can stand for the operation's output, or None.
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.core.programs.graphs import kept
+
 MOST_WINDOW = 16
 
 
@@ -47,7 +49,7 @@ def pool(op: tf.Operation) -> tf.Tensor | None:
         return None
     places = _places(op.inputs[0], split)
     pooled = _peak(places)[0] if op.type == "MaxPool" else tf.add_n(places) / len(places)
-    return tf.reshape(pooled, op.outputs[0].shape)
+    return tf.reshape(kept(pooled), op.outputs[0].shape)
 
 
 def max_gradient(op: tf.Operation) -> tf.Tensor | None:
@@ -56,8 +58,8 @@ def max_gradient(op: tf.Operation) -> tf.Tensor | None:
         return None
     _, winner = _peak(_places(image, split))
     places = np.arange(split[2] * split[4]).reshape(split[2], 1, split[4], 1)
-    won = winner == tf.constant(places, winner.dtype)
-    routed = tf.where(won, tf.reshape(gradient, winner.shape), tf.zeros([], image.dtype))
+    won = kept(winner) == tf.constant(places, winner.dtype)
+    routed = tf.where(won, tf.reshape(kept(gradient), winner.shape), tf.zeros([], image.dtype))
     return _join(routed, split, image.shape)
 
 

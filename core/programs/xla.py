@@ -1,20 +1,13 @@
 """Prepares operations for XLA: refuses those it would get wrong, and rewrites the slow ones."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
-from fedbeam.core.programs import convolutions, graphs, pooling
+from fedbeam.core.programs import convolutions, graphs, pooling, products
 from fedbeam.core.programs.program import Nest
-
-NARROW = 16
-"""XLA vectorises along the last axis, so a matrix with fewer columns is best kept transposed."""
-
-MOST_OUTER_PRODUCTS = 16
 
 # XLA compiles these to what TensorFlow computes, and none of them fails on bad data.
 _SAFE = frozenset(
@@ -54,6 +47,7 @@ def prepared(function: Callable[[], Nest]) -> tuple[Nest, tf.Tensor]:
     known = len(graph.get_operations())
     result = tf.nest.map_structure(tf.identity, function())
     valid = tf.constant(True)
+    replaced: list[tuple[tf.Tensor, tf.Tensor]] = []
     for op in graphs.needed(graph.get_operations()[known:], tf.nest.flatten(result)):
         if any(value.dtype in (tf.string, tf.resource) for value in op.outputs):
             raise Unsuited(f"{op.type} gives a string or a resource")
@@ -61,10 +55,11 @@ def prepared(function: Callable[[], Nest]) -> tuple[Nest, tf.Tensor]:
             indices, limit = _CHECKS[op.type](op)
             valid &= tf.reduce_all((indices >= 0) & (indices < tf.cast(limit, indices.dtype)))
         elif op.type in _REWRITES and (new := _REWRITES[op.type](op)) is not None:
-            for old, value in zip(op.outputs, tf.nest.flatten(new), strict=True):
-                _reroute(old, value)
+            replaced += zip(op.outputs, tf.nest.flatten(new), strict=True)
         elif unsafe := [kind for kind in _kinds(op.node_def, graph) if kind not in _SAFE]:
             raise Unsuited(f"it has {unsafe[0]}, which TensorFlow's own kernel is to run")
+    for old, value in replaced:
+        _reroute(old, value)
     return result, valid
 
 
@@ -81,34 +76,6 @@ def _kinds(node: Any, graph: tf.Graph) -> Iterator[str]:
     for function in graphs.called(node, graph):
         for inner in function.node_def:
             yield from _kinds(inner, graph)
-
-
-def _kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
-    """`left.T @ right`. On a small batch it becomes a sum of one outer product for each example.
-
-    XLA fuses that with the optimizer's arithmetic into one pass over the kernel, in place. As a
-    matrix product it is packed, written out and read back, which takes twice as long. The barriers
-    keep XLA from undoing either form.
-    """
-    left, right = op.inputs
-    if not op.get_attr("transpose_a") or op.get_attr("transpose_b"):
-        return None
-    if not (left.shape.is_fully_defined() and right.shape.is_fully_defined()):
-        return None
-    if left.shape[0] > MOST_OUTER_PRODUCTS:  # XLA's faster library takes no transposed left side.
-        return xla_ops.optimization_barrier(tf.transpose(left))[0] @ right
-    transposed = all(user.type == "Transpose" for user in op.outputs[0].consumers())
-    if (left if transposed else right).shape[1] < NARROW:
-        return None
-    for user in right.consumers():
-        sibling = user.type == "MatMul" and user.get_attr("transpose_b")
-        # Made just before `op`, by the same gradient function, so it cannot depend on `op`.
-        if sibling and user.outputs[0].consumers() and user._id == op._id - 1:
-            # It reads the old kernel, which XLA would copy unless the update waited for it.
-            left += 0 * user.outputs[0][0, 0]
-    left, right = xla_ops.optimization_barrier(left, right)
-    pairs = zip(tf.unstack(left), tf.unstack(right), strict=True)
-    return functools.reduce(tf.add, (column[:, None] * row for column, row in pairs))
 
 
 def _philox(shape: Any, key: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
@@ -137,7 +104,7 @@ def _uniform(op: tf.Operation) -> tf.Tensor | None:
 _DEFAULTS = (_PHILOX, tf.random.Algorithm.AUTO_SELECT.value)
 
 _REWRITES: dict[str, Callable[[tf.Operation], Nest]] = {
-    "MatMul": _kernel_gradient,
+    "MatMul": products.multiply,
     "Conv2D": convolutions.convolve,
     "Conv2DBackpropFilter": convolutions.kernel_gradient,
     "Conv2DBackpropInput": convolutions.image_gradient,

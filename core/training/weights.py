@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.programs import xla
 from fedbeam.core.programs.examples import aligned_empty
+from fedbeam.core.programs.products import NARROW
 from fedbeam.core.programs.program import Values
 from fedbeam.core.rounds.computation import Tensors
 
@@ -50,7 +50,7 @@ class Layout:
             name
             for name, shape in self.shapes.items()
             if transposes and name in self.trained and variables[name].name == "kernel"
-            if len(shape) == 2 and shape[1] < xla.NARROW <= shape[0]
+            if len(shape) == 2 and shape[1] < NARROW <= shape[0]
         }
 
     def _size(self, names: Sequence[str]) -> int:

@@ -16,11 +16,21 @@ def tied(x):
 
 CASES = {
     "winograd": (lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), (2, 9, 7, 16), (3, 3, 16, 17)),
+    "winograd 5": (lambda x, k: tf.nn.conv2d(x, k, 1, "VALID"), (2, 11, 6, 16), (5, 5, 16, 16)),
+    "winograd even": (lambda x, k: tf.nn.conv2d(x, k, 1, "SAME"), (1, 3, 8, 17), (4, 2, 17, 16)),
+    "winograd in 1D": (lambda x, k: tf.nn.conv1d(x, k, 1, "SAME"), (3, 10, 16), (3, 16, 18)),
+    "transposed": (
+        lambda x, k: tf.nn.conv2d_transpose(x, k, (2, 8, 6, 2), 2),
+        (2, 4, 3, 3),
+        (3, 3, 2, 3),
+    ),
     "strided": (lambda x, k: tf.nn.conv2d(x, k, 2, "SAME"), (2, 8, 7, 3), (3, 4, 3, 2)),
     "cropped": (lambda x, k: tf.nn.conv2d(x, k, 3, "VALID"), (2, 9, 7, 3), (2, 2, 3, 2)),
     "max": (lambda x, k: tf.nn.max_pool2d(tied(x), 2, 2, "VALID") * k, (2, 5, 6, 3), (3,)),
     "mean": (lambda x, k: tf.nn.avg_pool2d(x, (2, 3), (2, 3), "VALID") * k, (2, 5, 7, 3), (3,)),
     "dense": (lambda x, k: x @ k, (5, 3), (3, 20)),
+    "large kernel": (lambda x, k: x @ k, (3, 300), (300, 250)),
+    "large batch": (lambda x, k: x @ k, (20, 300), (300, 250)),
     "dropout": (lambda x, k: tf.random.stateless_uniform((5, 3), [-7, 2]) * x * k, (5, 3), (3,)),
 }
 
