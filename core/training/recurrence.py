@@ -5,7 +5,6 @@ step before. Here the other four are each one large product over all the steps, 
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,29 +14,38 @@ import tensorflow as tf
 from fedbeam.core.programs import graphs
 
 States = list[tf.Tensor]
-Gates = Callable[[tf.Tensor, tf.Tensor, States], States]
+Activate = Callable[[Callable[..., Any], tf.Tensor], tf.Tensor]
+"""Applies one of the cell's activations."""
+Gates = Callable[[Activate, tf.Tensor, tf.Tensor, States], States]
 """From the input's and the last output's products with their kernels, and the states, to the
 next states. The first state is the output."""
 
 
-def _lstm(cell: Any, given: tf.Tensor, recalled: tf.Tensor, states: States) -> States:
-    # All four quarters go through the gate: XLA does not vectorise a loop with several of them.
-    enter, keep, _, leave = tf.split(cell.recurrent_activation(given + recalled), 4, -1)
-    memory = keep * states[1] + enter * cell.activation(tf.split(given + recalled, 4, -1)[2])
-    return [leave * cell.activation(memory), memory]
+def _lstm(cell: Any, act: Activate, given: tf.Tensor, recalled: tf.Tensor, old: States) -> States:
+    parts = tf.split(given + recalled, 4, -1)
+    enter, keep, leave = (act(cell.recurrent_activation, parts[i]) for i in (0, 1, 3))
+    memory = keep * old[1] + enter * act(cell.activation, parts[2])
+    return [leave * act(cell.activation, memory), memory]
 
 
-def _gru(cell: Any, given: tf.Tensor, recalled: tf.Tensor, states: States) -> States:
-    new, old = tf.split(given, 3, -1), tf.split(recalled, 3, -1)
-    keep, reset = (cell.recurrent_activation(new[i] + old[i]) for i in range(2))
-    return [keep * states[0] + (1 - keep) * cell.activation(new[2] + reset * old[2])]
+def _gru(cell: Any, act: Activate, given: tf.Tensor, recalled: tf.Tensor, old: States) -> States:
+    now, past = tf.split(given, 3, -1), tf.split(recalled, 3, -1)
+    keep, reset = (act(cell.recurrent_activation, now[i] + past[i]) for i in range(2))
+    return [keep * old[0] + (1 - keep) * act(cell.activation, now[2] + reset * past[2])]
 
 
-def _simple(cell: Any, given: tf.Tensor, recalled: tf.Tensor, states: States) -> States:
-    return [cell.activation(given + recalled)]
+def _simple(cell: Any, act: Activate, given: tf.Tensor, recalled: tf.Tensor, old: States) -> States:
+    return [act(cell.activation, given + recalled)]
 
 
 _GATES = {keras.layers.LSTM: _lstm, keras.layers.GRU: _gru, keras.layers.SimpleRNN: _simple}
+
+# Each activation's slope, from its output, so that the way back need not work that out again.
+_SLOPES: dict[Callable[..., Any], Callable[[tf.Tensor], tf.Tensor]] = {
+    keras.activations.sigmoid: lambda y: y * (1 - y),
+    keras.activations.tanh: lambda y: 1 - y * y,
+    keras.activations.relu: tf.sign,
+}
 
 
 def hoist_products(model: keras.Model) -> None:
@@ -47,7 +55,7 @@ def hoist_products(model: keras.Model) -> None:
             continue
         cell = layer.cell
         activations = (cell.activation, getattr(cell, "recurrent_activation", cell.activation))
-        usual = getattr(cell, "reset_after", True) and all(map(inspect.isfunction, activations))
+        usual = getattr(cell, "reset_after", True) and all(a in _SLOPES for a in activations)
         exact = layer.compute_dtype == layer.variable_dtype
         if usual and exact and not (cell.dropout or cell.recurrent_dropout):
             layer.inner_loop = functools.partial(_inner_loop, layer)
@@ -90,27 +98,40 @@ def _recur(
     """The output at each step and the last states; and backpropagation through time."""
     masks = [] if real is None else [real]
 
-    def advance(given: tf.Tensor, recalled: tf.Tensor, states: States, mask: States) -> States:
-        after = gates(given, recalled, states)
-        return (
-            [tf.where(mask[0], *pair) for pair in zip(after, states, strict=True)]
-            if mask
-            else after
-        )
+    def advance(act: Activate, products: States, states: States, mask: States) -> States:
+        after = gates(act, products[0], products[1], states)
+        if not mask:
+            return after
+        return [tf.where(mask[0], *pair) for pair in zip(after, states, strict=True)]
 
     def forth(states: States, now: States) -> tuple[States, States]:
-        recalled = states[0] @ kernel + bias
-        return advance(now[0], recalled, states, now[1:]), [recalled, *states]
+        records = [states[0] @ kernel + bias, *states]
+
+        def act(activation: Callable[..., Any], value: tf.Tensor) -> tf.Tensor:
+            records.append(activation(value))
+            return records[-1]
+
+        return advance(act, [now[0], records[0]], states, now[1:]), records
 
     start = [tf.ensure_shape(state, [given.shape[1], kernel.shape[0]]) for state in initial]
-    last, (recalled, *before) = _scan(forth, start, [given, *masks], [given[0], *start])
+    last, records = _scan(forth, start, [given, *masks])
+    before = records[1:]
 
     def gradient(of_outputs: tf.Tensor, *of_last: tf.Tensor) -> States:
         transposed = tf.transpose(kernel)
 
         def back(carried: States, now: States) -> tuple[States, States]:
             inputs = [tf.identity(value) for value in now[1 : 3 + len(start)]]
-            after = advance(inputs[0], inputs[1], inputs[2:], now[3 + len(start) :])
+            activated = iter(now[3 + len(start) :])
+
+            def act(activation: Callable[..., Any], value: tf.Tensor) -> tf.Tensor:
+                known = next(activated)
+                slope = _SLOPES[activation](known)
+                return tf.custom_gradient(lambda _: (tf.identity(known), lambda g: g * slope))(
+                    value
+                )
+
+            after = advance(act, inputs[:2], inputs[2:], now[2 + len(records) :])
             slopes = [carried[0] + now[0], *carried[1:]]
             found = tf.gradients(after, inputs, slopes, unconnected_gradients="zero")
             # Only a GRU tells its two products apart.
@@ -118,8 +139,8 @@ def _recur(
 
         apart = kernel.shape[1] == 3 * kernel.shape[0]
         ends = [tf.ensure_shape(g, state.shape) for g, state in zip(of_last, start, strict=True)]
-        steps = [of_outputs, given, recalled, *before, *masks]
-        of_initial, of_products = _scan(back, ends, steps, [given[0]] * (1 + apart), reverse=True)
+        steps = [of_outputs, given, *records, *masks]
+        of_initial, of_products = _scan(back, ends, steps, reverse=True)
         rows = [tf.reshape(v, [-1, v.shape[-1]]) for v in (before[0], of_products[-1])]
         of_kernel = tf.matmul(*rows, transpose_a=True)
         return [of_products[0], of_kernel, tf.reduce_sum(rows[1], 0), *of_initial]
@@ -131,17 +152,21 @@ def _scan(
     step: Callable[[States, States], tuple[States, States]],
     carried: States,
     sequences: Sequence[tf.Tensor],
-    like: States,
     reverse: bool = False,
 ) -> tuple[States, States]:
-    """Like `tf.scan`, with records of each step beside what it carries, shaped `like` those."""
+    """Like `tf.scan`, with records of each step beside what it carries."""
     length = sequences[0].shape[0] or tf.shape(sequences[0])[0]
     readers = [tf.TensorArray(values.dtype, length).unstack(values) for values in sequences]
-    writers = [tf.TensorArray(value.dtype, length, element_shape=value.shape) for value in like]
+    now = [tf.TensorSpec(values.shape[1:], values.dtype) for values in sequences]
+    traced = tf.function(step, autograph=False).get_concrete_function(graphs.specs(carried), now)
+    writers = [
+        tf.TensorArray(record.dtype, length, element_shape=record.shape)
+        for record in traced.structured_outputs[1]
+    ]
 
     def body(index: tf.Tensor, both: tuple[States, list[Any]]) -> tuple[States, list[Any]]:
         time = length - 1 - index if reverse else index
-        after, records = step(both[0], [reader.read(time) for reader in readers])
+        after, records = traced(both[0], [reader.read(time) for reader in readers])
         return after, [w.write(time, record) for w, record in zip(both[1], records, strict=True)]
 
     carried, writers = graphs.loop(tf.constant(0), length, (carried, writers), body)
