@@ -29,10 +29,9 @@ def check_schedule(schedule: Schedule, path: str) -> None:
         raise InputError(f"{path}.decay_rate must be at most 1, or the rate would grow")
 
 
-def learning_rate(config: Optimizer, round: int, default: float) -> float:
-    """The rate in a round, counted from 1. `default` stands in where the task gives no rate."""
-    rate = config.learning_rate if config.HasField("learning_rate") else default
-    return rate * _factor(config.schedule, round)
+def learning_rate(config: Optimizer, round: int) -> float:
+    """The rate in a round, counted from 1. `config` has its defaults filled in."""
+    return config.learning_rate * _factor(config.schedule, round)
 
 
 def _factor(schedule: Schedule, round: int) -> float:

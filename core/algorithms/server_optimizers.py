@@ -44,7 +44,7 @@ class ServerOptimizer:
         fewer where some rounds had no update. An overflow is left for the caller to find.
         """
         config = self._config
-        rate = learning_rate(config, round, config.learning_rate)
+        rate = learning_rate(config, round)
         kept = 1 - rate * config.weight_decay
         slots = [name for name in state if name != "steps"]
         after = {name: np.empty_like(state[name]) for name in slots}

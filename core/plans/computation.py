@@ -121,11 +121,8 @@ def _lower(
     phase: PlanPhase, download: Tensors, setting: Setting, role: str, source: PlanSource
 ) -> tuple[PlanPhase, dict[str, str]]:
     options, server = setting.task.options, phase.server
-    vectorization = options.optimization_options.map_vectorization
-    if vectorization.HasField("enabled") and not vectorization.enabled:
-        raise NotLoweredError("map_vectorization.enabled is false")
-    if not (vectorization.enabled or choice.optimizes(options)):
-        raise NotLoweredError("apply_default_optimizations is false")
+    if forbidden := choice.unvectorized(options):
+        raise NotLoweredError(forbidden)
     budget = budgets.cache_bytes(options) // (1 + setting.task.evaluation.HasField("plan"))
     turns = setting.task.training.rounds * setting.cohort_size
     specs = tuple((name, tensors.Spec.of(value)) for name, value in download.items())

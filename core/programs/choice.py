@@ -17,6 +17,14 @@ def optimizes(options: Options) -> bool:
     return chosen.apply_default_optimizations or not chosen.HasField("apply_default_optimizations")
 
 
+def unvectorized(options: Options) -> str | None:
+    """Why the options forbid running a whole block as one program, if they do."""
+    vectorization = options.optimization_options.map_vectorization
+    if vectorization.HasField("enabled"):
+        return None if vectorization.enabled else "map_vectorization.enabled is false"
+    return None if optimizes(options) else "apply_default_optimizations is false"
+
+
 def choose(
     runners: Mapping[str, Runner],
     options: Options,

@@ -1,6 +1,7 @@
 """Runs a whole block, loops and all, as one XLA program."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -28,10 +29,13 @@ class CompiledRunner:
     again by TensorFlow's own kernels, which say which client it was.
     """
 
-    def __init__(self, program: ClientProgram, batch_size: int, row_bytes: int = 0) -> None:
-        """`row_bytes` is about the size of a client's row and own inputs."""
+    def __init__(self, program: ClientProgram, sizes: Sequence[int], row_bytes: int = 0) -> None:
+        """A batch is padded to the smaller of one or two rising `sizes` that holds it.
+
+        `row_bytes` is about the size of a client's row and own inputs.
+        """
         self._program = program
-        self._batch_size = batch_size
+        self._sizes = sizes
         self._call = Traced(self._block, xla=True)
         self._plain = BlockRunner(program)
         self._rejected = False
@@ -75,23 +79,30 @@ class CompiledRunner:
     def _block(self, fixed: Nest, varying: Nest) -> tuple[Nest, Values, tf.Tensor]:
         (download, count), (arrays, own, (rows, step_edges, client_edges)) = fixed, varying
         program = self._program
-        places = tf.range(self._batch_size, dtype=tf.int64)
 
-        def read(step: tf.Tensor) -> Values:
+        def read(first: tf.Tensor, end: tf.Tensor, size: int) -> Values:
             """A partial batch repeats its last row, so it is finite if its real rows are."""
-            first, end = tf.gather(step_edges, step), tf.gather(step_edges, step + 1)
-            chosen = tf.gather(rows, tf.minimum(first + places, end - 1))
+            places = first + tf.range(size, dtype=tf.int64)
+            chosen = tf.gather(rows, tf.minimum(places, end - 1))
             batch = {name: tf.gather(values, chosen) for name, values in arrays.items()}
-            return batch | {REAL: tf.cast(first + places < end, tf.float32)}
+            return batch | {REAL: tf.cast(places < end, tf.float32)}
 
         @tf.function(autograph=False)
         def client(index: tf.Tensor, total: Nest) -> tuple[Nest, Values, tf.Tensor]:
             turn = Turn(download, {name: tf.gather(own[name], index) for name in own}, {})
 
             def step(at: tf.Tensor, carried: Nest) -> Nest:
-                batch = read(at)
-                state, valid = xla.prepared(lambda: program.step(turn, carried[0], batch))
-                return state, carried[1] & valid
+                first, end = tf.gather(step_edges, at), tf.gather(step_edges, at + 1)
+
+                def padded(size: int) -> Nest:
+                    batch = read(first, end, size)
+                    state, valid = xla.prepared(lambda: program.step(turn, carried[0], batch))
+                    return state, carried[1] & valid
+
+                short, full = self._sizes[0], self._sizes[-1]
+                if short == full:
+                    return padded(full)
+                return tf.cond(end - first <= short, lambda: padded(short), lambda: padded(full))
 
             def end(state: Nest) -> Nest:
                 upload, row = program.finish(turn, state)

@@ -1,6 +1,7 @@
 """The rule that picks how blocks are run. It looks only at the task, the model and the data."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +23,11 @@ COMPILED_STEP_SECONDS = 5e-6
 MOST_COMPILED_STEP_FLOPS = 5e7
 """A longer step gains too little from being compiled alone to pay for the compilation."""
 
+# A second, shorter step doubles the compilation. It must save both of these in an epoch:
+LEAST_SHORT_SHARE = 0.1
+LEAST_SHORT_SECONDS = 1e-3
+"""For each client."""
+
 Runner = BlockRunner | CompiledRunner
 
 
@@ -42,12 +48,26 @@ class Demands:
         """The largest that there will be."""
         return int(min(self.reading.batch_size, self.counts.max(initial=1)))
 
-    def seconds(self, counts: np.ndarray, padded: bool) -> np.ndarray:
-        """A rough estimate for each client."""
-        steps = self.reading.steps(counts)
-        rows = steps * self.batch_size if padded else self.reading.examples(counts)
-        overhead = COMPILED_STEP_SECONDS if padded else PLAIN_STEP_SECONDS
-        return (steps + 1) * overhead + rows * self.flops / FLOPS_PER_SECOND
+    @functools.cached_property
+    def padded_sizes(self) -> tuple[int, ...]:
+        """The batch size, after a shorter one if that saves enough to be worth compiling."""
+        full = self.batch_size
+        lasts = np.bincount(self.counts % self.reading.batch_size, minlength=full)[1:full]
+        saved = np.cumsum(lasts) * np.arange(full - 1, 0, -1) * self.flops / FLOPS_PER_SECOND
+        epoch = dataclasses.replace(self, reading=Reading(self.reading.batch_size))
+        whole = epoch.seconds(self.counts, (full,)).sum()
+        least = max(LEAST_SHORT_SHARE * whole, LEAST_SHORT_SECONDS * len(self.counts))
+        return (int(saved.argmax()) + 1, full) if saved.max(initial=0) >= least else (full,)
+
+    def seconds(self, counts: np.ndarray, sizes: tuple[int, ...] = ()) -> np.ndarray:
+        """A rough estimate for each client: padded to `sizes` or, with none, on the plain path."""
+        steps, rows = self.reading.steps(counts), self.reading.examples(counts)
+        if not sizes:
+            return (steps + 1) * PLAIN_STEP_SECONDS + rows * self.flops / FLOPS_PER_SECOND
+        last = counts % self.reading.batch_size
+        shorts = (last > 0) * (last <= sizes[0]) * (rows // np.maximum(counts, 1))
+        rows = steps * sizes[-1] - shorts * (sizes[-1] - sizes[0])
+        return (steps + 1) * COMPILED_STEP_SECONDS + rows * self.flops / FLOPS_PER_SECOND
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,17 +88,14 @@ def choose_path(
     vectorization = options.optimization_options.map_vectorization
     timed, shapes = vectorization.use_choose_fastest, sample(False)
     runners: dict[str, Runner] = {}
-    reason: str | None
-    if vectorization.HasField("enabled") and not vectorization.enabled:
-        reason = "map_vectorization.enabled is false"
-    elif not (choice.optimizes(options) or vectorization.enabled):
-        reason = "apply_default_optimizations is false"
+    if forbidden := choice.unvectorized(options):
+        reason: str | None = forbidden
     elif not demands.pads:
         reason = "its batches cannot be padded"
     elif not (timed or vectorization.enabled or _padding_pays(demands)):
         reason = "its batches would be mostly padding"
     else:
-        compiled = CompiledRunner(program, demands.batch_size, demands.row_bytes)
+        compiled = CompiledRunner(program, demands.padded_sizes, demands.row_bytes)
         if not (reason := compiled.obstacle(shapes)):
             runners[COMPILED_BLOCK] = compiled
     light = demands.flops * demands.batch_size <= MOST_COMPILED_STEP_FLOPS
@@ -98,5 +115,5 @@ def choose_path(
 
 
 def _padding_pays(demands: Demands) -> bool:
-    padded, exact = (demands.seconds(demands.counts, pad).sum() for pad in (True, False))
+    padded, exact = (demands.seconds(demands.counts, s).sum() for s in (demands.padded_sizes, ()))
     return bool(padded <= 1.5 * exact)

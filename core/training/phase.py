@@ -89,12 +89,13 @@ class KerasPhase(abc.ABC):
         return self._layout.initial_state()
 
     def broadcast(self, state: Tensors, round: int) -> Tensors:
-        rate = learning_rate(self._optimizer, round, self._optimizer.learning_rate)
+        rate = learning_rate(self._optimizer, round)
         return self._layout.download(state) | {RATE: np.array(rate, self._layout.dtype)}
 
     def cut(self, clients: np.ndarray) -> list[np.ndarray]:
         counts = self._population.counts[clients]
-        seconds = self._demands.seconds(counts, self.path.name == paths.COMPILED_BLOCK)
+        padded = self.path.name == paths.COMPILED_BLOCK
+        seconds = self._demands.seconds(counts, self._demands.padded_sizes if padded else ())
         example = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._specs.values())
         overhead = self._layout.size * self._layout.dtype.itemsize / _BYTES_PER_SECOND
         pieces = blocks.cut(seconds, counts * example + self._demands.row_bytes, overhead)

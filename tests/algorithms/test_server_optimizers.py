@@ -115,7 +115,7 @@ def test_bias_correction_counts_steps_and_not_rounds():
 )
 def test_schedules(schedule, expected):
     config = resolve(Optimizer(learning_rate=2, schedule=schedule), "client")
-    assert_allclose([learning_rate(config, t, 9) / 2 for t in range(1, 6)], expected, atol=1e-12)
+    assert_allclose([learning_rate(config, t) / 2 for t in range(1, 6)], expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from keras import layers
 
-from fedbeam.core.training import tables
+from fedbeam.core.programs.batches import Reading
+from fedbeam.core.training import paths, tables
 from tests.training.rig import PLAIN, Rig, assert_close, classified, seeded, sequential
 
 CLIP_ONLY = {"clip_norm": 0.01, "noise_multiplier": 0, "delta": 1e-5}
@@ -61,12 +62,36 @@ def test_recurrent_layers_with_masks_directions_and_states(tmp_path):
     mask = keras.ops.not_equal(tokens, 0)
     _, *states = layers.LSTM(2, go_backwards=True, return_state=True)(steps, mask=mask)
     steps = layers.GRU(2, return_sequences=True)(steps, initial_state=states[1], mask=mask)
-    last = layers.Bidirectional(layers.SimpleRNN(2, use_bias=False))(steps, mask=mask)
+    last = layers.Bidirectional(layers.SimpleRNN(2, "relu", use_bias=False))(steps, mask=mask)
     joined = layers.concatenate([last, states[0], layers.Flatten()(steps)])
     model = seeded(keras.Model(tokens, layers.Dense(3, "softmax")(joined)))
     x = np.array([[1, 2, 3, 4], [0, 5, 0, 2], [3, 1, 0, 0], [0, 0, 0, 0], [2, 2, 5, 0]])
     training = {"client_optimizer": {"learning_rate": 1}}
     assert both(tmp_path, model, [(x, x[:, 1] % 3)], training=training).path == "compiled_block"
+
+
+def test_short_batches_get_a_step_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "FLOPS_PER_SECOND", 1e5)
+    stack = [layers.Dense(20), layers.BatchNormalization(), layers.Dropout(0.3)]
+    model = sequential((20,), *stack, layers.Dense(3, "softmax"))
+    training = {"batch_size": 8, "epochs": 2, "client_optimizer": {"learning_rate": 0.05}}
+    rig = both(tmp_path, model, classified([3, 3, 2, 11, 8, 5]), training=training)
+    assert rig.computation.training.path.runner._sizes == (3, 8)
+
+
+@pytest.mark.parametrize(
+    ("counts", "flops", "sizes"),
+    [
+        ([1, 2, 2, 12, 9], 1e8, (2, 10)),  # 4 steps of 8 rows fewer, where 9 would save 5 of 1.
+        ([1, 2, 2, 12, 9], 1e5, (10,)),  # The steps are too quick for it to matter.
+        ([502, 301], 1e8, (10,)),  # So are two steps in 82.
+        ([20, 10], 1e8, (10,)),
+        ([1, 1, 1, 5], 1e8, (1, 5)),
+        ([1, 1, 0], 1e8, (1,)),
+    ],
+)
+def test_the_short_step_is_the_one_that_saves_most(counts, flops, sizes):
+    assert paths.Demands(Reading(10), np.array(counts), flops, True).padded_sizes == sizes
 
 
 def test_an_operation_that_xla_should_not_run_is_named(tmp_path):
