@@ -17,8 +17,8 @@ import tensorflow as tf
 
 from fedbeam.core.algorithms.server_optimizers import ServerOptimizer
 from fedbeam.core.rounds.computation import Setting
-from fedbeam.core.stages.aggregator import Aggregator, Sender, Totals
-from fedbeam.core.stages.pipeline import build_aggregator
+from fedbeam.core.stages.aggregator import Aggregator, Totals, build_aggregator
+from fedbeam.core.stages.stage import Sender
 from fedbeam.core.task.yaml_proto import fill
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
 from fedbeam.protos.task_pb2 import Task

@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-from fedbeam.core.stages.aggregator import Measurements, Sender
-from fedbeam.core.stages.stage import Stage
+from fedbeam.core.stages.stage import Measurements, Sender, Stage
 from fedbeam.pipelines import simulate
 
 

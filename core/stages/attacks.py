@@ -4,8 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core import randomness
-from fedbeam.core.stages.aggregator import Measurements, Sender
-from fedbeam.core.stages.stage import Scaling
+from fedbeam.core.stages.stage import Measurements, Scaling, Sender
 from fedbeam.protos.task_pb2 import Task
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.rounds.computation import Tensors
-from fedbeam.core.stages.aggregator import Measurements, Sender
-from fedbeam.core.stages.stage import Scaling, Tally
+from fedbeam.core.stages.stage import Measurements, Scaling, Sender, Tally
 from fedbeam.protos.task_privacy_pb2 import AdaptiveClip
 
 # A norm that is computed in float32 may be too small by a few roundings: aim this far inside.

@@ -5,9 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.stages.aggregator import Measurements, Sender
 from fedbeam.core.stages.sorting import sorted_columns
-from fedbeam.core.stages.stage import Scaling, Stage, Tally
+from fedbeam.core.stages.stage import Measurements, Scaling, Sender, Stage, Tally
 
 
 def weight(sender: Sender, by_examples: bool) -> tf.Tensor:

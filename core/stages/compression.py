@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from fedbeam.core.stages.aggregator import Measurements, Sender
-from fedbeam.core.stages.stage import Payload, Stage, count, fused
+from fedbeam.core.stages.stage import Measurements, Payload, Sender, Stage, count, fused
 
 
 class TopK(Stage):

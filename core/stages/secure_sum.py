@@ -5,9 +5,8 @@ import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from fedbeam.core.errors import InputError, RunError
-from fedbeam.core.stages.aggregator import Measurements, Sender
 from fedbeam.core.stages.combining import Mean, weight
-from fedbeam.core.stages.stage import Payload, Stage, Tally, count, fused
+from fedbeam.core.stages.stage import Measurements, Payload, Sender, Stage, Tally, count, fused
 from fedbeam.protos.task_aggregation_pb2 import SecureSum
 
 _MAX_MODULUS_BITS = 62

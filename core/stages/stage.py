@@ -7,9 +7,23 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.rounds.computation import Tensors
-from fedbeam.core.stages.aggregator import Measurements, Sender
 
 _RUN = 256
+
+Measurements = dict[str, tf.Tensor]
+"""float32 values for a client's row. The server gets their sums over the contributors."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sender:
+    """The client, inside the graph."""
+
+    examples: tf.Tensor
+    """float32: how many examples it holds."""
+    seed: tf.Tensor
+    """int32[2] for stateless random ops: this client's, in this round."""
+    attacker: tf.Tensor
+    """bool."""
 
 
 @dataclasses.dataclass
@@ -86,7 +100,7 @@ class Scaling(Stage):
     def factor(
         self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        """Element-wise over clients. The L2 norm is None unless some stage `needs_norm`."""
+        """From the L2 norm of the update, which means nothing unless the stage `needs_norm`."""
         raise NotImplementedError
 
     def client(

@@ -1,6 +1,7 @@
 """Checks that a task's sections make sense together, from the task alone."""
 
 from fedbeam.core.algorithms.optimizer_settings import resolve
+from fedbeam.core.algorithms.training_settings import check_algorithm
 from fedbeam.core.errors import InputError
 from fedbeam.core.stages.conflicts import check_aggregation
 from fedbeam.core.task import yaml_proto
@@ -31,6 +32,7 @@ def check_consistency(task: Task) -> None:
         raise InputError(f"give one of model, plan and analytics; found {' and '.join(kinds)}")
     if "model" in kinds:
         check_aggregation(task)
+        check_algorithm(task.training)
         resolve(task.training.client_optimizer, "client")
         resolve(task.training.server_optimizer, "server")
     else:

@@ -15,7 +15,7 @@ from fedbeam.core.models.loading import load_model, save_model
 from fedbeam.core.options.budgets import cache_bytes
 from fedbeam.core.programs import choice
 from fedbeam.core.rounds.computation import Computation, Setting, Tensors, Workload
-from fedbeam.core.stages.pipeline import build_aggregator
+from fedbeam.core.stages.aggregator import build_aggregator
 from fedbeam.core.stores.population import Population
 from fedbeam.core.training import weights
 from fedbeam.core.training.evaluation import Evaluation
@@ -40,7 +40,6 @@ _FLOPS_PER_DENSE_VALUE = 50
 def build(setting: Setting) -> Computation:
     """Traces the programs, so a model that does not fit its task fails here, as an InputError."""
     task = setting.task
-    check(task)
     encoder = Encoder.from_json(setting.encoder)
     model = load_model(task.model, encoder, task.seed)
     if choice.optimizes(task.options):
@@ -57,9 +56,11 @@ def build(setting: Setting) -> Computation:
 
     def cache_of(population: Population, share: float) -> ExampleCache:
         budget = int(cache_bytes(task.options) * share)
+        trains = population is setting.population
+        expected = task.training.rounds * setting.cohort_size if trains else 0
         return setting.shelf.get(
-            (population is setting.population, budget),
-            lambda: ExampleCache(population, encoder.columns, encoder.encode, budget),
+            (trains, budget),
+            lambda: ExampleCache(population, encoder.columns, encoder.encode, budget, expected),
         )
 
     tests = setting.evaluation_population
@@ -104,32 +105,8 @@ def build(setting: Setting) -> Computation:
     )
 
 
-def check(task: Task) -> None:
-    """Refuses the keys of `training` that would have no effect."""
-    config, algorithm = task.training, task.training.algorithm
-    if config.HasField("mu") != (algorithm == "fedprox"):
-        raise InputError(
-            "training.mu is needed for fedprox"
-            if algorithm == "fedprox"
-            else f"training.mu has no effect under {algorithm}: set training.algorithm to fedprox"
-        )
-    if config.straggler_share and config.epochs == 1:
-        raise InputError("training.straggler_share has no effect unless training.epochs is above 1")
-    if algorithm == "fedsgd":
-        given = {
-            "epochs": config.epochs > 1,
-            "client_step": config.client_step,
-            "client_optimizer.momentum": config.client_optimizer.momentum,
-        }
-        for key in filter(given.get, given):
-            raise InputError(f"training.{key} has no effect under fedsgd, which takes one step")
-
-
-def model_at(source: Setting | Task, state: Tensors, encoder: str = "") -> keras.Model:
+def model_at(task: Task, state: Tensors, encoder: str = "") -> keras.Model:
     """The task's model with a state's weights. An unbuilt model needs the fitted `encoder`."""
-    task, encoder = (
-        (source.task, source.encoder) if isinstance(source, Setting) else (source, encoder)
-    )
     model = load_model(task.model, Encoder.from_json(encoder) if encoder else None, task.seed)
     names = weights.state_names(state)
     model.set_weights([state[names[weights.key(i)]] for i in range(len(names))])
@@ -138,7 +115,9 @@ def model_at(source: Setting | Task, state: Tensors, encoder: str = "") -> keras
 
 def _save(setting: Setting, state: Tensors, folder: str) -> None:
     encoder = Encoder.from_json(setting.encoder)
-    save_model(model_at(setting, state), encoder, files.join(folder, MODEL_FILE))
+    save_model(
+        model_at(setting.task, state, setting.encoder), encoder, files.join(folder, MODEL_FILE)
+    )
 
 
 def _sparse_tables(task: Task, facts: Survey) -> Tables:

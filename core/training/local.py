@@ -18,6 +18,8 @@ from fedbeam.protos.task_training_pb2 import Training
 RATE = "learning_rate"
 """In the download: the clients' rate in this round."""
 
+_STEP_KEY = "training.client_step"
+
 State = dict[str, Any]
 
 
@@ -192,6 +194,3 @@ class LocalTraining:
         except Exception as error:
             raise InputError(f"{_STEP_KEY}: {type(error).__name__}: {error}") from error
         return moved
-
-
-_STEP_KEY = "training.client_step"

@@ -84,9 +84,7 @@ class Metric:
         return columns
 
 
-def find_metrics(
-    config: Model, model: keras.Model, outputs: Sequence[str], losses: Sequence[Any]
-) -> list[Metric]:
+def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Metric]:
     """The task's metrics, or else the compiled ones; and `accuracy` for each classification."""
     wanted = [plain(value) for value in config.metrics] or _compiled(model, outputs)
     for given in wanted:
@@ -97,9 +95,8 @@ def find_metrics(
             )
     found: dict[str, Metric] = {}
     forms = label_forms(config, model, outputs)
-    for index, (output, loss) in enumerate(zip(outputs, losses, strict=True)):
-        kind = forms[index].kind
-        logits = kind == "binary" and getattr(loss, "_fn_kwargs", {}).get("from_logits", False)
+    for index, (output, form) in enumerate(zip(outputs, forms, strict=True)):
+        kind, logits = form.kind, form.kind == "binary" and form.logits
         mine = [
             _metric(given, kind)
             for given in wanted

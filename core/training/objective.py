@@ -16,7 +16,7 @@ from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import output_losses
 from fedbeam.core.programs.program import REAL, Values
-from fedbeam.core.stages.pipeline import flip_labels
+from fedbeam.core.stages.attacks import flip_labels
 from fedbeam.core.training import normalization
 from fedbeam.core.training import weights as weight_names
 from fedbeam.core.training.metrics import find_metrics
@@ -53,7 +53,7 @@ class Objective:
             for loss in output_losses(config, model, self._outputs)
         ]
         self._loss_weights = _loss_weights(model, self._outputs)
-        self._metrics = find_metrics(config, model, self._outputs, self._losses)
+        self._metrics = find_metrics(config, model, self._outputs)
         self._variables = {weight_names.key(i): v for i, v in enumerate(model.weights)}
         known = {id(variable) for variable in model.weights}
         self._generators = [variable for variable in model.variables if id(variable) not in known]

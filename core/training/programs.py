@@ -5,16 +5,22 @@ that counts and 0 for one whose numbers are not finite. Their total has the sum 
 """
 
 import math
+from typing import Any
 
 import tensorflow as tf
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.programs.program import Nest, Turn, Values
-from fedbeam.core.stages.aggregator import Aggregator, Sender
-from fedbeam.core.stages.stage import l2_norm
+from fedbeam.core.stages.aggregator import Aggregator
+from fedbeam.core.stages.stage import Sender, l2_norm
 from fedbeam.core.training.local import LocalTraining, State
 
 AGGREGATOR = "aggregator/"
+
+
+def within(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Those whose names have the prefix, without it."""
+    return {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
 
 
 def _columns(finite: tf.Tensor, values: Values) -> tf.Tensor:
@@ -42,7 +48,7 @@ class TrainingProgram:
         local, layout, aggregator = self._local, self._layout, self._aggregator
         initial, trained = local.initial(turn, state), local.finish(turn, state)
         update = {n: tf.cast(trained[n] - initial[n], layout.dtype) for n in layout.uploaded}
-        sender, shared = self._sender(turn.own), self._shared(turn.download)
+        sender, shared = self._sender(turn.own), within(AGGREGATOR, turn.download)
         norm = self._norm(update)
         finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
         row: Values = {}
@@ -58,7 +64,7 @@ class TrainingProgram:
             row["control"] = layout.flat_tensor(local.mean_gradient(state), layout.trained)
         self.measurements = list(measured)
         metrics = local.objective.report(state["tally"])
-        for name in metrics.keys() & measured.keys():
+        if name := min(metrics.keys() & measured.keys(), default=None):
             raise InputError(f"aggregation: the measurement {name!r} has the name of a metric")
         row["columns"] = _columns(finite, metrics | measured)
         uploads["tally"] = state["tally"]
@@ -82,11 +88,6 @@ class TrainingProgram:
     def _sender(self, own: Values) -> Sender:
         return Sender(own["examples"], own["seed"], own["attacker"])
 
-    def _shared(self, download: Values) -> Values:
-        return {
-            n.removeprefix(AGGREGATOR): v for n, v in download.items() if n.startswith(AGGREGATOR)
-        }
-
     def zero(self, download: Values) -> Nest:
         layout, aggregator = self._layout, self._aggregator
         total = {"tally": tf.zeros([self._local.objective.tally_size], tf.float64)}
@@ -101,7 +102,7 @@ class TrainingProgram:
         elif not aggregator.stacks:
             nobody = Sender(tf.ones([]), tf.zeros([2], tf.int32), tf.constant(False))
             flat = tf.zeros([layout.size], layout.dtype)
-            like, _ = aggregator.upload(flat, nobody, self._shared(download))
+            like, _ = aggregator.upload(flat, nobody, within(AGGREGATOR, download))
             total["flat"] = tf.zeros(like.shape, like.dtype)
         return total
 

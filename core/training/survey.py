@@ -53,7 +53,9 @@ def survey(objective: Objective, training: bool) -> Survey:
         pads = all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second)))
     except CLIENT_ERRORS:  # Made-up values need not be valid.
         pads = False
-    flops = graphs.flops(graph) / _ROWS + sum(map(_recurrent_flops, _layers(objective.model)))
+    flops = graphs.flops(graph) / _ROWS + sum(
+        map(_recurrent_flops, objective.model._flatten_layers())
+    )
     tables = _tables(objective.model, facts["weights"])
     return Survey(facts["assigned"], flops, pads, tables, facts["columns"])
 
@@ -87,10 +89,6 @@ def _refuse_unseeded(graph: tf.Graph) -> None:
             )
 
 
-def _layers(model: keras.Model) -> list[keras.Layer]:
-    return model._flatten_layers()
-
-
 def _recurrent_flops(layer: keras.Layer) -> float:
     """The work inside a recurrent layer's loop. A sequence of unknown length counts as 50."""
     if not isinstance(layer, keras.layers.RNN) or layer.unroll:
@@ -104,7 +102,7 @@ def _tables(model: keras.Model, weights: Values) -> dict[str, keras.layers.Embed
     names = {id(variable): key(i) for i, variable in enumerate(model.weights)}
     placeholders = {value.op for value in weights.values()}
     tables = {}
-    for layer in _layers(model):
+    for layer in model._flatten_layers():
         if type(layer) is not keras.layers.Embedding or len(layer.weights) != 1:
             continue
         name = names[id(layer.weights[0])]

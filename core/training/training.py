@@ -10,11 +10,11 @@ from fedbeam.core.options import external_state
 from fedbeam.core.programs.batches import Batches, Reading
 from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
 from fedbeam.core.stages.aggregator import Aggregator, Totals
-from fedbeam.core.stages.pipeline import attackers
+from fedbeam.core.stages.attacks import attackers
 from fedbeam.core.training import paths, weights
 from fedbeam.core.training.local import LocalTraining
 from fedbeam.core.training.phase import KerasPhase, Partial, Readers
-from fedbeam.core.training.programs import AGGREGATOR, TrainingProgram
+from fedbeam.core.training.programs import AGGREGATOR, TrainingProgram, within
 from fedbeam.core.training.survey import Survey
 
 OPTIMIZER = "optimizer/"
@@ -88,7 +88,7 @@ class Training(KerasPhase):
 
     def conclude(self, state: Tensors, total: Partial | None, round: int) -> Conclusion:
         totals = self._totals(total) if total else None
-        aggregate = self._aggregator.conclude(_within(AGGREGATOR, state), totals, round)
+        aggregate = self._aggregator.conclude(within(AGGREGATOR, state), totals, round)
         after = state | _prefixed(AGGREGATOR, aggregate.state)
         if "update" in aggregate.aggregate:
             after |= self._step(state, aggregate.aggregate["update"], round)
@@ -118,7 +118,7 @@ class Training(KerasPhase):
         flat, slots = self._server.apply(
             layout.flatten(old, layout.trained),
             update[: layout.trained_size],
-            _within(OPTIMIZER, state),
+            within(OPTIMIZER, state),
             round,
         )
         new = layout.split(flat, layout.trained)
@@ -154,7 +154,3 @@ class Controls:
 
 def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
     return {prefix + name: value for name, value in tensors.items()}
-
-
-def _within(prefix: str, state: Tensors) -> Tensors:
-    return {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.rounds.computation import Setting
-from fedbeam.core.stages.aggregator import Sender, Totals
-from fedbeam.core.stages.pipeline import build_aggregator
+from fedbeam.core.stages.aggregator import Totals, build_aggregator
+from fedbeam.core.stages.stage import Sender
 from fedbeam.core.task.yaml_proto import fill
 from fedbeam.protos.task_pb2 import Task
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.stages.aggregator import Sender
 from fedbeam.core.stages.noise import RoundNoise
+from fedbeam.core.stages.stage import Sender
 from tests.stages.harness import Server
 
 

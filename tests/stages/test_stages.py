@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fedbeam.core import randomness
-from fedbeam.core.stages.aggregator import Sender
-from fedbeam.core.stages.pipeline import attackers, flip_labels
+from fedbeam.core.stages.attacks import attackers, flip_labels
 from fedbeam.core.stages.sorting import sorted_columns
+from fedbeam.core.stages.stage import Sender
 from fedbeam.protos.task_pb2 import Task
 from tests.stages.harness import Server
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from fedbeam.core.rounds.computation import Block, Setting
 from fedbeam.core.rounds.merging import merge_in_order
 from fedbeam.core.stores.writing import write_store
+from fedbeam.core.task.consistency import check_consistency
 from fedbeam.core.task.loading import load_task
 from fedbeam.core.training.computation import build
 from fedbeam.pipelines.fitting import fit_encoder
@@ -78,6 +79,7 @@ class Rig:
             merged = defaults.get(name[:-1] if name == "model_" else name, {}) | section
             defaults[name.rstrip("_")] = {k: v for k, v in merged.items() if v is not None}
         task = load_task({"seed": 0, "data": {"store": str(folder / "store")}, **defaults})
+        check_consistency(task)
         encoder = fit_encoder(task, store, np.arange(len(tables)), None)
         tests = store if "evaluation" in sections else None
         return cls(Setting(task, store, tests, str(folder), len(tables), noise_multiplier, encoder))
