@@ -24,6 +24,7 @@ Deliver = Callable[[str], None]
 @contextlib.contextmanager
 def sharding(task: Task, store: str, drafts: str) -> Iterator[Deliver]:
     """Starts on the store for the folder `store`. `drafts` is a local folder, deleted after."""
+    files.delete_folder(drafts)  # What a killed launch left.
     command = [sys.executable, "-P", "-m", __name__, store, drafts]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:

@@ -69,13 +69,15 @@ def prepared(
             _log.info("Resuming after round %d", record["round"])
         if runner.dataflow:
             runner.dataflow.stage_inputs(task)
+        # A resumed run keeps the encoder that it began with, unless that names users' code.
+        if task.HasField("model") and (task.model.preprocess or not resumes):
+            _write_encoder(task, store, test_store, folder, runner)
         job = Job(
             task,
             folder,
             launch=uuid.uuid4().hex,
             store=store.path,
             test_store=test_store.path if test_store else "",
-            encoder=_encoder(task, store, test_store, folder, runner, resumes),
             notes=record["notes"] if resumes else {},
             code=_code(task, runner),
             sweep=sweep,
@@ -143,22 +145,15 @@ def _gains_from_head_start(task: Task, folder: str, runner: Runner) -> bool:
     return local and waits and budgets.cores() > 1 and bool(task.data.files)
 
 
-def _encoder(
-    task: Task, store: Store, test_store: Store | None, folder: str, runner: Runner, resumes: bool
-) -> str:
-    """The fitted preprocessing of a Keras task. A resumed run keeps the one it began with."""
-    if kind_of(task) != "training":
-        return ""
-    path = files.join(folder, names.ENCODER_FILE)
-    if resumes and not task.model.preprocess:
-        return files.read(path).decode()
+def _write_encoder(
+    task: Task, store: Store, test_store: Store | None, folder: str, runner: Runner
+) -> None:
     from fedbeam.pipelines.fitting import fit_encoder
 
     encoder = fit_encoder(task, store, split_clients(task, store)[0], runner)
     if test_store:
         checks.check_test_set(encoder, test_store, _code(task, runner), runner)
-    files.write(path, encoder.encode())
-    return encoder
+    files.write(files.join(folder, names.ENCODER_FILE), encoder.encode())
 
 
 def _code(task: Task, runner: Runner) -> user_code.Bundle:

@@ -73,7 +73,7 @@ class Field:
         elif self.method == "one_hot":
             array = self._one_hot(flat, dtype, causes)
         else:
-            absent = 0 if self.padded else max(self._filled_id, 0)
+            absent = 0 if self.padded or self.fill_text is None else max(self._filled_id, 0)
             array = self._dense(self._ids(flat, causes), flat.lengths, absent).astype(dtype)
         return array, flat.lengths - self.skip
 

@@ -1,6 +1,7 @@
 """Reading one entry of `model.encode`."""
 
 import collections
+import functools
 import re
 from collections.abc import Sequence
 
@@ -54,10 +55,18 @@ def given_scale(rule: Encoding) -> tuple[np.ndarray, np.ndarray]:
 
 
 def given_vocabulary(key: str, rule: Encoding) -> Sequence[str]:
+    content = files.read(rule.vocabulary_file) if rule.vocabulary_file else b""
+    return _vocabulary(key, rule.SerializeToString(), content)
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary(key: str, entry: bytes, content: bytes) -> Sequence[str]:
+    """Kept, as each of an entry's columns asks for it, in each check."""
+    rule = Encoding.FromString(entry)
     words = [as_text(plain(value)) for value in rule.vocabulary]
     if rule.vocabulary_file:
         try:
-            text = files.read(rule.vocabulary_file).decode("utf-8-sig")
+            text = content.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{key}: {rule.vocabulary_file} is not UTF-8: {error}") from error
         words = re.split("[\r\n]", text)

@@ -14,6 +14,7 @@ from fedbeam.core import files, randomness, user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.ledger import Ledger, build_ledger
 from fedbeam.core.programs import runtime
+from fedbeam.core.results.names import ENCODER_FILE
 from fedbeam.core.rounds import sharing
 from fedbeam.core.rounds.computation import Setting
 from fedbeam.core.rounds.simulation import Simulation
@@ -34,7 +35,6 @@ class Job:
     """A random token. Only the launch that run.json names may commit."""
     store: str
     test_store: str = ""
-    encoder: str = ""
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     code: user_code.Bundle = dataclasses.field(default_factory=user_code.Bundle)
     sweep: str = ""
@@ -63,7 +63,10 @@ class Job:
             scored = np.arange(len(tests.ids))
         module = computation_module(task)
         ledger = build_ledger(task, clients, _plans_own_noise(task))
-        data = (self.sweep, self.store, self.test_store, self.encoder)
+        # A vocabulary can take megabytes, which Beam would compress anew for each step.
+        path = files.join(self.folder, ENCODER_FILE)
+        encoder = files.read(path).decode() if task.HasField("model") else ""
+        data = (self.sweep, self.store, self.test_store, encoder)
         computation = module.build(
             Setting(
                 task=task,
@@ -72,7 +75,7 @@ class Job:
                 folder=self.folder,
                 cohort_size=cohort_size(task, clients),
                 noise_multiplier=ledger.noise_multiplier if ledger else 0.0,
-                encoder=self.encoder,
+                encoder=encoder,
                 held_out=held_out,
                 notes=self.notes,
                 shelf=sharing.shelf_for(data) if self.sweep else sharing.Shelf(),

@@ -1,6 +1,7 @@
 """What a new process does while its libraries load."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -57,6 +58,16 @@ print(early, gc.isenabled())
 """
     assert python(code, tmp_path / "images.png")[0] == ["False", "True"]
     assert (tmp_path / "images.png").stat().st_size
+
+
+def test_a_job_carries_no_vocabulary(task, tmp_path):
+    (tmp_path / "words.txt").write_text("c000\nsome-rare-word\nc001")
+    rule = {"columns": "user", "method": "one_hot", "vocabulary_file": str(tmp_path / "words.txt")}
+    with open_job(
+        task, tmp_path / "run", {"model.features": "user", "model.encode": [rule]}
+    ) as job:
+        assert b"some-rare-word" in (tmp_path / "run" / "encoder.json").read_bytes()
+        assert b"some-rare-word" not in pickle.dumps(job)
 
 
 def test_workers_find_the_module_that_preprocesses_a_test_set(task, tmp_path):
