@@ -11,7 +11,7 @@ from fedbeam.core.programs.windows import Windows
 
 LONGEST_KERNEL = 5
 
-# With infinity. They round half as much as the usual 0, 1, -1, 2 and -2 (Barabasz et al., 2020).
+# Where the polynomials are evaluated, beside infinity. The usual 0, ±1 and ±2 round twice as much.
 _POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
 
 
