@@ -49,7 +49,7 @@ class TrainingProgram:
         initial, trained = local.initial(turn, state), local.finish(turn, state)
         update = {n: tf.cast(trained[n] - initial[n], layout.dtype) for n in layout.uploaded}
         sender, shared = self._sender(turn.own), within(AGGREGATOR, turn.download)
-        norm = self._norm(update)
+        norm = self._norm(update, trained)
         finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
         row: Values = {}
         uploads: Values = {}
@@ -73,10 +73,14 @@ class TrainingProgram:
             state["rows"],
         ), row
 
-    def _norm(self, update: Values) -> tf.Tensor:
-        """Exact where a stage needs it; otherwise it only has to show what is not finite."""
+    def _norm(self, update: Values, trained: Values) -> tf.Tensor:
+        """The update's, where a stage needs it. Otherwise it only has to show what is not finite.
+
+        A trained weight shows that as well as its update, which then need not be written out.
+        """
         if not (self._aggregator.linear and self._aggregator.needs_norm):
-            return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(v)) for v in update.values()]))
+            parts = update | {n: tf.cast(trained[n], update[n].dtype) for n in self._layout.trained}
+            return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(v)) for v in parts.values()]))
         squares = [
             tf.square(tf.cast(l2_norm(tf.reshape(value, [-1])), tf.float64))
             if value.shape.is_fully_defined()
