@@ -45,13 +45,14 @@ def _read(file: formats.File, decimal: str | None, encoding: str) -> pa.Table:
     batches = [table for _, table in formats.read(file, data) if table.num_rows]
     if not batches:
         raise InputError(f"{place} has no rows")
-    table = text_types.typed(_known_columns(pa.concat_tables(batches), place), place, data, [ID])
+    table = _known_columns(pa.concat_tables(batches), place)
+    decisions = text_types.decide_table(table, place, data, [ID])
+    table = text_types.apply(table, decisions)
     columns = {}
-    for field, column in zip(table.schema, table.columns, strict=True):
-        if doubt := (field.metadata or {}).get(schemas.DOUBT):
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name in decisions and (doubt := decisions[name].doubt):
             # The data's remedy of reading the column as text would not help here.
-            raise InputError(doubt.decode().partition(", or set data.types")[0])
-        name = field.name
+            raise InputError(doubt.partition(", or set data.types")[0])
         columns[name] = _ids(column, place) if name == ID else _numbers(column, name, place)
     return pa.table(columns)
 

@@ -157,14 +157,20 @@ def with_doubts(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Sche
     )
 
 
-def schema_of(table: pa.Table, path: str, data: Data, as_text: Iterable[str]) -> pa.Schema:
-    """The types that one table in memory would get."""
+def decide_table(
+    table: pa.Table, path: str, data: Data, as_text: Iterable[str]
+) -> dict[str, Decision]:
+    """Surveys and decides, for one table in memory."""
     surveys = {
         field.name: survey(table, field.name, lambda row: f"{path}, row {row + 1:,}")
         for field in table.schema
         if schemas.is_untyped(field)
     }
-    decisions = decide(surveys, data, as_text)
+    return decide(surveys, data, as_text)
+
+
+def schema_of(table: pa.Table, path: str, data: Data, as_text: Iterable[str]) -> pa.Schema:
+    decisions = decide_table(table, path, data, as_text)
     return with_doubts(decided(table.schema, decisions), decisions)
 
 
