@@ -36,3 +36,10 @@ def client_bits(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
 def client_uniform(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
     """A float64 strictly between 0 and 1 for each client key."""
     return ((client_bits(keys, seed, *labels) >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def client_normal(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
+    """A standard normal value for each client key (Box and Muller, 1958)."""
+    halves = client_bits(keys, seed, *labels).view(np.uint32).reshape(-1, 2)
+    radius, angle = (halves.T.astype(np.float32, order="C") + 0.5) / 2**32
+    return (np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)).astype(np.float64)

@@ -35,12 +35,6 @@ def is_object(reference: str) -> bool:
     return reference.startswith(OBJECT)
 
 
-def adopt(objects: dict[str, Any]) -> None:
-    """Makes the launcher's objects known to a worker."""
-    for reference, value in objects.items():
-        _objects.setdefault(reference, value)
-
-
 def search_in(folder: str) -> None:
     """Lets `module:name` find the modules that stand beside a task file."""
     if folder not in folders:
@@ -63,7 +57,8 @@ class Bundle:
         return cls(objects, tuple(folders))
 
     def install(self) -> None:
-        adopt(self.objects)
+        for reference, value in self.objects.items():
+            _objects.setdefault(reference, value)
         for folder in self.folders:
             search_in(folder)
 

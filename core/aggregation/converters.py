@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.plans.tensors import Spec
 from fedbeam.protos import aggregation_pb2, tensor_pb2
 
 NUMPY_TYPES: dict[int, np.dtype] = {
@@ -31,18 +32,9 @@ class TensorSpec:
 
     def check(self, tensor: np.ndarray) -> np.ndarray:
         """Returns the tensor, or raises InputError unless it has this dtype and shape."""
-        fits = tensor.ndim == len(self.shape) and all(
-            wanted in (-1, size) for wanted, size in zip(self.shape, tensor.shape, strict=True)
-        )
-        if tensor.dtype != self.dtype or not fits:
-            raise InputError(
-                f"tensor {self.name!r} is {_describe(tensor)}, but must be {_describe(self)}"
-            )
+        if not (spec := Spec(self.dtype, self.shape)).admits(tensor):
+            raise InputError(f"tensor {self.name!r} is {Spec.of(tensor)}, but must be {spec}")
         return tensor
-
-
-def _describe(tensor: np.ndarray | TensorSpec) -> str:
-    return f"{'string' if tensor.dtype.kind == 'O' else tensor.dtype}{list(tensor.shape)}"
 
 
 def convert_data_type(dtype: Any) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedbeam.core.aggregation.intrinsic import Config, Upload
+from fedbeam.core.aggregation.config import Config, Upload
 from fedbeam.core.errors import InputError
 
 SUM, MEAN, WEIGHTED_MEAN = "federated_sum", "federated_mean", "federated_weighted_mean"

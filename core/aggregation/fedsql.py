@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from fedbeam.core import randomness
 from fedbeam.core.aggregation.bounding import Bounds
+from fedbeam.core.aggregation.config import Config, Upload
 from fedbeam.core.aggregation.converters import TensorSpec
 from fedbeam.core.aggregation.group_by import Column, GroupBy
-from fedbeam.core.aggregation.intrinsic import Config, Upload
 from fedbeam.core.aggregation.noise import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile

@@ -4,19 +4,36 @@ import collections
 import dataclasses
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from fedbeam.core.aggregation import dense, fedsql
+from fedbeam.core.aggregation.config import Config, Upload
 from fedbeam.core.aggregation.converters import convert_tensor
 from fedbeam.core.aggregation.dense import Dense, Term
-from fedbeam.core.aggregation.intrinsic import Config, Intrinsic, Upload
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.randomness import subseed
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
 
 Label = TypeVar("Label")
+
+
+class Intrinsic(Protocol):
+    """The logic of one aggregation. Its data is in partials, which are picklable."""
+
+    def accumulate(self, upload: Upload, client: int) -> Any:
+        """The partial of one upload, whose tensors fit their specs. It shares no memory with it.
+
+        `client` is the uint64 key that the client's random choices follow from.
+        """
+
+    def merge(self, left: Any, right: Any) -> Any:
+        """May reuse `left`'s memory, never `right`'s."""
+
+    def report(self, total: Any | None) -> dict[str, np.ndarray]:
+        """The output tensors. `total` is None where nothing was uploaded."""
+
 
 _INTRINSICS: dict[str, Callable[[Config, int], Sequence[Intrinsic]]] = {
     dense.SUM: lambda config, _: [Dense(config)],

@@ -35,20 +35,13 @@ def describes(task: Task, key: str, column: str) -> bool:
     return given or (bool(task.fleet.trace) and column in read_trace(task).column_names)
 
 
-def client_normal(keys: np.ndarray, seed: int, *labels: str | int) -> np.ndarray:
-    """A standard normal value for each client key (Box and Muller, 1958)."""
-    halves = randomness.client_bits(keys, seed, *labels).view(np.uint32).reshape(-1, 2)
-    radius, angle = (halves.T.astype(np.float32, order="C") + 0.5) / 2**32
-    return (np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)).astype(np.float64)
-
-
 def _draw(distribution: Distribution, name: str, keys: np.ndarray, seed: int) -> np.ndarray:
     given = {field.name for field, _ in distribution.ListFields()}
     low, high = distribution.min, distribution.max if "max" in given else np.inf
     if low > high:
         raise InputError(f"fleet.{name}: min ({low:g}) is above max ({high:g})")
     if "median" in given:
-        spread = np.exp(distribution.sigma * client_normal(keys, seed, "device", name))
+        spread = np.exp(distribution.sigma * randomness.client_normal(keys, seed, "device", name))
         return np.clip(distribution.median * spread, low, high)
     if given != {"min", "max"}:
         raise InputError(f"fleet.{name} needs either median (and sigma), or both min and max")

@@ -9,7 +9,7 @@ import enum
 import numpy as np
 
 from fedbeam.core import randomness
-from fedbeam.core.fleet.devices import Devices, client_normal
+from fedbeam.core.fleet.devices import Devices
 from fedbeam.protos.task_fleet_pb2 import Fleet
 
 
@@ -45,7 +45,8 @@ def race(
     """
     seconds = devices.seconds[clients]
     if fleet.jitter:
-        seconds = seconds * np.exp(fleet.jitter * client_normal(keys, seed, "jitter", round))
+        noise = randomness.client_normal(keys, seed, "jitter", round)
+        seconds = seconds * np.exp(fleet.jitter * noise)
     fates = np.full(len(clients), Fate.REPORTED, np.int8)
 
     chance = devices.dropout[clients]

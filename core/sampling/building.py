@@ -9,7 +9,6 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.fleet.devices import build_devices
 from fedbeam.core.rounds.computation import Workload
 from fedbeam.core.sampling import samplers
-from fedbeam.core.sampling.coordinator import Coordinator
 from fedbeam.core.sampling.custom import custom
 from fedbeam.core.sampling.replay import read_cohorts, replay
 from fedbeam.core.sampling.scheduler import Scheduler
@@ -112,4 +111,4 @@ def build_scheduler(
     private = private or task.HasField("privacy")
     if training.public_counts and not private:
         raise InputError("training.public_counts has no effect, as the task is not private")
-    return Coordinator(task, population, clients, workload, sampler, devices, private)
+    return Scheduler(task, population, clients, workload, sampler, devices, private)

@@ -1,8 +1,7 @@
-"""What every intrinsic offers, and the reading of its ServerAggregationConfig."""
+"""The reading of a ServerAggregationConfig."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,22 +10,6 @@ from fedbeam.core.errors import InputError
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
 
 Upload = Mapping[str, np.ndarray]
-
-
-class Intrinsic(Protocol):
-    """The logic of one aggregation. Its data is in partials, which are picklable."""
-
-    def accumulate(self, upload: Upload, client: int) -> Any:
-        """The partial of one upload, whose tensors fit their specs. It shares no memory with it.
-
-        `client` is the uint64 key that the client's random choices follow from.
-        """
-
-    def merge(self, left: Any, right: Any) -> Any:
-        """May reuse `left`'s memory, never `right`'s."""
-
-    def report(self, total: Any | None) -> dict[str, np.ndarray]:
-        """The output tensors. `total` is None where nothing was uploaded."""
 
 
 @dataclasses.dataclass(frozen=True)
