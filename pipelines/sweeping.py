@@ -1,6 +1,5 @@
 """Runs a grid or list of settings, times seeds, as one Beam pipeline."""
 
-import dataclasses
 import json
 import logging
 import os
@@ -58,8 +57,12 @@ def sweep(
         files.write(files.join(folder, SWEEP_FILE), to_json(record).encode())
 
         held: dict[str, Store] = {}
-        jobs = [_prepare(*pair, folder, runner, held) for pair in zip(trials, tasks, strict=True)]
-        _run_all(list(filter(None, jobs)), len(trials), runner)
+        token, pairs = uuid.uuid4().hex, zip(trials, tasks, strict=True)
+        try:
+            jobs = [_prepare(*pair, folder, runner, token, held) for pair in pairs]
+            _run_all(sorted(filter(None, jobs), key=lambda job: job.store), len(trials), runner)
+        finally:
+            sharing.clear()
         runs = [Run(files.join(folder, "trials", trial.name)) for trial in trials]
         for each, run in zip(tasks, runs, strict=True):
             thresholds.record_verdicts(each, run)
@@ -80,7 +83,7 @@ def _first_seed(task: Task, folder: str) -> int:
 
 
 def _prepare(
-    trial: Trial, task: Task, folder: str, runner: Runner, held: dict[str, Store]
+    trial: Trial, task: Task, folder: str, runner: Runner, token: str, held: dict[str, Store]
 ) -> Job | None:
     """Trials whose clients are the same share a store.
 
@@ -93,7 +96,7 @@ def _prepare(
         task.data.ClearField("store")  # One store cannot hold the partitions of several seeds.
     where, stores = files.join(folder, "trials", trial.name), files.join(folder, "stores", key)
     try:
-        with prepared(task, where, runner, stores=stores) as job:
+        with prepared(task, where, runner, stores=stores, sweep=token) as job:
             if job and job.store not in held:
                 held[job.store] = Store(job.store)
             return job
@@ -103,13 +106,8 @@ def _prepare(
 
 def _run_all(jobs: list[Job], total: int, runner: Runner) -> None:
     _log.info("Running %d of %d trials", len(jobs), total)
-    token = uuid.uuid4().hex
-    jobs = [dataclasses.replace(job, sweep=token) for job in sorted(jobs, key=lambda j: j.store)]
-    try:
-        with stopping_jobs(jobs, runner) as signals:
-            if jobs:
-                runner.run("sweep", lambda p: p | beam.Create(jobs, reshuffle=False) | RunTrials())
-    finally:
-        sharing.clear()
+    with stopping_jobs(jobs, runner) as signals:
+        if jobs:
+            runner.run("sweep", lambda p: p | beam.Create(jobs, reshuffle=False) | RunTrials())
     if signals:
         raise interrupts.Interrupted(signals[0], "stopped; the same command continues the sweep")

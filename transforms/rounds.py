@@ -95,7 +95,7 @@ class _Exchange(beam.PTransform):
         download = beam.pvalue.AsSingleton(step | "Download" >> beam.Map(_download))
         groups = (
             step
-            | "Cut" >> beam.FlatMap(_blocks)
+            | "Cut" >> beam.FlatMap(_blocks, evaluates)
             | "Scatter" >> beam.GroupByKey()
             | "Run" >> beam.Map(_run_block, job, evaluates, download)
             | "Gather" >> beam.GroupByKey()
@@ -113,7 +113,9 @@ def _download(step: driver.Step) -> Tensors:
     return step.exchange.download if step.exchange else {}
 
 
-def _blocks(step: driver.Step) -> Iterator[tuple[int, Any]]:
+def _blocks(step: driver.Step, evaluates: bool) -> Iterator[tuple[int, Any]]:
+    if step.exchange and step.exchange.evaluates != evaluates:
+        raise InputError("RunRoundsFannedOut: `first` must be the round after the last commit")
     blocks = step.exchange.blocks if step.exchange else []
     for block in blocks:
         yield block.index, (block.index // merging.group_size(len(blocks)), block)
@@ -168,11 +170,11 @@ class RunClients(beam.PTransform):
 
 
 def _run_clients(
-    ids: list[str], job: Job
+    ids: list[str | int], job: Job
 ) -> Iterator[tuple[str, FLRunnerResult, dict[str, float]]]:
     simulation, state = job.simulation(), driver.committed_state(job)
     known, phase = simulation.population.ids, simulation.computation.training
-    positions = pc.index_in(pa.array(ids, known.type), known)
+    positions = pc.index_in(pa.array(map(str, ids), known.type), known)
     if positions.null_count:
         raise InputError(f"there is no client {ids[positions.to_pylist().index(None)]!r}")
     download = phase.broadcast(state.server, state.round + 1)

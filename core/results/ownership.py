@@ -21,6 +21,10 @@ _PRODUCTS = ("rounds", "clients", "evaluation", "tensors", *ANSWERS, MODEL_FILE,
 def exclusive(folder: str) -> Iterator[None]:
     """Creates a local folder and locks it. One that is then left empty is removed again."""
     if files.is_remote(folder):
+        try:
+            open_record(folder)
+        except FileNotFoundError as error:
+            raise InputError(f"cannot write to {folder}: there is no such bucket") from error
         yield
         return
     open_record(folder)  # A folder that is refused is left untouched.

@@ -12,13 +12,18 @@ from fedbeam.core.results import summary, tables
 from fedbeam.core.results.run import Run
 from fedbeam.core.sweeps.trials import Trial, as_text
 
+_RESULT_ROWS = "result_rows"
+
 
 def compare(trials: Sequence[Trial], runs: Sequence[Run]) -> pa.Table:
     """A trial's metrics are its last values. One that did not finish is counted, and left out."""
     groups: dict[str, list[dict[str, Any]]] = {}
     settings = {trial.label: trial.setting for trial in trials}
     for trial, run in zip(trials, runs, strict=True):
-        groups.setdefault(trial.label, []).append(summary.summarize(run))
+        summarized = summary.summarize(run)
+        if (result := run.result).num_columns:
+            summarized["metrics"][_RESULT_ROWS] = result.num_rows
+        groups.setdefault(trial.label, []).append(summarized)
     columns: dict[str, Any] = {"setting": list(settings)}
     for key in dict.fromkeys(key for setting in settings.values() for key in setting):
         columns[key] = _setting_column([setting.get(key) for setting in settings.values()])
@@ -64,7 +69,9 @@ class SweepResult:
     def __str__(self) -> str:
         means = [name for name in self.comparison.column_names if name.endswith("_mean")]
         names = [name.removesuffix("_mean") for name in means]
-        shown = summary.without_repeats(list(filter(summary.is_headline, names)))
+        shown = summary.without_repeats(
+            [name for name in names if summary.is_headline(name) or name == _RESULT_ROWS]
+        )
         lines = [["setting", *shown, "failed"]]
         for row in self.comparison.to_pylist():
             scores = [_score(row[f"{name}_mean"], row[f"{name}_std"]) for name in shown]

@@ -76,3 +76,8 @@ def test_of_two_rival_commits_only_the_first_is_written(monkeypatch, exists):
         with pytest.raises(RunError, match="taken over"):
             record.save(launch="mine")
     assert store.objects["run/run.json"][1] == rival
+
+
+def test_a_misspelt_bucket_is_bad_input(bucket, tmp_path):
+    with pytest.raises(InputError, match="no such bucket"):
+        pipelines.simulate(tiny.write_task(tmp_path, tiny.population([3])), f"{bucket}-not/r")

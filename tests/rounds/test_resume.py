@@ -71,7 +71,7 @@ def test_a_drawn_seed_is_recorded_and_kept(task, tmp_path):
         ("training.batch_size=5", "training.batch_size was 4 and is now 5"),
         ("seed=1", "seed was 0 and is now 1"),
         ("training.early_stopping={}", "training.early_stopping is new"),
-        ("aggregation.adaptive_clip={}", "aggregation.adaptive_clip is new"),
+        ("aggregation.clip_norm=1", "aggregation.clip_norm"),
         ("training.server_optimizer.epsilon=1e-7", "epsilon was unset"),
         ("training.rounds=2", "has done 6 rounds"),
     ],

@@ -152,3 +152,9 @@ def test_the_transforms_run_in_a_users_own_pipelines(tmp_path):
         Runner().run("rest", lambda pipeline: pipeline | RunRoundsFannedOut(job, 2, 3))
     trained = np.append(*Run(tmp_path / "out").model.get_weights())
     np.testing.assert_allclose(trained, tiny.fedavg(CLIENTS, [NAMES] * 3), atol=1e-6)
+
+
+def test_fanning_out_from_the_wrong_round_is_refused(tmp_path):
+    task = tiny.write_task(tmp_path, CLIENTS, evaluation={"held_out_clients": 0.3, "every": 2})
+    with open_job(task, tmp_path / "out") as job, pytest.raises(InputError, match="`first`"):
+        Runner().run("late", lambda pipeline: pipeline | RunRoundsFannedOut(job, 2, 3))

@@ -1,12 +1,16 @@
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
+from fedbeam.core.plans import computation
 from fedbeam.core.programs import calling
 from fedbeam.pipelines import inspect, simulate, sweep
+from fedbeam.protos.plan_pb2 import Dataset
 from tests import tiny
+from tests.plans import building
 
 CLIENTS = tiny.population([3, 4, 5, 9])
 RATE = "training.server_optimizer.learning_rate"
@@ -83,3 +87,36 @@ def test_trials_share_compiled_programs_only_where_the_graph_is_the_same(tmp_pat
     for number, setting in enumerate(settings):
         single = simulate(task, tmp_path / str(number), setting | {"seed": 1})
         tiny.assert_same_run(result.runs[2 * number + 1], single)
+
+
+def test_a_plans_trials_share_one_program_and_equal_single_runs(tmp_path, monkeypatch):
+    built, lowered = [], computation.Lowered
+    monkeypatch.setattr(computation, "Lowered", lambda *a: built.append(a) or lowered(*a))
+    bench = building.Bench(tmp_path)
+    clients = [{"client_id": name, "example": e} for name, e in building.CLIENTS.items()]
+    task = {
+        "seed": 0,
+        "data": {"files": bench.file(Dataset(client_data=clients)), "format": "dataset"},
+        "plan": bench.source(building.make_plan()),
+        "training": {"rounds": 2, "clients_per_round": 3},
+        "options": building.PLAIN,
+    }
+    rates = [{"learning_rate": 1}, {"learning_rate": 0.5}]
+    result = sweep(task | {"sweep": {"grid": {"plan.overrides": rates}}}, tmp_path / "out")
+    assert len(built) == 1
+    single = simulate(task, tmp_path / "single", {"plan.overrides": rates[1]})
+    first, second, alone = (run.rounds["loss"][-1] for run in (*result.runs, single))
+    assert first != second == alone
+
+
+def test_an_analytics_sweep_compares_the_answers_sizes(tmp_path):
+    pq.write_table(pa.table({"user": [1, 1, 2], "n": [1, 2, 3]}), tmp_path / "rows.parquet")
+    queries = [f"SELECT n, 1 AS seen FROM examples WHERE n > {least}" for least in (0, 2)]
+    task = {
+        "data": {"files": str(tmp_path / "rows.parquet"), "partition": {"column": "user"}},
+        "analytics": {"client_sql": queries[0], "group_by": ["n"], "sum": ["seen"]},
+        "sweep": {"grid": {"analytics.client_sql": queries}},
+    }
+    result = sweep(task, tmp_path / "out")
+    assert result.comparison["result_rows_mean"].to_pylist() == [3, 1]
+    assert "result_rows" in str(result)
