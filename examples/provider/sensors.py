@@ -1,7 +1,6 @@
 """Examples from a provider, in place of files: each of 50 made-up sensors generates its own.
 
-python examples/provider/sensors.py
-fedbeam run examples/provider/task.yaml --output runs/sensors
+Run as a script, it saves the model of task.yaml.
 """
 
 import functools

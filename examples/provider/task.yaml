@@ -1,4 +1,7 @@
-# Linear regression on the examples that sensors.py provides. Run that file first: it saves the model.
+# Linear regression on the examples that sensors.py provides.
+#
+#   python examples/provider/sensors.py
+#   fedbeam run examples/provider/task.yaml --output runs/sensors
 seed: 0
 data: {provider: "sensors:clients"}
 model: {keras: model.keras, features: x, label: y, loss: mse}

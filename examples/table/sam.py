@@ -1,6 +1,7 @@
 """Your own client step: sharpness-aware minimisation, as in FedSAM (Qu et al., 2022).
 
-fedbeam run task.yaml --output run --set training.client_step=sam:sharpness_aware
+fedbeam run examples/table/task.yaml --output runs/sam \\
+    --set training.client_step=sam:sharpness_aware
 """
 
 import tensorflow as tf

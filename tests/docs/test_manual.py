@@ -1,5 +1,6 @@
 """Runs what the manual and the examples tell a reader to run."""
 
+import ast
 import pathlib
 import re
 import runpy
@@ -10,8 +11,10 @@ import sys
 import pytest
 
 from fedbeam.core.results.run import Run
+from fedbeam.core.task import yaml_proto
 from fedbeam.core.task.loading import load_task
 from fedbeam.pipelines.cli import main
+from fedbeam.protos.task_pb2 import Task
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -65,16 +68,38 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_snippets_name_what_exists(page):
+    for block in blocks(page, "yaml"):
+        if block.startswith(" "):  # It goes on from the page's first block.
+            block = blocks(page, "yaml")[0] + block
+        yaml_proto.fill(Task(), yaml_proto.parse_yaml(block, page.name))
+    for block in blocks(page, "python"):
+        for statement in ast.parse(block).body:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                exec(ast.unparse(statement), {})
+
+
+def follow_header(example, monkeypatch):
+    """Runs the commands in a task's opening comment, and returns the last one's run."""
+    shutil.copytree((ROOT / example).parent, pathlib.Path(example).parent)
+    text = pathlib.Path(example).read_text()
+    for command in re.findall(r"^# +((?:python|fedbeam) .*)", text, re.MULTILINE):
+        follow(command, monkeypatch)
+    return Run(command.split()[-1])
+
+
+def test_the_provider_example(monkeypatch):
+    monkeypatch.delitem(sys.modules, "sensors", raising=False)
+    assert follow_header("examples/provider/task.yaml", monkeypatch).metrics["loss"] < 0.05
+
+
 # The other examples are run beside the tests of their features.
 @pytest.mark.parametrize(
     "example", sorted(path.name for path in (ROOT / "examples/analytics").glob("*.yaml"))
 )
 def test_an_analytics_example(example, monkeypatch):
-    shutil.copytree(ROOT / "examples/analytics", "examples/analytics")
-    text = pathlib.Path("examples/analytics", example).read_text()
-    for command in re.findall(r"^# +((?:python|fedbeam) .*)", text, re.MULTILINE):
-        follow(command, monkeypatch)
-    assert Run(command.split()[-1]).result.num_rows > 0
+    assert follow_header(f"examples/analytics/{example}", monkeypatch).result.num_rows > 0
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
