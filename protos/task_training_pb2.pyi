@@ -8,13 +8,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Training(_message.Message):
-    __slots__ = ("rounds", "clients_per_round", "sampling", "cohorts", "sampler", "public_counts", "batch_size", "epochs", "shuffle", "max_steps", "client_optimizer", "server_optimizer", "algorithm", "mu", "weighting", "client_step", "early_stopping", "straggler_share")
+    __slots__ = ("rounds", "clients_per_round", "sampling", "cohorts", "sampler", "batch_size", "epochs", "shuffle", "max_steps", "client_optimizer", "server_optimizer", "algorithm", "mu", "weighting", "client_step", "early_stopping", "straggler_share")
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_PER_ROUND_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     COHORTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLER_FIELD_NUMBER: _ClassVar[int]
-    PUBLIC_COUNTS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
@@ -32,7 +31,6 @@ class Training(_message.Message):
     sampling: str
     cohorts: str
     sampler: str
-    public_counts: bool
     batch_size: int
     epochs: int
     shuffle: bool
@@ -45,7 +43,7 @@ class Training(_message.Message):
     client_step: str
     early_stopping: EarlyStopping
     straggler_share: float
-    def __init__(self, rounds: _Optional[int] = ..., clients_per_round: _Optional[int] = ..., sampling: _Optional[str] = ..., cohorts: _Optional[str] = ..., sampler: _Optional[str] = ..., public_counts: _Optional[bool] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., shuffle: _Optional[bool] = ..., max_steps: _Optional[int] = ..., client_optimizer: _Optional[_Union[_task_optimizer_pb2.Optimizer, _Mapping]] = ..., server_optimizer: _Optional[_Union[_task_optimizer_pb2.Optimizer, _Mapping]] = ..., algorithm: _Optional[str] = ..., mu: _Optional[float] = ..., weighting: _Optional[str] = ..., client_step: _Optional[str] = ..., early_stopping: _Optional[_Union[EarlyStopping, _Mapping]] = ..., straggler_share: _Optional[float] = ...) -> None: ...
+    def __init__(self, rounds: _Optional[int] = ..., clients_per_round: _Optional[int] = ..., sampling: _Optional[str] = ..., cohorts: _Optional[str] = ..., sampler: _Optional[str] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., shuffle: _Optional[bool] = ..., max_steps: _Optional[int] = ..., client_optimizer: _Optional[_Union[_task_optimizer_pb2.Optimizer, _Mapping]] = ..., server_optimizer: _Optional[_Union[_task_optimizer_pb2.Optimizer, _Mapping]] = ..., algorithm: _Optional[str] = ..., mu: _Optional[float] = ..., weighting: _Optional[str] = ..., client_step: _Optional[str] = ..., early_stopping: _Optional[_Union[EarlyStopping, _Mapping]] = ..., straggler_share: _Optional[float] = ...) -> None: ...
 
 class EarlyStopping(_message.Message):
     __slots__ = ("metric", "patience", "min_delta", "mode")

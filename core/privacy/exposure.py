@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from fedbeam.core.errors import InputError
 from fedbeam.core.fleet.devices import describes
 from fedbeam.core.privacy.tree import squared_sensitivity
 from fedbeam.core.sampling.building import sampler_name, selection_sizes
@@ -43,8 +42,6 @@ class Exposure:
     population: int = 0
     sensitivity: int = 1
     """How many clip norms one client can move a round's sum by, given who was selected."""
-    steering: str = ""
-    """How one client's number of examples can change who else reports; empty where it cannot."""
 
 
 def _clocked(task: Task) -> dict[str, bool]:
@@ -101,64 +98,41 @@ def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
     return np.maximum.accumulate(worst[: rounds + 1])
 
 
-def _steering(task: Task, displaces: bool) -> str:
-    """How one client's number of examples can change who else reports; empty where it cannot.
+def _sizes_steer(task: Task, displaces: bool) -> bool:
+    """Whether one client's number of examples can change who else reports.
 
-    `displaces` says that the report goal turns clients away, which the bound does not allow for.
+    `displaces` says that the report goal turns clients away.
     """
     fleet, training = task.fleet, task.training
-    if training.sampler:
-        return "training.sampler is shown it"
     later = training.rounds > 1
-    clocked = [cause for cause, present in _clocked(task).items() if present and later]
+    clocked = later and any(_clocked(task).values())
     timed = describes(task, "examples_per_second", "examples_per_second")
-    if timed and clocked:
-        return f"with examples_per_second it moves the clock, which matters to {clocked[0]}"
-    redrawn = later and training.clients_per_round
-    ties = {
-        "fleet.min_reports": fleet.min_reports > 1,
-        "fleet.report_goal": displaces,
-        "fleet.min_separation": redrawn and fleet.min_separation,
-        "fleet.max_participations": redrawn and fleet.max_participations,
-    }
-    tied = [cause for cause, present in ties.items() if present] + clocked
-    raced = timed and (fleet.deadline_seconds or fleet.report_goal)
-    if not (tied and (fleet.min_examples or raced)):
-        return ""
-    cause = "min_examples" if fleet.min_examples else "examples_per_second"
-    return f"with {cause} it decides whether the client reports, which matters to {tied[0]}"
+    limited = fleet.min_separation or fleet.max_participations
+    redrawn = later and training.clients_per_round and limited
+    tied = fleet.min_reports > 1 or displaces or clocked or redrawn
+    decides = fleet.min_examples or (timed and (fleet.deadline_seconds or fleet.report_goal))
+    return bool(training.sampler or (timed and clocked) or (tied and decides))
 
 
-def require_public_counts(task: Task, steering: str) -> None:
-    """Through the schedule, one client could move a sum by a whole cohort's updates."""
-    if steering and not task.training.public_counts:
-        raise InputError(
-            "epsilon would not hold, as one client's number of examples can change which others "
-            f"report: {steering}. Remove one of these or, if those numbers are no secret, set "
-            "training.public_counts: true"
-        )
-
-
-def _public_schedule(steering: str) -> str:
-    counts = ", and so are the numbers of examples, on which that can depend" if steering else ""
-    return f"who reports in which round is taken as public{counts}."
+def _public_schedule(task: Task, displaces: bool) -> str:
+    counts = ", and so are the numbers of examples, on which that can depend"
+    return f"who reports in which round is taken as public{counts * _sizes_steer(task, displaces)}."
 
 
 def analytics_assumptions(task: Task) -> str:
-    """In plain words, for a private query. Refuses a fleet under which they would not hold."""
+    """In plain words, for a private query."""
     statement = (
         "Epsilon covers result/ alone. Neighbouring data sets differ in one client's data being "
         "replaced, as on a real server, which takes up to twice the noise of adding or removing one"
     )
     # Within a round a displaced client is one replaced; over several, one can displace many.
     displaces = bool(task.fleet.report_goal) and task.training.rounds > 1
-    require_public_counts(task, steering := _steering(task, displaces))
     if _obstacles(task) or displaces:
-        return f"{statement}; {_public_schedule(steering)}"
+        return f"{statement}; {_public_schedule(task, displaces)}"
     return statement + "."
 
 
-def _scheduled(task: Task, obstacles: list[str], steering: str) -> Exposure:
+def _scheduled(task: Task, obstacles: list[str], displaces: bool) -> Exposure:
     """No amplification: the worst schedule that the limits allow, taken as public."""
     fleet, tree = task.fleet, task.privacy.mechanism == "tree"
     most, separation = fleet.max_participations or NO_LIMIT, fleet.min_separation
@@ -172,9 +146,9 @@ def _scheduled(task: Task, obstacles: list[str], steering: str) -> Exposure:
     statement = (
         f"No amplification by sampling is claimed, because of {', '.join(obstacles)}. "
         f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
-        "client's updates being zero; " + _public_schedule(steering)
+        "client's updates being zero; " + _public_schedule(task, displaces)
     )
-    return Exposure(Participation(most, separation, tree, replayed), statement, steering=steering)
+    return Exposure(Participation(most, separation, tree, replayed), statement)
 
 
 def exposure(task: Task, population: int) -> Exposure:
@@ -186,7 +160,7 @@ def exposure(task: Task, population: int) -> Exposure:
     mean, most = selection_sizes(task, population)
     displaces = 0 < task.fleet.report_goal < most
     if obstacles := _obstacles(task):
-        return _scheduled(task, obstacles, _steering(task, displaces))
+        return _scheduled(task, obstacles, displaces)
     name, selected = sampler_name(task), int(mean)
     if selected == population:
         sampling = None

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.errors import InputError
-from fedbeam.core.privacy.exposure import Participation, exposure, require_public_counts
+from fedbeam.core.privacy.exposure import Participation, exposure
 from fedbeam.core.rounds.stopping import watched_metric
 from fedbeam.protos.task_pb2 import Task
 
@@ -82,7 +82,6 @@ def build_ledger(
     exposed = exposure(task, population)
     if noise or privacy.target_epsilon:
         _check_stopping(task)
-        require_public_counts(task, exposed.steering)
     delta = privacy.delta or default_delta(population)
 
     from fedbeam.core.privacy import accounting

@@ -109,6 +109,4 @@ def build_scheduler(
     if task.HasField("fleet"):
         devices = build_devices(task, population, workload)
     private = private or task.HasField("privacy")
-    if training.public_counts and not private:
-        raise InputError("training.public_counts has no effect, as the task is not private")
     return Scheduler(task, population, clients, workload, sampler, devices, private)

@@ -14,7 +14,6 @@ _ROUND_KEYS = (
     "training.sampling",
     "training.cohorts",
     "training.sampler",
-    "training.public_counts",
     "training.early_stopping",
 )
 

@@ -8,7 +8,6 @@ model: {keras: model.keras, features: x, label: y, loss: sparse_categorical_cros
 training:
   rounds: 60
   clients_per_round: 650  # 30% more than the report goal
-  public_counts: true  # speeds and min_examples let a client's size steer the schedule
   client_optimizer: {name: sgd, learning_rate: 0.2}
 evaluation: {every: 10, files: test.parquet}
 privacy: {mechanism: tree, clip_norm: 0.3, target_epsilon: 4}

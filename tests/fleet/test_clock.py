@@ -99,11 +99,6 @@ def test_under_privacy_a_failure_in_training_changes_nothing_for_anyone_else():
     assert schedule([0]) != schedule([])
 
 
-def test_public_counts_are_refused_where_nothing_is_private():
-    with pytest.raises(InputError, match="public_counts has no effect"):
-        scheduler(5, training={"public_counts": True})
-
-
 def test_the_server_waits_out_a_retry_delay_when_nobody_else_is_free():
     played = play(scheduler(2, fleet=STEADY | {"retry": {"after_success_seconds": 100}}), 3)
     assert (cohorts(played), clock(played)) == ([[0, 1]] * 3, [10, 120, 230])

@@ -91,7 +91,6 @@ def test_empty_poisson_rounds_cost_budget_until_it_is_spent(task, tmp_path):
 def test_a_private_fleet_gives_one_answer_when_resumed_and_fanned_out(task, tmp_path):
     changes = {
         "training.clients_per_round": 6,
-        "training.public_counts": True,
         "privacy": {"clip_norm": 1, "noise_multiplier": 2, "mechanism": "tree"},
         "fleet": FLEET,
     }

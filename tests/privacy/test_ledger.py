@@ -142,7 +142,7 @@ def test_a_trace_loses_it_only_if_it_has_daily_windows(tmp_path):
 
 
 def test_a_user_s_sampler_is_not_trusted():
-    training = FIXED | {"sampler": len, "public_counts": True}
+    training = FIXED | {"sampler": len}
     assert ledger(training).epsilon(50) == pytest.approx(unamplified(50))
 
 

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.ledger import build_ledger
 from fedbeam.core.stores.writing import write_store
 from fedbeam.core.task.loading import load_task
@@ -20,27 +19,23 @@ DRAWN = {"rounds": 12, "clients_per_round": 4}
 TREE = {"noise_multiplier": 1, "mechanism": "tree"}
 
 
-def assumptions(fleet, training=DRAWN, privacy=TREE):
-    task = load_task({"training": training, "fleet": fleet, "privacy": privacy})
+def assumptions(fleet, training):
+    task = load_task({"training": training, "fleet": fleet, "privacy": TREE})
     return build_ledger(task, np.arange(8)).assumptions
 
 
 @pytest.mark.parametrize(
-    ("fleet", "training", "cause"),
+    ("fleet", "training"),
     [
-        (SMALL | {"min_reports": 2}, {}, "min_examples.*fleet.min_reports"),
-        (RACE | {"min_separation": 1}, DRAWN, "examples_per_second.*fleet.min_separation"),
-        (SPEED | {"report_goal": 3}, DRAWN, "fleet.report_goal"),
-        (SPEED | {"availability": {"hours": 8}}, DRAWN, "moves the clock.*daily availability"),
-        (None, DRAWN | {"sampler": len}, "training.sampler is shown it"),
+        (SMALL | {"min_reports": 2}, {}),
+        (RACE | {"min_separation": 1}, DRAWN),
+        (SPEED | {"report_goal": 3}, DRAWN),
+        (SPEED | {"availability": {"hours": 8}}, DRAWN),
+        (None, DRAWN | {"sampler": len}),
     ],
 )
-def test_it_is_refused_unless_the_numbers_are_public(fleet, training, cause):
-    with pytest.raises(InputError, match=f"{cause}.*training.public_counts"):
-        assumptions(fleet, training)
-    declared = assumptions(fleet, training | {"public_counts": True})
-    assert "so are the numbers of examples" in declared
-    assert "no guarantee" in assumptions(fleet, training, {"noise_multiplier": 0})
+def test_the_numbers_are_then_stated_to_be_public(fleet, training):
+    assert "so are the numbers of examples" in assumptions(fleet, training)
 
 
 @pytest.mark.parametrize(
@@ -81,18 +76,14 @@ PARTS = [
     st.sampled_from([1, 12]),
     st.sampled_from([4, None]),
 )
-def test_in_a_task_that_is_accepted_it_changes_nothing_for_the_others(parts, rounds, drawn):
+def test_where_they_are_not_a_size_changes_nothing_for_the_others(parts, rounds, drawn):
     fleet = {key: value for part in parts for key, value in part.items()}
     training = {"rounds": rounds, "clients_per_round": drawn}
-    try:
-        assumptions(fleet, training)
-    except InputError as error:
-        assert "public_counts" in str(error)
-        assume(False)
+    assume("numbers of examples" not in assumptions(fleet, training))
     assert others_used(1, fleet, training) == others_used(9999, fleet, training)
 
 
-def test_a_private_query_is_refused_too_and_may_declare_them_on_a_resume(tmp_path):
+def test_a_private_query_states_it_once_it_has_several_rounds(tmp_path):
     write_store(tmp_path / "store", {name: pa.table({"v": [1] * 6}) for name in "abc"})
     privacy = {"epsilon": 1, "bounds": {"v": {"linf": 2}}}
     task = {
@@ -100,9 +91,6 @@ def test_a_private_query_is_refused_too_and_may_declare_them_on_a_resume(tmp_pat
         "analytics": {"client_sql": "SELECT v FROM examples", "sum": "v", "privacy": privacy},
         "fleet": SMALL | {"report_goal": 2},
     }
-    simulate(task, tmp_path / "out")
-    with pytest.raises(InputError, match=r"matters to fleet\.report_goal"):
-        simulate(task, tmp_path / "out", {"training.rounds": 2})
-    run = simulate(task, tmp_path / "out", {"training.rounds": 2, "training.public_counts": True})
-    assert run.rounds.num_rows == 2
-    assert "so are the numbers of examples" in run.record["privacy"]["assumptions"]
+    for rounds in 1, 2:
+        run = simulate(task, tmp_path / "out", {"training.rounds": rounds})
+        assert ("numbers of examples" in run.record["privacy"]["assumptions"]) == (rounds == 2)
