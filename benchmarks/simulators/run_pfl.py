@@ -1,5 +1,6 @@
 """FedAvg in pfl, on whichever of PyTorch and TensorFlow is installed, with a process a core."""
 
+import atexit
 import dataclasses
 import importlib.util
 import itertools
@@ -24,6 +25,9 @@ def on_torch(trial: Trial, threads: int) -> Backend:
 
     torch.set_num_threads(threads)
     from pfl.model.pytorch import PyTorchModel
+
+    if torch.distributed.is_initialized():  # Left to itself, its thread may abort the exit.
+        atexit.register(torch.distributed.destroy_process_group)
 
     axes = [ops.stored_axes(n, w.ndim) for n, w in zip(trial.names, trial.weights, strict=True)]
 
