@@ -37,7 +37,8 @@ def analytics_error(views: Sequence[View]) -> Section:
         errors = view.run.table("errors")
         if not errors.num_rows:
             continue
-        size = np.maximum(errors["magnitude"].to_numpy(), np.finfo(float).tiny)
+        size = errors["magnitude"].to_numpy()
+        size = np.where(size > 0, size, np.nan)
         for name in list(_ERRORS)[1:]:
             share = pa.array(errors[name].to_numpy() / size)
             errors = errors.set_column(errors.schema.get_field_index(name), name, share)
@@ -67,7 +68,7 @@ def analytics_error(views: Sequence[View]) -> Section:
 def _share(value: float | None) -> Cell | None:
     return (
         None
-        if value is None or value > 1e12
+        if value is None or not np.isfinite(value)
         else Cell(number(100 * round(value, 9), 2) + "%", "number")
     )
 

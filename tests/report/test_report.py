@@ -134,6 +134,16 @@ def test_analytics_error_and_tflite_tables(tmp_path):
     assert any("2.5 kB" in row for row in page_of(tmp_path / "device" / "int8").rows)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_exact_answer_of_zero_has_no_relative_error(tmp_path):
+    make_run(tmp_path, 1, task={"analytics": {}})
+    errors = {"epsilon": [1.0, 4.0], "column": ["visits"] * 2, "relative_error": [float("nan")] * 2}
+    errors |= dict.fromkeys(["magnitude", "bounding_error", "dropped_error"], (0.0, 0.0))
+    errors |= {"noise_error": [9.0, 5.0], "groups": [1, 1], "groups_released": [1, 1]}
+    write(tmp_path, "errors", errors)
+    assert ["visits", "1", *["\N{EN DASH}"] * 4, "1 of 1"] in page_of(tmp_path).rows
+
+
 def test_a_sweep_ranks_its_settings(tmp_path):
     key, rates = "training.client_optimizer.learning_rate", [0.1, 0.5, 9.0]
     trials = [{"name": str(rate), "setting": {key: rate}} for rate in rates]
