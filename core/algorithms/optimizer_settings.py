@@ -26,8 +26,6 @@ _ACCUMULATORS = {"adagrad": 0.1, "yogi": 1e-6}
 def resolve(config: Optimizer, side: str) -> Optimizer:
     """A checked copy with every default filled in. `side` is "client" or "server"."""
     path, name = f"training.{side}_optimizer", config.name
-    if name not in _KEYS[side]:
-        raise InputError(f"{path}.name: clients take {', '.join(_KEYS[side])}, not {name}")
     refuse_others(config, path, _COMMON + _KEYS[side][name], f"on the {side}'s {name}")
     if config.nesterov and not config.momentum:
         raise InputError(f"{path}.nesterov has no effect without momentum: set {path}.momentum")

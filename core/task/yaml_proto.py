@@ -167,6 +167,9 @@ def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) 
             else:
                 target.append(_scalar(field, rule_of(field), item, place))
     elif field.message_type:
+        name = value.get("name") if isinstance(value, Mapping) else getattr(value, "name", value)
+        if name is not None and (choices := rule_of(field).choices):
+            _choose(name, choices.split(), f"{key}.name")
         fill(target, value, key)
     else:
         setattr(message, field.name, _scalar(field, rule_of(field), value, key))

@@ -125,7 +125,6 @@ def test_schedules(schedule, expected):
         ("server", {"beta_1": 0.9}, "beta_1 has no effect on the server's sgd"),
         ("server", {"l2": 0.1}, "l2 has no effect"),
         ("server", {"nesterov": True}, "without momentum"),
-        ("client", {"name": "yogi"}, "clients take sgd, adam, adamw"),
         ("client", {"name": "adam", "form": "fedopt"}, "form has no effect"),
         ("client", {"schedule": {"name": "cosine"}}, "decay_rounds is needed"),
         ("client", {"schedule": {"decay_rate": 0.5}}, "no effect on the constant schedule"),

@@ -183,3 +183,9 @@ def test_code_that_has_no_source_file_has_an_identity():
         return identity.task_identity(load_task({"training": {"sampler": function}}))
 
     assert of("builtins:min") == of("builtins:min") != of("builtins:max")
+
+
+@pytest.mark.parametrize("given", ["rmsprop", {"name": "rmsprop"}, {"name": "yogi"}])
+def test_a_client_is_offered_only_the_optimizers_that_it_takes(given):
+    with pytest.raises(InputError, match=r"optimizer\.name must be one of sgd, adam, adamw; found"):
+        load_task({"training": {"client_optimizer": given}})
