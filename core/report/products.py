@@ -12,8 +12,8 @@ from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table, number
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.views import View, titled
 from fedbeam.core.results import tables
+from fedbeam.core.results.names import LATENCY_COLUMNS
 
-_PERCENTILES = (50, 90, 95, 99)
 _ERRORS = {
     "relative_error": "in all",
     "bounding_error": "from bounding",
@@ -109,16 +109,16 @@ def _size(row: dict) -> Cell:
 
 
 def _latency(models: list[dict]) -> list[Block]:
-    times = [[row[f"latency_p{p}_ms"] for p in _PERCENTILES] for row in models]
+    times = [[row[name] for name in LATENCY_COLUMNS.values()] for row in models]
     series = [
-        Line(row["name"], np.array(_PERCENTILES, float), np.array(own), charts.color(index))
+        Line(row["name"], np.fromiter(LATENCY_COLUMNS, float), np.array(own), charts.color(index))
         for index, (row, own) in enumerate(zip(models, times, strict=True))
     ]
     rows = [
         [row["name"], *own, row["load_ms"], _size(row), row["max_error"]]
         for row, own in zip(models, times, strict=True)
     ]
-    header = ["model", *(f"p{p} ms" for p in _PERCENTILES), "load ms", "size", "largest error"]
+    header = ["model", *(f"p{p} ms" for p in LATENCY_COLUMNS), "load ms", "size", "largest error"]
     caption = "Measured on the machine that ran the benchmark, which is not a phone."
     return [
         charts.lines("TFLite latency, in ms", series[:10], "percentile of runs", from_zero=True),

@@ -22,3 +22,5 @@ CLIENT_COLUMNS = (
     *("example_count", "example_size_bytes", "retry_token", "retry_delay_seconds"),
     "simulated_seconds",
 )
+LATENCY_COLUMNS = {percent: f"latency_p{percent}_ms" for percent in (50, 90, 95, 99)}
+"""Of a TFLite benchmark, by percentile."""

@@ -12,17 +12,17 @@ import pyarrow as pa
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.results import tables
+from fedbeam.core.results.names import LATENCY_COLUMNS
 from fedbeam.core.tflite.binding import Node, bind
 from fedbeam.core.tflite.config import Case, Source, name_of, read_case
 from fedbeam.core.tflite.interpreter import Interpreter, allocate, explaining, open_model, ports
 
-PERCENTILES = (50, 90, 95, 99)
 SCHEMA = pa.schema(
     {
         "model": pa.string(),
         "num_runs": pa.int64(),
         "threads": pa.int64(),
-        **{f"latency_p{percent}_ms": pa.float64() for percent in PERCENTILES},
+        **dict.fromkeys(LATENCY_COLUMNS.values(), pa.float64()),
         "load_ms": pa.float64(),
         "model_bytes": pa.int64(),
         "total_error": pa.float64(),
@@ -76,7 +76,7 @@ def _measure(case: Case, flatbuffer: bytes, threads: int) -> dict[str, Any]:
     nanoseconds, total, largest = _run(interpreter, feeds, results, case.num_runs)
     ordered = np.sort(nanoseconds) / 1e6
     return {
-        **{f"latency_p{percent}_ms": percentile(ordered, percent) for percent in PERCENTILES},
+        **{name: percentile(ordered, percent) for percent, name in LATENCY_COLUMNS.items()},
         "load_ms": load_seconds * 1e3,
         "model_bytes": len(flatbuffer),
         "total_error": total / case.num_runs if expected else None,
