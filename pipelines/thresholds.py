@@ -45,6 +45,10 @@ def _precision(threshold: Threshold) -> str:
 def _baseline(threshold: Threshold) -> float:
     """A `tflite_` figure is the one that the baseline's own thresholds were judged on."""
     baseline, precision = Run(threshold.baseline), _precision(threshold)
+    if (status := baseline.record["status"]) != "finished":
+        raise InputError(
+            f"the baseline {threshold.baseline} has not finished: its status is {status}"
+        )
     values = baseline.metrics
     if precision:
         judged = baseline.record["thresholds"]

@@ -6,7 +6,8 @@ from fedbeam.core.results import ownership
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import summary_text
 from fedbeam.core.sweeps.comparison import SweepResult
-from fedbeam.pipelines import inspect
+from fedbeam.core.task.loading import load_task
+from fedbeam.pipelines import inspect, thresholds
 from tests.report.folders import make_run, write
 
 
@@ -46,3 +47,11 @@ def test_inspect_says_what_it_takes(tmp_path, name):
     (tmp_path / "task.yaml").write_text("seed: 0")
     with pytest.raises(InputError, match="takes a plan, or the folder of a store"):
         inspect(tmp_path / name)
+
+
+@pytest.mark.parametrize("status", ["running", "interrupted", "failed"])
+def test_only_a_finished_run_is_a_baseline(tmp_path, status):
+    make_run(tmp_path, rounds=1, status=status)
+    task = load_task({"thresholds": {"metric": "loss", "max": 0, "baseline": tmp_path}})
+    with pytest.raises(InputError, match=f"has not finished: its status is {status}"):
+        thresholds.check_baselines(task)
