@@ -5,6 +5,7 @@ goes wrong there, the run shards as usual, and so it is the run that reports a f
 """
 
 import contextlib
+import functools
 import logging
 import os
 import subprocess
@@ -22,32 +23,41 @@ Deliver = Callable[[str], None]
 
 
 @contextlib.contextmanager
-def sharding(task: Task, store: str, drafts: str) -> Iterator[Deliver]:
-    """Starts on the store for the folder `store`. `drafts` is a local folder, deleted after."""
+def sharding(task: Task, store: str, drafts: str) -> Iterator[Deliver | None]:
+    """Starts on the store for the folder `store`. `drafts` is a local folder, deleted after.
+
+    Yields None where the process cannot be started.
+    """
     files.delete_folder(drafts)  # What a killed launch left.
     command = [sys.executable, "-P", "-m", __name__, store, drafts]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as process:
-        assert process.stdin and process.stdout
-        logged = process.stdout
-
-        def deliver(edition: str) -> None:
-            lines = logged.read().decode().splitlines()
-            if process.wait() == 0:
-                with contextlib.suppress(OSError):  # There is none, or it is on another disk.
-                    os.rename(files.join(drafts, os.path.basename(edition)), edition)
-                    for line in lines:
-                        _log.info("%s", line)
-
-        needed = Task(data=task.data, options=task.options, seed=task.seed)
-        try:
+    needed = Task(data=task.data, options=task.options, seed=task.seed)
+    pipe, deliver = subprocess.PIPE, None
+    with contextlib.ExitStack() as stack:
+        stack.callback(files.delete_folder, drafts)
+        with contextlib.suppress(OSError):
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+            stack.callback(_stop, process)
+            assert process.stdin
             process.stdin.write(needed.SerializeToString().hex().encode() + b"\n")
             process.stdin.flush()
-            yield deliver
-        finally:
-            process.kill()
-            process.wait()
-            files.delete_folder(drafts)
+            deliver = functools.partial(_deliver, process, drafts)
+        yield deliver
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:  # Its input may be unsent.
+        process.kill()
+        process.wait()
+
+
+def _deliver(process: subprocess.Popen[bytes], drafts: str, edition: str) -> None:
+    assert process.stdout
+    lines = process.stdout.read().decode(errors="replace").splitlines()
+    if process.wait() == 0:
+        with contextlib.suppress(OSError):  # There is none, or it is on another disk.
+            os.rename(files.join(drafts, os.path.basename(edition)), edition)
+            for line in lines:
+                _log.info("%s", line)
 
 
 def _draft(task: Task, store: str, drafts: str) -> None:

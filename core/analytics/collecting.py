@@ -22,6 +22,7 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.randomness import subseed
 from fedbeam.core.rounds.computation import Block, BlockResult, Conclusion, Tensors
 from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.stores.arrays import to_python
 from fedbeam.core.stores.population import Population
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_analytics_pb2 import Analytics
@@ -199,7 +200,7 @@ def _explain_loss(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
             _log.warning(
                 "The answer is only noise: analytics.privacy.domain.%s has none of the data's "
                 "values, such as %r",
-                *(key, exact[key][0].as_py()),
+                *(key, *to_python(exact[key][:1])),
             )
 
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from fedbeam.core.aggregation import grouping
 from fedbeam.core.errors import InputError
+from fedbeam.core.stores.arrays import to_python
 
 DECLARED = {pa.int64(): "INTEGER", pa.float64(): "REAL", pa.string(): "TEXT", pa.binary(): "BLOB"}
 _PYTHON = {int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
@@ -32,7 +33,7 @@ def to_sqlite(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """Dates and times become ISO text in UTC, lists become JSON, and NaN becomes null."""
     kind = column.type
     if pa.types.is_nested(kind):
-        texts = [None if row is None else _json(row) for row in column.to_pylist()]
+        texts = [None if row is None else _json(row) for row in to_python(column)]
         return pa.chunked_array([texts], pa.string())
     if pa.types.is_timestamp(kind):
         column = column.cast(pa.timestamp(kind.unit))

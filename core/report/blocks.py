@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from fedbeam.core.stores.arrays import to_python
+
 MAX_ROWS = 50
 MAX_CHARACTERS = 300
 
@@ -49,10 +51,11 @@ class Table:
     def of(cls, title: str, table: pa.Table, keys: Sequence[str] = ()) -> "Table":
         """The first rows of an Arrow table. Numbers in `keys`, such as years, are spelled out."""
         cut = f"The first {MAX_ROWS} of {table.num_rows:,} rows." * (table.num_rows > MAX_ROWS)
-        rows = [
-            [str(value) if name in keys else value for name, value in row.items()]
-            for row in table.slice(0, MAX_ROWS).to_pylist()
+        columns = [
+            [str(value) if name in keys else value for value in to_python(column[:MAX_ROWS])]
+            for name, column in zip(table.column_names, table.columns, strict=True)
         ]
+        rows = [list(row) for row in zip(*columns, strict=True)]
         return cls(title, table.column_names, rows, cut)
 
     @property

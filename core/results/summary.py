@@ -9,6 +9,7 @@ from fedbeam.core import files
 from fedbeam.core.results.names import ANSWERS, COUNTS, MODEL_FILE, ROUND_COLUMNS, SERVER_FILE
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS
+from fedbeam.core.stores.arrays import to_python
 
 BOOKKEEPING = {*ROUND_COLUMNS, "failure_rate", "eval_example_count", "eval_failed"}
 BOOKKEEPING -= {"epsilon", "delta", "simulated_seconds"}
@@ -110,7 +111,7 @@ def aligned(cells: list[list[str]]) -> list[str]:
 def _answer(result: pa.Table) -> list[str]:
     """The corner of an analytics run's answer."""
     count, names = result.num_rows, result.column_names[:_SHOWN_COLUMNS]
-    rows = [row.values() for row in result.select(names).slice(0, _SHOWN_ROWS).to_pylist()]
+    rows = list(zip(*(to_python(result[name][:_SHOWN_ROWS]) for name in names), strict=True))
     title = f"Answer: {count:,} row{'s' * (count != 1)}"
     title += f", the first {len(rows)}" * (len(rows) < count)
     title += f", {len(names)} of {result.num_columns} columns" * (len(names) < result.num_columns)

@@ -1,5 +1,7 @@
 """Ragged data between NumPy and Arrow, with no Python per element."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -103,3 +105,22 @@ def _value_sizes(column: pa.Array) -> np.ndarray:
     else:
         return np.diff(offsets) * max(kind.bit_width // 8, 1)
     return np.diff(offsets_of(each)[offsets])
+
+
+def to_python(values: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """As `to_pylist`, with text for a time that `datetime` cannot hold, such as in nanoseconds."""
+    try:
+        return values.to_pylist()
+    except (ValueError, OverflowError):
+        return list(map(_to_python, values))
+
+
+def _to_python(value: pa.Scalar) -> Any:
+    try:
+        return value.as_py()
+    except (ValueError, OverflowError):
+        if isinstance(value, pa.ListScalar):
+            return to_python(value.values)
+        if isinstance(value, pa.StructScalar):
+            return {name: _to_python(each) for name, each in value.items()}
+        return value.cast(pa.string()).as_py()

@@ -5,10 +5,13 @@ import pickle
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fedbeam.core.results.run import Run
-from fedbeam.pipelines import open_job, simulate
+from fedbeam.pipelines import head_start, open_job, simulate
+from fedbeam.protos.task_pb2 import Task
 from tests import tiny
 
 COMMAND = "from fedbeam.pipelines.cli import console; print(console(), *sys.modules)"
@@ -76,3 +79,29 @@ def test_workers_find_the_module_that_preprocesses_a_test_set(task, tmp_path):
     flags = ["--direct_running_mode=multi_processing"]
     with open_job(task, tmp_path, changes, flags) as job:
         assert job.test_store
+
+
+def test_the_command_needs_no_pandas_for_times_in_nanoseconds(tmp_path):
+    times = pa.array([10**9 + 7], pa.timestamp("ns"))
+    visits = pa.ListArray.from_arrays([0, 1], pa.StructArray.from_arrays([times], ["at"]))
+    pq.write_table(pa.table({"user": ["a"], "t": times, "visits": visits}), tmp_path / "d.parquet")
+    sql = "SELECT t, visits ->> '$[0].at' AS at, 1 AS n FROM examples"
+    task = {
+        "data": {"files": "d.parquet", "partition": {"column": "user"}},
+        "analytics": {"client_sql": sql, "group_by": ["t", "at"], "sum": "n", "min_clients": 1},
+    }
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    code = f"{COMMAND}; import fedbeam.pipelines as p; p.report([sys.argv[-1]])"
+    (status, *loaded), _ = python(code, "run", tmp_path / "task.yaml", "-o", tmp_path / "out")
+    assert status == "0" and "pandas" not in loaded
+    assert (tmp_path / "out" / "report.html").read_text().count("00:00:01.000000007") == 2
+
+
+@pytest.mark.parametrize("program", ["false", "/missing"])
+def test_a_second_process_that_cannot_start_only_costs_the_head_start(
+    tmp_path, monkeypatch, program
+):
+    monkeypatch.setattr(sys, "executable", program)
+    task = Task(data={"files": ["more than a pipe holds" * 10_000]})
+    with head_start.sharding(task, str(tmp_path / "store"), str(tmp_path / "drafts")) as deliver:
+        assert deliver is None
