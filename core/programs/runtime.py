@@ -45,7 +45,9 @@ def load_tensorflow(options: Options) -> None:
     configure(options)
     if "tensorflow" in sys.modules:
         return
-    show = imports.hide("scipy.signal", "scipy.sparse", "matplotlib")
+    # Keras imports scikit-learn where it is installed, and that cannot do without scipy.sparse.
+    sparse = [] if imports.is_available("sklearn") else ["scipy.sparse"]
+    show = imports.hide("scipy.signal", "matplotlib", *sparse)
     try:
         with native_output_dropped(), imports.uncollected():
             import tensorflow as tf
