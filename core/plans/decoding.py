@@ -1,5 +1,6 @@
 """Splits a plan's maps into what is done once for each record and what is done at each step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,28 +67,45 @@ class Decoder:
     def _once(self, records: tf.Tensor) -> Values:
         columns = {"0": records}
         if self._pipeline.example_maps:
-            each = tf.function(self._map_example, autograph=False)
-            each = each.get_concrete_function(tf.TensorSpec([], tf.string))
-            specs = graphs.specs(each.structured_outputs)
-            if not all(spec.shape.is_fully_defined() for spec in specs.values()):
-                raise NotLoweredError("its examples have no fixed shape")
+            each, specs = _traced(lambda one: self._map_example([one]), tf.constant(b""))
             columns = tf.map_fn(each, records, fn_output_signature=specs)
         if self._parse:
-            body = self._replayer.body(self._pipeline.batch_maps[0].function("f"))
-            known = {body.arguments[0]: records}
-            columns |= _numbered(self._replayer.evaluate(body, _outputs(self._parse), known))
+            columns |= _numbered(self._parsed(self._parse, records, columns.get(PASSED)))
         return columns
 
-    def _map_example(self, record: tf.Tensor) -> Values:
-        element, verdicts = [record], []
-        for op in self._pipeline.example_maps:
+    def _parsed(self, parse: Op, records: tf.Tensor, passed: tf.Tensor | None) -> list[tf.Tensor]:
+        """A record that did not pass may not parse, so it gets zeros."""
+        body = self._replayer.body(self._pipeline.batch_maps[0].function("f"))
+        known = {body.arguments[0]: records if passed is None else records[passed]}
+        columns = self._replayer.evaluate(body, _outputs(parse), known)
+        if passed is None:
+            return columns
+        places = tf.where(passed, tf.cumsum(tf.cast(passed, tf.int32)), 0)
+        padded = (tf.concat([tf.zeros([1, *c.shape[1:]], c.dtype), c], 0) for c in columns)
+        return [tf.gather(column, places) for column in padded]
+
+    def _map_example(self, element: list[tf.Tensor], first: int = 0) -> Values:
+        """Applies the maps and filters from `first` on. None sees what a filter has left out."""
+        ops = self._pipeline.example_maps
+        for at, op in enumerate(ops[first:], first):
             arguments = element + self._captures(op, {})
             if op.type == FILTER:
-                verdicts += self._replayer.call(op.function("predicate"), arguments)
-            else:
-                element = self._replayer.call(op.function("f"), arguments)
-        passed = {PASSED: tf.reduce_all(tf.ensure_shape(verdicts, [None]))} if verdicts else {}
-        return _numbered(element) | passed
+                (verdict,) = self._replayer.call(op.function("predicate"), arguments)
+                return self._if_passed(tf.ensure_shape(verdict, []), element, at + 1)
+            element = self._replayer.call(op.function("f"), arguments)
+        return _numbered(element)
+
+    def _if_passed(self, verdict: tf.Tensor, element: list[tf.Tensor], first: int) -> Values:
+        if first == len(self._pipeline.example_maps):
+            return _numbered(element) | {PASSED: verdict}
+        rest, specs = _traced(
+            lambda given: {PASSED: tf.constant(True)} | self._map_example(given, first), element
+        )
+        return tf.cond(
+            verdict,
+            lambda: rest(element),
+            lambda: {name: tf.zeros(spec.shape, spec.dtype) for name, spec in specs.items()},
+        )
 
     def element(self, batch: Values, known: dict[Value, Any]) -> list[tf.Tensor]:
         """What the dataset yields for some rows of the arrays. `known` has the download."""
@@ -108,6 +126,15 @@ class Decoder:
     def _captures(self, op: Op, known: dict[Value, Any]) -> list[tf.Tensor]:
         count = len(op.node.attr["Targuments"].list.type)
         return self._replayer.evaluate(self._main, op.inputs[1 : 1 + count], known)
+
+
+def _traced(function: Callable[[Any], Values], like: Any) -> tuple[Any, dict[str, tf.TensorSpec]]:
+    """The function of one example, and the specs of its results."""
+    traced = tf.function(function, autograph=False).get_concrete_function(graphs.specs(like))
+    specs = graphs.specs(traced.structured_outputs)
+    if not all(spec.shape.is_fully_defined() for spec in specs.values()):
+        raise NotLoweredError("its examples have no fixed shape")
+    return traced, specs
 
 
 def _numbered(columns: list[tf.Tensor]) -> Values:

@@ -39,10 +39,13 @@ def test_a_filter_leaves_out_what_numpy_does(bench):
     assert built.workload.examples(np.array([10])) == 10
 
 
-def test_a_record_that_a_filter_keeps_from_the_parser_fails_nobody(bench):
-    plan = make_plan(client_on(lambda d: usual(d.filter(lambda each: tf.not_equal(each, b"\xff")))))
-    store = bench.store({"a": [b"\xff", record([1, 2], 3)]})
-    assert both(bench, plan, store)[2].metrics["count"].tolist() == [1]
+@pytest.mark.parametrize("rest", [usual, lambda d: positive(d).batch(2)])
+def test_a_record_that_a_filter_leaves_out_is_not_parsed(bench, rest):
+    plan = make_plan(client_on(lambda d: rest(d.filter(lambda each: tf.not_equal(each, b"\xff")))))
+    store = bench.store({"a": [b"\xff", record([1, 2], 3), b"\xff", record([4, 1], 2)]})
+    built, _, outcomes = both(bench, plan, store)
+    assert outcomes.metrics["count"].tolist() == [2]
+    assert not built.training.lowered._cache.get(np.arange(1)).failures  # None had to run whole.
 
 
 @given(
