@@ -114,7 +114,8 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
             f"{_CSV_OPTIONS})",
             params=[copy, delimiter, "\\" if escape == "\\" else '"', _varchars(width)],
         )
-        batches = rows.to_arrow_reader(lines)
+        # Short rows are padded, so a batch of them holds far more than their bytes.
+        batches = rows.to_arrow_reader(max(min(lines, _BATCH_BYTES // width), _LEAST_LINES))
         yield from _below_header(_to_the_end(batches, path), path, delimiter)
 
 

@@ -4,6 +4,7 @@ import datetime
 import gzip
 import json
 import re
+import tracemalloc
 
 import pyarrow as pa
 import pytest
@@ -234,3 +235,14 @@ def test_shares_that_are_read_side_by_side_keep_their_order(tmp_path, monkeypatc
         (tmp_path / f"{number}.csv").write_text("user,v\n" + "".join(f"u,{v}.5\n" for v in rows))
     store = build(tmp_path, tmp_path / "*.csv", USER)
     assert by_client(store, "v")["u"] == [v + 0.5 for v in range(2400)]
+
+
+def test_many_short_rows_under_a_wide_header_are_refused_in_little_memory(tmp_path):
+    header = ",".join(["user", *(f"c{n}" for n in range(499))])
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="row 2 has 2 fields"):
+            shard_text(tmp_path, f"{header}\na{',1' * 499}\n" + "a,1\n" * 100_000)
+        assert tracemalloc.get_traced_memory()[1] < 60e6  # A byte for each padded cell is 50 MB.
+    finally:
+        tracemalloc.stop()
