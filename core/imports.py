@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import sys
 from collections.abc import Callable, Collection, Iterator
 
@@ -21,6 +22,14 @@ def hide(*names: str) -> Callable[[], None]:
     """Those not yet imported seem not to be installed, until the function returned is called."""
     sys.meta_path.insert(0, refusal := _Refusal(names))
     return lambda: sys.meta_path.remove(refusal)
+
+
+def is_available(name: str) -> bool:
+    """Whether a package is installed, and not hidden. It is not imported."""
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from fedbeam.core import imports
 from fedbeam.core.errors import RunError, ThresholdError
 
 _UNUSED_LOCALLY = (
-    *("pandas", "pymongo", "apitools", "google.cloud.dataflow"),
+    *("pandas", "sklearn", "pymongo", "apitools", "google.cloud.dataflow"),
     *("apache_beam.io.gcp.bigquery", "apache_beam.io.gcp.gcsfilesystem"),
 )
-"""Arrow and Beam import these wherever they are installed, and do without them elsewhere."""
+"""Arrow, Keras and Beam import these wherever they are installed, and do without them elsewhere."""
 
 
 def _task(args: Namespace) -> Any:

@@ -105,3 +105,15 @@ def test_a_second_process_that_cannot_start_only_costs_the_head_start(
     task = Task(data={"files": ["more than a pipe holds" * 10_000]})
     with head_start.sharding(task, str(tmp_path / "store"), str(tmp_path / "drafts")) as deliver:
         assert deliver is None
+
+
+def test_keras_still_finds_a_callers_scikit_learn(tmp_path):
+    (tmp_path / "sklearn").mkdir()
+    (tmp_path / "sklearn" / "__init__.py").write_text("import scipy.sparse")
+    code = """
+sys.path.append(sys.argv[1])
+from fedbeam.core.programs import runtime
+runtime.load_tensorflow(runtime.Options())
+print("sklearn" in sys.modules)
+"""
+    assert python(code, tmp_path)[0] == ["True"]
