@@ -9,6 +9,7 @@ import numpy as np
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
+from fedbeam.core.features import pixels
 from fedbeam.core.features.cache import ExampleCache
 from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.models.loading import load_model, save_model
@@ -45,7 +46,10 @@ def build(setting: Setting) -> Computation:
     if choice.optimizes(task.options):
         hoist_products(model)
         allow_padding(model)
-    objective = Objective(task.model, model, encoder)
+    tests = setting.evaluation_population
+    schemas = [each.schema for each in (setting.population, tests) if each is not None]
+    encoder, divisors = pixels.as_bytes(encoder, schemas)
+    objective = Objective(task.model, model, encoder, divisors)
     facts = survey(objective, training=True)
     transposes = choice.optimizes(task.options) and not task.training.client_step
     layout = weights.Layout(model, facts.assigned, transposes)
@@ -63,7 +67,6 @@ def build(setting: Setting) -> Computation:
             lambda: ExampleCache(population, encoder.columns, encoder.encode, budget, expected),
         )
 
-    tests = setting.evaluation_population
     apart = tests is not None and tests is not setting.population
     cache = cache_of(setting.population, 0.75 if apart else 1)
     flips = task.aggregation.attack.flip_labels

@@ -39,14 +39,21 @@ class Pass:
 class Objective:
     """The loss is Keras's: each output's mean over its unmasked labels, plus the regularisers."""
 
-    def __init__(self, config: Model, model: keras.Model, encoder: Encoder) -> None:
+    def __init__(
+        self,
+        config: Model,
+        model: keras.Model,
+        encoder: Encoder,
+        divisors: dict[str, float] | None = None,
+    ) -> None:
+        """`divisors` are for the inputs that a batch holds as bytes."""
         for method in ("train_step", "compute_loss"):
             if getattr(type(model), method) is not getattr(keras.Model, method):
                 raise InputError(
                     f"model.keras: the model's own {method} would not run; give extra terms with "
                     "add_loss, and your own update as training.client_step"
                 )
-        self.model, self.encoder = model, encoder
+        self.model, self.encoder, self._divisors = model, encoder, divisors or {}
         self._outputs = [target.name.removeprefix("y/") for target in encoder.targets]
         self._losses = [
             loss if isinstance(loss, keras.Loss) else LossFunctionWrapper(loss)
@@ -81,6 +88,7 @@ class Objective:
             (v, tf.add(seed, [7919 * i, 0])) for i, v in enumerate(generators) if v.shape == (2,)
         ]
         state += [(v, tf.zeros(v.shape, v.dtype)) for v in self._trackers]
+        batch = batch | {n: tf.cast(batch[n], tf.float32) / by for n, by in self._divisors.items()}
         try:
             scope = keras.StatelessScope(state, collect_losses=True)
             with scope, normalization.counting(batch.get(REAL)):
