@@ -26,7 +26,8 @@ def test_bytes_train_and_score_as_floats_do(tmp_path):
     assert small.train(2) == pytest.approx(large.train(2))
     assert small.evaluate() == pytest.approx(large.evaluate())
     assert_close(small.weights, large.weights)
-    assert small.computation.training._cache.get(np.array([0])).arrays["x/x"].dtype == np.uint8
+    held = small.computation.training._cache.get(np.array([0])).arrays
+    assert [array.dtype for array in held.values() if array.shape[1:] == (20,)] == [np.uint8]
 
 
 def test_a_test_set_of_fractions_is_not_cut_to_bytes(tmp_path):
