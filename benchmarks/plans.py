@@ -11,6 +11,7 @@ import re
 import shlex
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -28,7 +29,9 @@ def reference_rate(command: str) -> float:
         for _ in range(budgets.cores())
     ]
     printed = "".join(run.communicate()[0] for run in runs)
-    return sum(1000 / float(ms) for ms in re.findall(r"([\d.]+) ms per client", printed))
+    if not (times := re.findall(r"([\d.]+) ms per client", printed)):
+        sys.exit('the reference did not print "N ms per client"')
+    return sum(1000 / float(ms) for ms in times)
 
 
 def main() -> None:

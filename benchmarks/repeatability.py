@@ -99,12 +99,15 @@ def kills(task: pathlib.Path, count: int = 20, rounds: int = 400) -> set[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checks", nargs="*", default=["modes", "kills"])
+    known = {"modes": modes, "kills": kills}
+    parser.add_argument("checks", nargs="*", default=list(known))
     checks = parser.parse_args().checks
+    if unknown := set(checks) - set(known):
+        parser.error(f"there is no check {unknown.pop()}")
     with tempfile.TemporaryDirectory() as scratch:
         task = write_task(pathlib.Path(scratch))
         for name in checks:
-            if len(digests := {"modes": modes, "kills": kills}[name](task)) > 1:
+            if len(digests := known[name](task)) > 1:
                 sys.exit(f"{name}: the results differ: {digests}")
             print(f"{name}: identical")
 

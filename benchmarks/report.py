@@ -13,7 +13,7 @@ import tempfile
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from measuring import measure
+from measuring import apart, measure
 
 from fedbeam.core.results import tables
 from fedbeam.core.rounds.outcomes import Outcomes
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=1_000_000)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        write_run(pathlib.Path(folder), given.rounds, given.cohort, given.clients)
+        apart(write_run, pathlib.Path(folder), given.rounds, given.cohort, given.clients)
         code = "import sys; from fedbeam.pipelines import report; report(sys.argv[1])"
         usage = measure([sys.executable, "-c", code, folder])
         size = os.path.getsize(os.path.join(folder, "report.html"))

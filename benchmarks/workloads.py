@@ -125,7 +125,7 @@ def lstm() -> Workload:
     columns = {"text": ["".join(line) for line in np.array(alphabet)[tokens]]}
     encoding = {"columns": "text", "method": "characters", "vocabulary": alphabet}
     section = {"next_token": "text", "encode": [encoding]}
-    return Workload(model, sizes, 20, 6, 2 + tokens[:, :-1], 2 + tokens[:, 1:], columns, section)
+    return Workload(model, sizes, 20, 20, 2 + tokens[:, :-1], 2 + tokens[:, 1:], columns, section)
 
 
 def embedding() -> Workload:
@@ -145,7 +145,7 @@ def embedding() -> Workload:
     columns = dict(zip(names, items[ids.T], strict=True)) | {"y": y}
     encoding = {"columns": names, "method": "index", "vocabulary_file": "vocabulary.txt"}
     section = {"label": "y", "encode": [encoding]}
-    return Workload(model, sizes, 50, 6, 1 + ids, y, columns, section, items.tolist())
+    return Workload(model, sizes, 50, 10, 1 + ids, y, columns, section, items.tolist())
 
 
 def transformer() -> Workload:
@@ -163,7 +163,7 @@ def transformer() -> Workload:
     columns = {"text": [" ".join(line) for line in words[tokens]], "y": y}
     encoding = {"columns": "text", "method": "words", "vocabulary_file": "vocabulary.txt"}
     section = {"label": "y", "encode": [encoding]}
-    return Workload(model, sizes, 20, 6, 2 + tokens, y, columns, section, words.tolist())
+    return Workload(model, sizes, 20, 20, 2 + tokens, y, columns, section, words.tolist())
 
 
 def batchnorm() -> Workload:
@@ -178,7 +178,7 @@ def batchnorm() -> Workload:
         stack += [layers.MaxPooling2D()]
     model = keras.Sequential([*stack, layers.Flatten(), layers.Dense(10, "softmax")])
     # At the usual rate its steps overshoot, and any two simulators part within a round.
-    return dataclasses.replace(_images(model, sizes, 20, 6, x, y), learning_rate=0.002)
+    return dataclasses.replace(_images(model, sizes, 20, 20, x, y), learning_rate=0.002)
 
 
 def wide() -> Workload:
