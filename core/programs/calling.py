@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optree  # Many times quicker than tf.nest, which shows in a short round.
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
@@ -17,6 +18,8 @@ _tracing = threading.RLock()
 
 _LARGEST_CONSTANT = 10 << 20
 """In bytes: TensorFlow folds nothing larger."""
+
+_leaves: Callable[[Nest], list[Any]] = optree.tree_leaves
 
 
 class Traced:
@@ -45,14 +48,15 @@ class Traced:
         """The concrete function. Its arguments and results are flat."""
         with _tracing:
             if self._traced is None:
-                signature = [_spec(array, False) for array in tf.nest.flatten(fixed)]
-                signature += [_spec(array, True) for array in tf.nest.flatten(varying)]
-                nesting = tf.nest.map_structure(lambda _: 0, (fixed, varying))
+                signature = [_spec(array, False) for array in _leaves(fixed)]
+                signature += [_spec(array, True) for array in _leaves(varying)]
+                both: Nest = (fixed, varying)
+                nesting = optree.tree_structure(both)
 
                 def flat(*values: tf.Tensor) -> list[tf.Tensor]:
-                    result = self._function(*tf.nest.pack_sequence_as(nesting, values))
-                    self._structure = tf.nest.map_structure(lambda _: 0, result)
-                    return tf.nest.flatten(result)
+                    result = self._function(*nesting.unflatten(values))
+                    leaves, self._structure = optree.tree_flatten(result)
+                    return leaves
 
                 function = tf.function(flat, autograph=False, jit_compile=self._xla or None)
                 self._traced = function.get_concrete_function(*signature)
@@ -64,14 +68,14 @@ class Traced:
         except IndexError:
             with _tracing:
                 call, first = _open(self.trace(fixed, varying), self._optimize), True
-        inputs = [np.asarray(array) for array in tf.nest.flatten((fixed, varying))]
+        inputs = [np.asarray(array) for array in _leaves((fixed, varying))]
         try:
             outputs = call(*inputs)
         finally:
             self._idle.append(call)
         if first and self._xla:
             runtime.release_memory()
-        return tf.nest.pack_sequence_as(self._structure, [_own(v, inputs) for v in outputs])
+        return self._structure.unflatten([_own(output, inputs) for output in outputs])
 
 
 def _own(output: Any, inputs: list[np.ndarray]) -> np.ndarray:

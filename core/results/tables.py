@@ -17,8 +17,8 @@ _STATUSES = pa.array(FLRunnerResult.ErrorStatus.keys())
 
 def _column(values: Any) -> pa.Array:
     """NaN, the mean of nothing, is stored as null."""
-    if isinstance(values, pa.Array):
-        return values
+    if isinstance(values, np.ndarray) and values.dtype == object:
+        return pa.array(values, pa.string())
     column = pa.array(values, from_pandas=True)
     return column.cast(pa.float64()) if pa.types.is_null(column.type) else column
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fedbeam.core.fleet.race import Fate
 from fedbeam.core.rounds.computation import Tensors
@@ -19,12 +18,8 @@ def token(round: int, fate: int) -> str:
     return f"{round}:{_FATES[fate]}"
 
 
-def tokens(round: int, fates: np.ndarray) -> pa.Array:
-    """The tokens of one round. Built from buffers, as `pa.array` costs more than the draw."""
-    texts = [token(round, fate).encode() for fate in range(len(_FATES))]
-    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
-    words = pa.StringArray.from_buffers(len(texts), *map(pa.py_buffer, (offsets, b"".join(texts))))
-    return words.take(pa.Array.from_buffers(pa.int8(), len(fates), [None, pa.py_buffer(fates)]))
+def tokens(round: int, fates: np.ndarray) -> np.ndarray:
+    return np.array([token(round, fate) for fate in range(len(_FATES))], object)[fates]
 
 
 class Turns(NamedTuple):

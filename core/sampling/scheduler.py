@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import numpy as np
-import pyarrow as pa
 
 from fedbeam.core import randomness
 from fedbeam.core.fleet.devices import Devices
@@ -55,7 +54,7 @@ class Closing:
     abandoned: bool
     """The uploads are thrown away: the server concludes as if nobody had reported."""
     round_columns: dict[str, float]
-    client_columns: dict[str, np.ndarray | pa.Array]
+    client_columns: dict[str, np.ndarray]
     """In the order of the outcomes. Always has `retry_token` and `retry_delay_seconds`."""
 
 

@@ -23,10 +23,9 @@ COMPILED_STEP_SECONDS = 5e-6
 MOST_COMPILED_STEP_FLOPS = 5e7
 """A longer step gains too little from being compiled alone to pay for the compilation."""
 
-# A second, shorter step doubles the compilation. It must save both of these in an epoch:
+# A second, shorter step doubles the compilation. It must save both of these in a round:
 LEAST_SHORT_SHARE = 0.1
-LEAST_SHORT_SECONDS = 1e-3
-"""For each client."""
+LEAST_SHORT_SECONDS = 0.002
 
 Runner = BlockRunner | CompiledRunner
 
@@ -42,6 +41,8 @@ class Demands:
     """For each example that it reads."""
     pads: bool
     row_bytes: int = 0
+    share: float = 1.0
+    """Of the clients, in one round."""
 
     @property
     def batch_size(self) -> int:
@@ -56,7 +57,7 @@ class Demands:
         saved = np.cumsum(lasts) * np.arange(full - 1, 0, -1) * self.flops / FLOPS_PER_SECOND
         epoch = dataclasses.replace(self, reading=Reading(self.reading.batch_size))
         whole = epoch.seconds(self.counts, (full,)).sum()
-        least = max(LEAST_SHORT_SHARE * whole, LEAST_SHORT_SECONDS * len(self.counts))
+        least = max(LEAST_SHORT_SHARE * whole, LEAST_SHORT_SECONDS / self.share)
         return (int(saved.argmax()) + 1, full) if saved.max(initial=0) >= least else (full,)
 
     def seconds(self, counts: np.ndarray, sizes: tuple[int, ...] = ()) -> np.ndarray:

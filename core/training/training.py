@@ -43,7 +43,9 @@ class Training(KerasPhase):
         vectors = aggregator.stacks + 2 * (self._controls is not None)
         row_bytes = vectors * layout.size * layout.dtype.itemsize
         pads = survey.pads and not local.sparse
-        demands = paths.Demands(self.reading, population.counts, 3 * survey.flops, pads, row_bytes)
+        counts, flops = population.counts, 3 * survey.flops
+        share = min(max(setting.cohort_size, 1) / len(counts), 1)
+        demands = paths.Demands(self.reading, counts, flops, pads, row_bytes, share)
         program = TrainingProgram(local, aggregator)
         super().__init__(setting, population, cache, local, program, demands, survey.columns)
 

@@ -94,6 +94,12 @@ def test_the_short_step_is_the_one_that_saves_most(counts, flops, sizes):
     assert paths.Demands(Reading(10), np.array(counts), flops, True).padded_sizes == sizes
 
 
+def test_a_small_cohort_does_not_pay_for_a_short_step():
+    demands = paths.Demands(Reading(10), np.tile([1, 2, 2, 12, 9], 1000), 1e6, True)
+    assert demands.padded_sizes == (2, 10)
+    assert dataclasses.replace(demands, share=0.001).padded_sizes == (10,)
+
+
 def test_an_operation_that_xla_should_not_run_is_named(tmp_path):
     model = sequential((20,), layers.GaussianNoise(0.1), layers.Dense(3, "softmax"))
     notes = Rig.of(tmp_path, model, classified([4])).computation.notes["training"]
