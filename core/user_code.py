@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import itertools
+import os
 import pathlib
 import pkgutil
 import sys
@@ -17,7 +18,7 @@ OBJECT = "<object>:"
 _objects: dict[str, Any] = {}
 _numbers = itertools.count(1)
 folders: list[str] = []
-"""Where the task files that were read stand."""
+"""Where the task files that were read stand, with the latest last."""
 
 
 def register(value: Any) -> str:
@@ -36,11 +37,37 @@ def is_object(reference: str) -> bool:
 
 
 def search_in(folder: str) -> None:
-    """Lets `module:name` find the modules that stand beside a task file."""
+    """Lets `module:name` find the modules that stand beside a task file.
+
+    They take the place of any of the same name that stand beside an earlier task.
+    """
+    if folders[-1:] == [folder]:
+        return
+    folders[:] = [*(other for other in folders if other != folder), folder]
+    own = _modules(folder)
+    rivals = {other: shared for other in folders[:-1] if (shared := own & _modules(other))}
+    replaced = set().union(*rivals.values())
+    for name in [name for name in sys.modules if name.partition(".")[0] in replaced]:
+        source = getattr(sys.modules[name], "__file__", None) or ""
+        if any(pathlib.Path(source).is_relative_to(other) for other in rivals):
+            del sys.modules[name]
+    ahead = [at for at, entry in enumerate(sys.path) if os.path.abspath(entry) in rivals]
+    if ahead:
+        sys.path.insert(ahead[0], folder)
+    elif folder not in sys.path:
+        sys.path.append(folder)
+
+
+def search_last_in(folder: str) -> None:
+    """For the modules that stand beside no task."""
     if folder not in folders:
-        folders.append(folder)
+        folders.insert(0, folder)
     if folder not in sys.path:
         sys.path.append(folder)
+
+
+def _modules(folder: str) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([folder])} - {"__main__"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +86,9 @@ class Bundle:
     def install(self) -> None:
         for reference, value in self.objects.items():
             _objects.setdefault(reference, value)
-        for folder in self.folders:
-            search_in(folder)
+        if list(self.folders) != folders:
+            for folder in self.folders:
+                search_in(folder)
 
 
 def load(reference: str, key: str) -> Any:

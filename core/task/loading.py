@@ -24,12 +24,14 @@ def load_task(source: TaskSource, overrides: Overrides = ()) -> Task:
         mapping = _override(mapping, key.split("."), value, key)
     if not isinstance(mapping.get("options"), Mapping | None):
         mapping = {**mapping, "options": _read_options(mapping["options"], folder)}
+    # A Task was loaded before, and keeps the modules of its own folder.
+    search = user_code.search_last_in if isinstance(source, Task) else user_code.search_in
     task = Task()
     yaml_proto.fill(task, mapping)
     for key, message, field in list(yaml_proto.walk(task)):
         rule, value = yaml_proto.rule_of(field), getattr(message, field.name)
         if rule.code and not files.is_remote(folder):
-            user_code.search_in(folder)
+            search(folder)
         if not (rule.input or rule.path):
             continue
         if field.is_repeated:
