@@ -1,6 +1,7 @@
 """FedAvg in TensorFlow Federated: its own algorithm, on its C++ runtime."""
 
 import os
+import signal
 
 import networks
 import tensorflow as tf
@@ -42,5 +43,11 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # TFF's worker process outlives it, and would keep the output open.
+    os.setpgid(0, 0)
+    try:
+        main()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.killpg(0, signal.SIGTERM)
     os._exit(0)  # An ordinary exit can hang after the last round.
