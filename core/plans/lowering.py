@@ -15,6 +15,7 @@ from fedbeam.core.plans.inlining import NotLoweredError
 from fedbeam.core.plans.input_pipeline import require_end
 from fedbeam.core.plans.server import Sums
 from fedbeam.core.plans.tensors import Spec, misfit
+from fedbeam.core.programs import runtime
 from fedbeam.core.programs.choice import PLAIN
 from fedbeam.core.programs.runner import BlockRunner, Work, cause
 from fedbeam.core.rounds.computation import Tensors
@@ -51,6 +52,7 @@ class Lowered:
         cache_bytes: int,
         turns: float,
     ) -> None:
+        runtime.keep_freed_memory()
         self._terms = terms
         self._download = {name: Spec.of(value) for name, value in download.items()}
         self.download_bytes = sum(spec.nbytes for spec in self._download.values())

@@ -10,6 +10,8 @@ from fedbeam.core import imports
 from fedbeam.core.quiet import native_output_dropped
 from fedbeam.protos.dataset_options_pb2 import Options
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 _KERAS_EXTRAS = {
     "keras.src.utils.audio_dataset_utils": {
         "signal": "scipy.signal",
@@ -79,3 +81,13 @@ def release_memory() -> None:
     """Returns freed memory to the system, where the C library keeps it. Compiling leaves much."""
     if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc serve large blocks from its heap, and keep them, for the rest of the process.
+
+    Left to adapt its thresholds, it runs a plan's steps up to a third slower, as it happens.
+    """
+    if tune := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_TRIM_THRESHOLD, 128 << 20)
+        tune(_M_MMAP_THRESHOLD, 32 << 20)
