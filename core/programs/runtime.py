@@ -5,6 +5,7 @@ import ctypes
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 from fedbeam.core import imports
 from fedbeam.core.quiet import native_output_dropped
@@ -77,9 +78,14 @@ def private_pool() -> int:
     return int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1))
 
 
+def _glibc(name: str) -> Callable[..., int] | None:
+    """A function of the C library, or None where it has none of that name."""
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+
+
 def release_memory() -> None:
     """Returns freed memory to the system, where the C library keeps it. Compiling leaves much."""
-    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := _glibc("malloc_trim"):
         trim(0)
 
 
@@ -88,6 +94,6 @@ def keep_freed_memory() -> None:
 
     Left to adapt its thresholds, it runs a plan's steps up to a third slower, as it happens.
     """
-    if tune := sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None):
+    if tune := _glibc("mallopt"):
         tune(_M_TRIM_THRESHOLD, 128 << 20)
         tune(_M_MMAP_THRESHOLD, 32 << 20)

@@ -15,6 +15,7 @@ from fedbeam.core.features.encoder import Encoder
 from fedbeam.core.models.loading import load_model, save_model
 from fedbeam.core.options.budgets import cache_bytes
 from fedbeam.core.programs import choice
+from fedbeam.core.results.names import MODEL_FILE
 from fedbeam.core.rounds.computation import Computation, Setting, Tensors, Workload
 from fedbeam.core.stages.aggregator import build_aggregator
 from fedbeam.core.stores.population import Population
@@ -30,8 +31,6 @@ from fedbeam.core.training.training import Training
 from fedbeam.protos.task_pb2 import Task
 
 _log = logging.getLogger(__name__)
-
-MODEL_FILE = "model.keras"
 
 _LEAST_SPARSE_TABLE = 1 << 17
 _FLOPS_PER_DENSE_VALUE = 50
