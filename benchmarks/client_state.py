@@ -10,8 +10,8 @@ import time
 import numpy as np
 
 from fedbeam.core import files
-from fedbeam.core.algorithms.client_state import ClientStates, unreferenced
-from fedbeam.core.rounds.computation import Block
+from fedbeam.core.contracts.computation import Block
+from fedbeam.core.training.client_state import ClientStates, unreferenced
 
 COHORT, BLOCKS = 1000, 4
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from fedbeam.core import randomness
+from fedbeam.core.contracts.computation import Workload
+from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.privacy.ledger import build_ledger
 from fedbeam.core.privacy.tree import squared_sensitivity
-from fedbeam.core.rounds.computation import Workload
-from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.sampling.building import build_scheduler
-from fedbeam.core.task.loading import load_task
+from fedbeam.core.sampling.scheduling import build_scheduler
+from fedbeam.core.task.reading import load_task
 
 WORKLOAD = Workload(download_bytes=31_400, upload_bytes=31_400, examples=lambda counts: counts)
 NOISE = {"clip_norm": 1.0, "noise_multiplier": 1.0}

@@ -18,9 +18,9 @@ import time
 import numpy as np
 
 from fedbeam import pipelines
-from fedbeam.core.options import budgets
-from fedbeam.core.stores import tfrecord
+from fedbeam.core.stores.readers import tfrecord
 from fedbeam.core.stores.writing import write_store
+from fedbeam.core.task.options import budgets
 
 
 def reference_rate(command: str) -> float:

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from measuring import apart, measure
 
-from fedbeam.core.results import tables
-from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 ROUNDS_PER_PART = 100

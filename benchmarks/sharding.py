@@ -23,7 +23,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from measuring import apart
 
-from fedbeam.core.stores import example_encoding, tfrecord
+from fedbeam.core.stores import example_encoding
+from fedbeam.core.stores.readers import tfrecord
 from fedbeam.core.stores.store import Store
 
 BY_USER = {"data": {"partition": {"column": "user"}}}

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.algorithms.server_optimizers import ServerOptimizer
-from fedbeam.core.rounds.computation import Setting
+from fedbeam.core.contracts.computation import RunContext
 from fedbeam.core.stages.aggregator import Aggregator, Totals, build_aggregator
+from fedbeam.core.stages.server_optimizers import ServerOptimizer
 from fedbeam.core.stages.stage import Sender
 from fedbeam.core.task.yaml_proto import fill
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
@@ -76,9 +76,9 @@ def time_stage(sections: dict[str, Any], updates: np.ndarray, rounds: int) -> st
     task = Task()
     fill(task, sections)
     population: Any = types.SimpleNamespace(counts=np.ones(COHORT * 100, np.int64))
-    setting = Setting(task, population, None, "", COHORT, task.privacy.noise_multiplier)
+    context = RunContext(task, population, None, "", COHORT, task.privacy.noise_multiplier)
     size = updates.shape[1]
-    aggregator = build_aggregator(setting, size, np.float32)
+    aggregator = build_aggregator(context, size, np.float32)
     clients = min(1000, max(2, 10_000_000 // size))
     run = block(aggregator, updates[0], clients)
     client = milliseconds(lambda _: run(), 1) / clients

@@ -18,7 +18,7 @@ from ai_edge_litert.interpreter import Interpreter
 from keras import layers
 
 from fedbeam.core.lifting.lift import lift
-from fedbeam.core.tflite.config import DEFAULT_RUNS
+from fedbeam.core.tflite.benchmark_files import DEFAULT_RUNS
 from fedbeam.pipelines import bench_tflite, export, simulate
 from fedbeam.protos.plan_pb2 import Plan
 

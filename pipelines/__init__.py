@@ -11,8 +11,8 @@ from typing import Any
 from fedbeam.core import imports
 
 _MODULES = {
-    "simulate": "simulation",
-    "open_job": "simulation",
+    "simulate": "simulating",
+    "open_job": "simulating",
     "demo": "demonstration",
     "shard": "sharding",
     "inspect": "inspection",

@@ -11,7 +11,8 @@ import warnings
 from collections.abc import Sequence
 
 from fedbeam.core.errors import FedbeamError, InputError, RunError
-from fedbeam.pipelines import commands, interrupts
+from fedbeam.core.processes import interrupts
+from fedbeam.pipelines import commands
 
 _EXITS = """exit status: 0 success, 2 bad input, 3 the run failed, 4 a threshold was missed,
 130 or 143 stopped by a signal. FEDBEAM_DEBUG=1 shows tracebacks."""

@@ -18,7 +18,7 @@ _UNUSED_LOCALLY = (
 
 def _task(args: Namespace) -> Any:
     """Read before Beam is imported, so that a mistake is reported at once."""
-    from fedbeam.core.task.loading import load_task
+    from fedbeam.core.task.reading import load_task
     from fedbeam.core.task.yaml_proto import rule_of, walk
 
     task = load_task(args.task, args.set)
@@ -49,7 +49,7 @@ def _print(args: Namespace, value: Any, text: str | None = None) -> None:
 
 def _conclude(args: Namespace, run: Any) -> None:
     from fedbeam.core.results.summary import summarize, summary_text
-    from fedbeam.pipelines.thresholds import describe
+    from fedbeam.pipelines.launch.thresholds import describe
 
     _print(args, summarize(run), summary_text(run))
     if missed := [each for each in run.record["thresholds"] if not each["met"]]:
@@ -65,7 +65,7 @@ def _demo(args: Namespace) -> None:
 
 def _run(args: Namespace) -> None:
     """Run a task, or continue it from its last checkpoint."""
-    from fedbeam.core.task.consistency import check_consistency
+    from fedbeam.core.task.checks.consistency import check_consistency
 
     check_consistency(task := _task(args))
     _conclude(args, pipelines.simulate(task, args.output, beam_flags=args.beam_flags))

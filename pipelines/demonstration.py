@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 
 from fedbeam.core import files, synthetic
+from fedbeam.core.contracts import tables
 from fedbeam.core.errors import InputError
 from fedbeam.core.programs import runtime
-from fedbeam.core.results import ownership, tables
+from fedbeam.core.results import ownership
 from fedbeam.core.results.run import Run
-from fedbeam.pipelines.simulation import simulate
+from fedbeam.pipelines.simulating import simulate
 from fedbeam.protos.dataset_options_pb2 import Options
 
 _TASK = """\

@@ -8,16 +8,16 @@ from typing import Any
 import pyarrow as pa
 
 from fedbeam.core import files, user_code
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.names import ENCODER_FILE, MODEL_FILE
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.programs import runtime
-from fedbeam.core.results import tables
-from fedbeam.core.results.names import ENCODER_FILE, MODEL_FILE
 from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.tflite import benchmark, samples
-from fedbeam.core.tflite.config import CONFIG_NAME, write_case
+from fedbeam.core.tflite.benchmark_files import CONFIG_NAME, write_case
 from fedbeam.pipelines.tflite_benchmark import bench_tflite, output_folder
 
 _log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def device_metrics(run: Run, precision: str) -> dict[str, float]:
 
 def _model(run: Run, state: Tensors, encoder: str) -> Any:
     """The run's own copy of the model serves where it can, as the task's file may be gone."""
-    from fedbeam.core.training.computation import model_at
+    from fedbeam.core.training.keras_computation import model_at
 
     own = run.task
     own.model.keras = files.join(run.folder, MODEL_FILE)

@@ -61,7 +61,8 @@ def _deliver(process: subprocess.Popen[bytes], drafts: str, edition: str) -> Non
 
 
 def _draft(task: Task, store: str, drafts: str) -> None:
-    from fedbeam.core.stores import building, recipe
+    from fedbeam.core.stores import recipe
+    from fedbeam.core.stores.sharding import building
 
     wanted = recipe.for_task(task.data, task.options.distribute_options, task.seed, store)
     name = wanted.edition_name()

@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.names import SWEEP_FILE
 from fedbeam.core.errors import InputError
-from fedbeam.core.results import record, tables
-from fedbeam.core.results.names import SWEEP_FILE
+from fedbeam.core.results import record
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import summarize
 from fedbeam.core.stores import folders

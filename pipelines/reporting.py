@@ -12,11 +12,11 @@ from fedbeam.core.results.run import Run
 
 NAME = "report.html"
 
-Path = str | os.PathLike[str]
-Runs = Run | Path | Sequence[Run | Path]
+PathLike = str | os.PathLike[str]
+Runs = Run | PathLike | Sequence[Run | PathLike]
 
 
-def report(runs: Runs, output: Path | None = None, tensorboard: Path | None = None) -> str:
+def report(runs: Runs, output: PathLike | None = None, tensorboard: PathLike | None = None) -> str:
     """Writes the page, by default as report.html in the first folder, and returns its path.
 
     The folders are those of runs, which overlay, or of a sweep, an export or a TFLite benchmark.
@@ -38,7 +38,7 @@ def report(runs: Runs, output: Path | None = None, tensorboard: Path | None = No
     return path
 
 
-def to_tensorboard(runs: Runs, logdir: Path) -> str:
+def to_tensorboard(runs: Runs, logdir: PathLike) -> str:
     """Writes each run's `rounds/`, and each trial's of a sweep, to its own folder in `logdir`."""
     folders = [
         run

@@ -13,10 +13,10 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.stores import folders, recipe
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import yaml_proto
-from fedbeam.core.task.loading import Overrides, TaskSource, load_task
-from fedbeam.pipelines import checks
+from fedbeam.core.task.reading import Overrides, TaskSource, load_task
 from fedbeam.pipelines.head_start import Deliver
-from fedbeam.pipelines.runner import Runner
+from fedbeam.pipelines.launch import preflight
+from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.dataset_options_pb2 import DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
 from fedbeam.transforms.shard import Shard
@@ -41,12 +41,17 @@ def shard(
         raise InputError("there is nothing to shard: give data.files or data.provider")
     if not loaded.HasField("seed") and any(map(data.partition.HasField, recipe.RANDOM)):
         raise InputError("a random partition needs a seed, so that runs can reuse it: set seed")
-    runner = Runner(beam_flags, data.store)
+    runner = BeamRunner(beam_flags, data.store)
     if runner.dataflow:
         runner.dataflow.check_task(loaded)
         runner.dataflow.join()
     return ensure_store(
-        data, loaded.options.distribute_options, loaded.seed, "", runner, checks.selectors(loaded)
+        data,
+        loaded.options.distribute_options,
+        loaded.seed,
+        "",
+        runner,
+        preflight.selectors(loaded),
     )
 
 
@@ -55,7 +60,7 @@ def ensure_store(
     distribute: DistributeOptions,
     seed: int,
     folder: str,
-    runner: Runner,
+    runner: BeamRunner,
     selectors: Sequence[bytes] = (),
     deliver: Deliver | None = None,
 ) -> Store:
@@ -69,7 +74,9 @@ def ensure_store(
     return _ensure(wanted, folder, runner, deliver)
 
 
-def ensure_test_store(patterns: Sequence[str], data: Data, folder: str, runner: Runner) -> Store:
+def ensure_test_store(
+    patterns: Sequence[str], data: Data, folder: str, runner: BeamRunner
+) -> Store:
     """A central test set, as clients of 1,000 consecutive examples."""
     folder = files.absolute(folder)
     return _ensure(recipe.for_test_set(patterns, data, folder), folder, runner)
@@ -87,7 +94,7 @@ def _open(data: Data) -> Store:
 
 
 def _ensure(
-    wanted: recipe.Recipe, folder: str, runner: Runner, deliver: Deliver | None = None
+    wanted: recipe.Recipe, folder: str, runner: BeamRunner, deliver: Deliver | None = None
 ) -> Store:
     started = time.monotonic()
     transform = Shard(wanted, folder, fan_out=runner.has_parallel_workers)

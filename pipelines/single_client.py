@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from fedbeam.core import files, randomness
+from fedbeam.core.contracts import tensors
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.outcomes import NO_STATUS, Outcomes
 from fedbeam.core.errors import InputError
-from fedbeam.core.options.reading import read_options
-from fedbeam.core.plans import checkpoints, loading, outline, tensors
-from fedbeam.core.plans.records import PlanStore
-from fedbeam.core.plans.routing import ClientError, Contribution, invalid
+from fedbeam.core.plans import checkpoints, outline
+from fedbeam.core.plans.client.records import PlanStore
+from fedbeam.core.plans.client.routing import ClientError, Contribution, invalid
 from fedbeam.core.programs import runtime
-from fedbeam.core.rounds.computation import Tensors
-from fedbeam.core.rounds.outcomes import NO_STATUS, Outcomes
-from fedbeam.core.stores import formats, tfrecord
 from fedbeam.core.stores.providers import ExternalDatasetProvider
+from fedbeam.core.stores.readers import formats, tfrecord
 from fedbeam.core.stores.store import Store
 from fedbeam.core.stores.writing import write_store
+from fedbeam.core.task import plan_files
+from fedbeam.core.task.options.options_file import read_options
 from fedbeam.protos import fl_runner_pb2
 from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult, FLRunnerTensorflowSpecResult
@@ -62,7 +64,7 @@ def run_client(
         source.checkpoint = files.absolute(checkpoint)
     settings = Options() if options is None else read_options(options)
     runtime.load_tensorflow(settings)
-    loaded, made = loading.load_plan(source.file), None
+    loaded, made = plan_files.load_plan(source.file), None
     phase = loaded.phase[0].client_phase
     if task_name and not phase.HasField("federated_compute_eligibility"):
         raise InputError(f"a task name has no effect, as {plan} is not an eligibility plan")
@@ -75,7 +77,7 @@ def run_client(
                 made = _run_graph(source, loaded, settings, examples, seed)
             outcome = Outcomes.success(outcome.clients, made.example_count, made.example_size_bytes)
             if task_name:
-                from fedbeam.core.plans.eligibility import require_eligible
+                from fedbeam.core.plans.client.eligibility import require_eligible
 
                 require_eligible(made, task_name)
         except ClientError as error:
@@ -87,11 +89,13 @@ def run_client(
     return outcome.result(0)
 
 
-Examples = ExternalDatasetProvider | tuple[Store, int]
+ClientExamples = ExternalDatasetProvider | tuple[Store, int]
 
 
 @contextlib.contextmanager
-def _examples(data: PathLike | ExternalDatasetProvider, client: str | None) -> Iterator[Examples]:
+def _examples(
+    data: PathLike | ExternalDatasetProvider, client: str | None
+) -> Iterator[ClientExamples]:
     if isinstance(data, ExternalDatasetProvider):
         yield data
         return
@@ -113,20 +117,20 @@ def _stored(path: str, folder: str) -> Store:
     if file.format == "tfrecord":
         records = [record for batch in tfrecord.read(path) for record in batch.to_pylist()]
         return write_store(folder, {file.stem: records})
-    from fedbeam.pipelines.runner import Runner
+    from fedbeam.pipelines.runners.beam_runner import BeamRunner
     from fedbeam.pipelines.sharding import ensure_store
 
     data = Data(files=[path], partition=None if file.format == "dataset" else {"by_file": True})
-    return ensure_store(data, Options().distribute_options, 0, folder, Runner())
+    return ensure_store(data, Options().distribute_options, 0, folder, BeamRunner())
 
 
 def _run_graph(
-    source: PlanSource, plan: Plan, options: Options, examples: Examples, seed: int
+    source: PlanSource, plan: Plan, options: Options, examples: ClientExamples, seed: int
 ) -> Contribution:
-    from fedbeam.core.plans.client import Client
+    from fedbeam.core.plans.client.whole_graph import Client
 
     download = checkpoints.read_checkpoint(source.checkpoint) if source.checkpoint else None
-    with loading.naming(source.file):
+    with plan_files.naming(source.file):
         client = Client(plan, options, source.graph, source.allow_ops)
     if client.restores and download is None:
         raise InputError(f"{source.file} reads a checkpoint: give one with --checkpoint")
@@ -142,16 +146,16 @@ def _broadcast(
     source: PlanSource, plan: Plan, options: Options, given: Tensors, seed: int
 ) -> Tensors:
     """The download, if the checkpoint is the server's. On any other, the client will fail."""
-    from fedbeam.core.plans.computation import build_server
+    from fedbeam.core.plans.plan_computation import build_server
 
-    with loading.naming(source.file):
+    with plan_files.naming(source.file):
         specs = outline.state_specs(plan)
         if not specs or tensors.misfit(specs, given):
             return given
         return build_server(plan, given, options, source).broadcast(given, seed)
 
 
-def _answer_queries(plan: Plan, examples: Examples, seed: int) -> Contribution:
+def _answer_queries(plan: Plan, examples: ClientExamples, seed: int) -> Contribution:
     """The client's records are the store's answers: serialized ExampleQueryResults."""
     from fedbeam.core.analytics import plan_clients
 

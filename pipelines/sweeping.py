@@ -10,23 +10,24 @@ from collections.abc import Sequence
 import apache_beam as beam
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tables, trial_cache
+from fedbeam.core.contracts.names import SWEEP_FILE
 from fedbeam.core.errors import InputError, RunError
-from fedbeam.core.results import ownership, tables
-from fedbeam.core.results.names import SWEEP_FILE
+from fedbeam.core.processes import interrupts
+from fedbeam.core.report import comparison
+from fedbeam.core.results import ownership
 from fedbeam.core.results.record import FORMAT_VERSION, to_json
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds import sharing
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.stores import recipe
 from fedbeam.core.stores.store import Store
-from fedbeam.core.sweeps import comparison
-from fedbeam.core.sweeps.trials import Trial, digest, expand
 from fedbeam.core.task import yaml_proto
-from fedbeam.core.task.loading import Overrides, TaskSource, load_task, parse_overrides
-from fedbeam.pipelines import interrupts, thresholds
-from fedbeam.pipelines.prepare import prepared
-from fedbeam.pipelines.runner import Runner
-from fedbeam.pipelines.simulation import checked_task, stopping_jobs
+from fedbeam.core.task.reading import Overrides, TaskSource, load_task, parse_overrides
+from fedbeam.core.task.sweeps import Trial, digest, expand
+from fedbeam.pipelines.launch import thresholds
+from fedbeam.pipelines.launch.prepare import prepared
+from fedbeam.pipelines.runners.beam_runner import BeamRunner
+from fedbeam.pipelines.simulating import checked_task, stopping_jobs
 from fedbeam.protos.task_pb2 import Task
 from fedbeam.transforms.trials import RunTrials
 
@@ -44,7 +45,7 @@ def sweep(
     Raises RunError only if no trial finishes.
     """
     base, folder = load_task(task, overrides), files.absolute(output)
-    runner = Runner(beam_flags, folder)
+    runner = BeamRunner(beam_flags, folder)
     if not base.HasField("sweep"):
         raise InputError("the task has no sweep: give sweep.grid, sweep.settings or sweep.repeats")
     with ownership.exclusive(folder):
@@ -62,7 +63,7 @@ def sweep(
             jobs = [_prepare(*pair, folder, runner, token, held) for pair in pairs]
             _run_all(sorted(filter(None, jobs), key=lambda job: job.store), len(trials), runner)
         finally:
-            sharing.clear()
+            trial_cache.clear()
         runs = [Run(files.join(folder, "trials", trial.name)) for trial in trials]
         for each, run in zip(tasks, runs, strict=True):
             thresholds.record_verdicts(each, run)
@@ -83,7 +84,7 @@ def _first_seed(task: Task, folder: str) -> int:
 
 
 def _prepare(
-    trial: Trial, task: Task, folder: str, runner: Runner, token: str, held: dict[str, Store]
+    trial: Trial, task: Task, folder: str, runner: BeamRunner, token: str, held: dict[str, Store]
 ) -> Job | None:
     """Trials whose clients are the same share a store.
 
@@ -104,7 +105,7 @@ def _prepare(
         raise InputError(f"with {trial.label or 'seed ' + str(trial.seed)}: {error}") from error
 
 
-def _run_all(jobs: list[Job], total: int, runner: Runner) -> None:
+def _run_all(jobs: list[Job], total: int, runner: BeamRunner) -> None:
     _log.info("Running %d of %d trials", len(jobs), total)
     with stopping_jobs(jobs, runner) as signals:
         if jobs:

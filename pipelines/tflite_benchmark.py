@@ -8,16 +8,16 @@ from typing import Any
 import pyarrow as pa
 
 from fedbeam.core import files
+from fedbeam.core.contracts.tables import read_part
 from fedbeam.core.errors import InputError
-from fedbeam.core.results.tables import read_part
 from fedbeam.core.tflite.benchmark import benchmark, row_path, write_row
-from fedbeam.core.tflite.config import Source, name_of
+from fedbeam.core.tflite.benchmark_files import BenchmarkSource, name_of
 
 _log = logging.getLogger(__name__)
 
 
 def bench_tflite(
-    config: Source | Sequence[Source],
+    config: BenchmarkSource | Sequence[BenchmarkSource],
     output: str | os.PathLike[str],
     threads: int = 1,
     beam_flags: Sequence[str] = (),
@@ -62,7 +62,7 @@ def _summary(row: dict[str, Any]) -> str:
 def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequence[str]) -> None:
     import apache_beam as beam
 
-    from fedbeam.pipelines.runner import Runner
+    from fedbeam.pipelines.runners.beam_runner import BeamRunner
     from fedbeam.transforms.tflite import BenchmarkTflite
 
     def build(pipeline: beam.Pipeline) -> None:
@@ -75,7 +75,7 @@ def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequ
             | "Refuse" >> beam.Map(_refuse, beam.pvalue.AsList(written))
         )
 
-    Runner(beam_flags, folder).run("bench-tflite", build)
+    BeamRunner(beam_flags, folder).run("bench-tflite", build)
 
 
 def _refuse(failures: list[str], written: list[None]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 import numpy as np
 
-from fedbeam.core.aggregation.intrinsics import Aggregation, Partial
+from fedbeam.core.aggregation.intrinsics import Aggregation, IntrinsicTotals
 from fedbeam.core.errors import InputError
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
 
@@ -90,7 +90,7 @@ def _add_shard(
 
 
 def _report(
-    aggregation: Aggregation, shards: Iterable[tuple[int, Partial]]
+    aggregation: Aggregation, shards: Iterable[tuple[int, IntrinsicTotals]]
 ) -> dict[str, np.ndarray]:
     partials = [partial for _, partial in sorted(shards, key=_by_key)]
     if not partials:

@@ -6,10 +6,10 @@ import apache_beam as beam
 import numpy as np
 
 from fedbeam.core import user_code
-from fedbeam.core.features import statistics
-from fedbeam.core.features.statistics import Summaries, Want
-from fedbeam.core.stores.arrays import cut
-from fedbeam.core.stores.population import Population
+from fedbeam.core.contracts.arrays import cut
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.models.features import summaries
+from fedbeam.core.models.features.summaries import Summaries, Want
 
 PIECE_BYTES = 32 << 20
 FAN_IN = 8
@@ -70,8 +70,8 @@ class Reader:
         if self._preprocess:
             columns = self._population.schema.names
         table = self._population.read(clients, columns).table
-        return statistics.summarize(table, self._wants, self._preprocess)
+        return summaries.summarize(table, self._wants, self._preprocess)
 
 
 def _merge(key: int, parts: Iterable[tuple[int, Summaries]]) -> tuple[int, Summaries]:
-    return key, statistics.merge(part for _, part in sorted(parts, key=lambda part: part[0]))
+    return key, summaries.merge(part for _, part in sorted(parts, key=lambda part: part[0]))

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from apache_beam.metrics import Metrics
 
+from fedbeam.core.contracts.computation import Block, BlockResult, Tensors
+from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.errors import InputError
 from fedbeam.core.rounds import driver, merging
-from fedbeam.core.rounds.computation import Block, BlockResult, Tensors
 from fedbeam.core.rounds.job import Job
-from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.rounds.simulation import evaluates_after
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
@@ -79,7 +79,7 @@ class RunRoundsFannedOut(beam.PTransform):
         return step | "End" >> beam.Map(lambda _: folder)
 
 
-def _start(lane: int, job: Job, until: int) -> list[driver.Step]:
+def _start(lane: int, job: Job, until: int) -> list[driver.DriverState]:
     return [] if lane else [driver.start(job, until)]
 
 
@@ -109,11 +109,11 @@ class _Exchange(beam.PTransform):
         )
 
 
-def _download(step: driver.Step) -> Tensors:
+def _download(step: driver.DriverState) -> Tensors:
     return step.exchange.download if step.exchange else {}
 
 
-def _blocks(step: driver.Step, evaluates: bool) -> Iterator[tuple[int, Any]]:
+def _blocks(step: driver.DriverState, evaluates: bool) -> Iterator[tuple[int, Any]]:
     if step.exchange and step.exchange.evaluates != evaluates:
         raise InputError("RunRoundsFannedOut: `first` must be the round after the last commit")
     blocks = step.exchange.blocks if step.exchange else []
@@ -121,7 +121,7 @@ def _blocks(step: driver.Step, evaluates: bool) -> Iterator[tuple[int, Any]]:
         yield block.index, (block.index // merging.group_size(len(blocks)), block)
 
 
-def _waiting(step: driver.Step) -> tuple[int, Any]:
+def _waiting(step: driver.DriverState) -> tuple[int, Any]:
     if step.exchange:  # The download has its own way to the blocks.
         step = dataclasses.replace(step, exchange=dataclasses.replace(step.exchange, download={}))
     return 0, (_STEP, step)
@@ -145,7 +145,7 @@ def _merge_group(grouped: _Grouped, job: Job, evaluates: bool) -> tuple[int, Any
     return 0, (group, merging.merge_in_order(job.simulation().phase(evaluates), _in_order(results)))
 
 
-def _advance(grouped: _Grouped, job: Job, evaluates: bool) -> driver.Step:
+def _advance(grouped: _Grouped, job: Job, evaluates: bool) -> driver.DriverState:
     step, *groups = _in_order(grouped[1])
     result = merging.merge_in_order(job.simulation().phase(evaluates), groups)
     return driver.advance(job, step, result)

@@ -8,9 +8,10 @@ from typing import Any
 import apache_beam as beam
 
 from fedbeam.core import files
-from fedbeam.core.stores import building, folders, pieces, planning, shuffling, surveying
-from fedbeam.core.stores.pieces import Key
+from fedbeam.core.stores import folders
 from fedbeam.core.stores.recipe import Recipe
+from fedbeam.core.stores.sharding import building, pieces, planning, shuffling, surveying
+from fedbeam.core.stores.sharding.pieces import CollectionKey
 
 _RECEIPTS = "receipts"
 
@@ -100,14 +101,14 @@ def _split(share: pieces.Share, recipe: Recipe, scratch: str) -> Iterator[Any]:
 
 
 def _plan(
-    group: tuple[str, Iterable[surveying.Survey]], recipe: Recipe
-) -> tuple[Key, planning.Routing]:
+    group: tuple[str, Iterable[surveying.PieceSurvey]], recipe: Recipe
+) -> tuple[CollectionKey, planning.Routing]:
     listed = list(group[1])
     return listed[0].piece.collection, planning.plan(listed, recipe)
 
 
 def _scatter(
-    survey: surveying.Survey, plans: Mapping[Key, planning.Routing], scratch: str
+    survey: surveying.PieceSurvey, plans: Mapping[CollectionKey, planning.Routing], scratch: str
 ) -> Iterator[tuple[Any, shuffling.Spill]]:
     collection = survey.piece.collection
     for number, spill in shuffling.scatter(survey, plans[collection], scratch):
@@ -116,10 +117,10 @@ def _scatter(
 
 def _gather(
     group: tuple[Any, Iterable[shuffling.Spill]],
-    plans: Mapping[Key, planning.Routing],
+    plans: Mapping[CollectionKey, planning.Routing],
     edition: str,
     scratch: str,
 ) -> shuffling.Gathered:
     (uri, selector, number), spills = group
-    collection = Key(uri, selector)
+    collection = CollectionKey(uri, selector)
     return shuffling.gather(collection, number, spills, plans[collection], edition, scratch)

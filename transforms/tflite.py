@@ -7,7 +7,7 @@ import apache_beam as beam
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.tflite.benchmark import benchmark
-from fedbeam.core.tflite.config import Source
+from fedbeam.core.tflite.benchmark_files import BenchmarkSource
 
 
 class Benchmarked(NamedTuple):
@@ -37,7 +37,7 @@ class BenchmarkTflite(beam.PTransform):
         return Benchmarked(results.rows, results.failed)
 
 
-def _run(source: Source, threads: int) -> Iterator[Any]:
+def _run(source: BenchmarkSource, threads: int) -> Iterator[Any]:
     try:
         yield benchmark(source, threads)
     except InputError as error:

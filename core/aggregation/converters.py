@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.core.contracts.tensors import Spec
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans.tensors import Spec
 from fedbeam.protos import aggregation_pb2, tensor_pb2
 
 NUMPY_TYPES: dict[int, np.dtype] = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedbeam.core.aggregation.config import Config, Upload
+from fedbeam.core.aggregation.arguments import Config, UploadTensors
 from fedbeam.core.errors import InputError
 
 SUM, MEAN, WEIGHTED_MEAN = "federated_sum", "federated_mean", "federated_weighted_mean"
@@ -19,7 +19,7 @@ class Term(NamedTuple):
 
 
 @dataclasses.dataclass
-class Total:
+class WeightedSum:
     values: np.ndarray
     weight: float
 
@@ -54,28 +54,28 @@ class Dense:
             config.require(single and weight.dtype.kind in "if", "a weight of one number")
         self.term = Term(value.name, weight.name if weight else None)
 
-    def accumulate(self, upload: Upload, client: int) -> Total:
+    def accumulate(self, upload: UploadTensors, client: int) -> WeightedSum:
         values = np.array(upload[self.term.value])
         if self.term.weight is None:
-            return Total(values, 1)
+            return WeightedSum(values, 1)
         weight = upload[self.term.weight].item()
         if weight <= 0:
             raise InputError(f"the weight {self.term.weight!r} must be above 0, but is {weight}")
         with np.errstate(all="ignore"):
             values *= weight
-        return Total(values, weight)
+        return WeightedSum(values, weight)
 
-    def presummed(self, values: np.ndarray, weight: float) -> Total:
-        return Total(np.array(values, self._output.dtype).reshape(self._output.shape), weight)
+    def presummed(self, values: np.ndarray, weight: float) -> WeightedSum:
+        return WeightedSum(np.array(values, self._output.dtype).reshape(self._output.shape), weight)
 
-    def merge(self, left: Total, right: Total) -> Total:
+    def merge(self, left: WeightedSum, right: WeightedSum) -> WeightedSum:
         with np.errstate(all="ignore"):
             left.values += right.values
         left.weight += right.weight
         return left
 
-    def report(self, total: Total | None) -> dict[str, np.ndarray]:
-        total = total or Total(np.zeros(self._output.shape, self._output.dtype), 0)
+    def report(self, total: WeightedSum | None) -> dict[str, np.ndarray]:
+        total = total or WeightedSum(np.zeros(self._output.shape, self._output.dtype), 0)
         with np.errstate(all="ignore"):
             values = total.values / total.weight if self._divides else total.values
         return {self._output.name: np.array(values)}

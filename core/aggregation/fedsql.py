@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import randomness
+from fedbeam.core.aggregation.arguments import Config, UploadTensors
 from fedbeam.core.aggregation.bounding import Bounds
-from fedbeam.core.aggregation.config import Config, Upload
 from fedbeam.core.aggregation.converters import TensorSpec
 from fedbeam.core.aggregation.group_by import Column, GroupBy
-from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
 from fedbeam.core.aggregation.statistic import Draw, Pile, Release, Statistic, Uploads, nothing
@@ -43,7 +43,7 @@ class Columnar:
             return f"a quantile takes one number from each client; found {lengths}"
         return ""
 
-    def accumulate(self, upload: Upload, client: int) -> Pile:
+    def accumulate(self, upload: UploadTensors, client: int) -> Pile:
         tensors = {name: upload[name].ravel() for name in self.statistic.inputs}
         if cause := self.misfit(tensors):
             raise InputError(cause)

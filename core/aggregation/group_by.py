@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fedbeam.core.aggregation import grouping
 from fedbeam.core.aggregation.bounding import Bounds
-from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.statistic import Draw, Release, Uploads
 
 CONTRIBUTORS = "contributors"

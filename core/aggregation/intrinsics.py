@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from fedbeam.core.aggregation import dense, fedsql
-from fedbeam.core.aggregation.config import Config, Upload
+from fedbeam.core.aggregation.arguments import Config, UploadTensors
 from fedbeam.core.aggregation.converters import convert_tensor
 from fedbeam.core.aggregation.dense import Dense, Term
 from fedbeam.core.errors import InputError, suggest
@@ -22,7 +22,7 @@ Label = TypeVar("Label")
 class Intrinsic(Protocol):
     """The logic of one aggregation. Its data is in partials, which are picklable."""
 
-    def accumulate(self, upload: Upload, client: int) -> Any:
+    def accumulate(self, upload: UploadTensors, client: int) -> Any:
         """The partial of one upload, whose tensors fit their specs. It shares no memory with it.
 
         `client` is the uint64 key that the client's random choices follow from.
@@ -46,7 +46,7 @@ _INTRINSICS: dict[str, Callable[[Config, int], Sequence[Intrinsic]]] = {
 
 
 @dataclasses.dataclass
-class Partial:
+class IntrinsicTotals:
     """The aggregate of `count` uploads: a part for each intrinsic."""
 
     count: int
@@ -64,7 +64,7 @@ class Aggregation:
     def __init__(
         self,
         configs: Sequence[ServerAggregationConfig],
-        state: Upload | None = None,
+        state: UploadTensors | None = None,
         seed: int | None = None,
     ) -> None:
         seed = secrets.randbits(63) if seed is None else seed
@@ -96,7 +96,7 @@ class Aggregation:
                 terms.append(Term(intrinsic.term.weight))
         return list(dict.fromkeys(terms))
 
-    def accumulate(self, upload: Mapping[str, Any], client: int = 0) -> Partial:
+    def accumulate(self, upload: Mapping[str, Any], client: int = 0) -> IntrinsicTotals:
         """The partial of one upload. Extra tensors are ignored.
 
         An upload that is rejected raises InputError, and none of it is added. `client` is the
@@ -107,11 +107,13 @@ class Aggregation:
             if spec.name not in upload:
                 raise InputError(f"the upload has no tensor {spec.name!r}")
             tensors[spec.name] = spec.check(convert_tensor(upload[spec.name]))
-        return Partial(1, [each.accumulate(tensors, client) for each in self.intrinsics])
+        return IntrinsicTotals(1, [each.accumulate(tensors, client) for each in self.intrinsics])
 
     def collect(
-        self, uploads: Iterable[tuple[Label, int, Mapping[str, Any]]], total: Partial | None = None
-    ) -> tuple[Partial | None, dict[Label, str]]:
+        self,
+        uploads: Iterable[tuple[Label, int, Mapping[str, Any]]],
+        total: IntrinsicTotals | None = None,
+    ) -> tuple[IntrinsicTotals | None, dict[Label, str]]:
         """Adds each (label, client, upload) to `total`, and says by label why any was rejected."""
         rejected = {}
         for label, client, upload in uploads:
@@ -123,7 +125,7 @@ class Aggregation:
                 total = self.merge(total, partial) if total else partial
         return total, rejected
 
-    def presummed(self, sums: Mapping[Term, np.ndarray], count: int) -> Partial:
+    def presummed(self, sums: Mapping[Term, np.ndarray], count: int) -> IntrinsicTotals:
         """The partial of `count` uploads whose `terms` were added up elsewhere.
 
         The caller leaves out each upload that has a weight of 0 or less.
@@ -134,14 +136,14 @@ class Aggregation:
             term = intrinsic.term
             weight = count if term.weight is None else sums[Term(term.weight)].item()
             parts.append(intrinsic.presummed(sums[term], weight))
-        return Partial(count, parts)
+        return IntrinsicTotals(count, parts)
 
-    def merge(self, left: Partial, right: Partial) -> Partial:
+    def merge(self, left: IntrinsicTotals, right: IntrinsicTotals) -> IntrinsicTotals:
         """May reuse `left`'s memory, never `right`'s."""
         pairs = zip(self.intrinsics, left.parts, right.parts, strict=True)
-        return Partial(left.count + right.count, [each.merge(a, b) for each, a, b in pairs])
+        return IntrinsicTotals(left.count + right.count, [each.merge(a, b) for each, a, b in pairs])
 
-    def report(self, total: Partial | None) -> dict[str, np.ndarray]:
+    def report(self, total: IntrinsicTotals | None) -> dict[str, np.ndarray]:
         """The output tensors, in the configs' order. `total` is None where nothing came."""
         parts = total.parts if total else [None] * len(self.intrinsics)
         return {

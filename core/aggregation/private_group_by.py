@@ -15,7 +15,7 @@ from fedbeam.core import randomness
 from fedbeam.core.aggregation import grouping
 from fedbeam.core.aggregation.bounding import Bounds, sample_rows
 from fedbeam.core.aggregation.group_by import CONTRIBUTORS, Column, GroupBy
-from fedbeam.core.aggregation.noise import Budget, Mechanism, calibrate
+from fedbeam.core.aggregation.mechanisms import Budget, Mechanism, calibrate
 from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads, nothing
 from fedbeam.core.errors import InputError
 

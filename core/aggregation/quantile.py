@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from fedbeam.core import randomness
 from fedbeam.core.aggregation.bounding import sample_rows
-from fedbeam.core.aggregation.noise import NO_NOISE, Budget, Mechanism
+from fedbeam.core.aggregation.mechanisms import NO_NOISE, Budget, Mechanism
 from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads
 
 RESERVOIR = 50_000

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from fedbeam.core.aggregation.noise import Budget, Mechanism
+from fedbeam.core.aggregation.mechanisms import Budget, Mechanism
 
 _TABLE_OVERHEAD_ROWS = 64
 _LEAST_BACKLOG_ROWS = 16_384

@@ -12,9 +12,9 @@ import pyarrow as pa
 from fedbeam.core import files
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.group_by import GroupBy
-from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.statistic import Deviation
-from fedbeam.core.results.tables import write_part
+from fedbeam.core.contracts.tables import write_part
 from fedbeam.protos.task_analytics_pb2 import AnalyticsErrors
 
 _ERRORS = pa.schema(

@@ -14,16 +14,16 @@ import pyarrow.compute as pc
 
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.statistic import Pile, Uploads, nothing
-from fedbeam.core.analytics import answer, running, statements, values
+from fedbeam.core.analytics import answer, running, sqlite_values, statements
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
 from fedbeam.core.analytics.statistics import build_statistics, check_keys
+from fedbeam.core.contracts.arrays import to_python
+from fedbeam.core.contracts.computation import Block, BlockResult, Conclusion, Tensors
+from fedbeam.core.contracts.outcomes import Outcomes
+from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
 from fedbeam.core.randomness import subseed
-from fedbeam.core.rounds.computation import Block, BlockResult, Conclusion, Tensors
-from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.stores.arrays import to_python
-from fedbeam.core.stores.population import Population
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_analytics_pb2 import Analytics
 
@@ -52,11 +52,11 @@ class Question:
         self.key_types = {
             name: origins[name]
             for name in analytics.group_by
-            if name in origins and values.is_restored(origins[name])
+            if name in origins and sqlite_values.is_restored(origins[name])
         }
         self.statistics = build_statistics(analytics, self.key_types)
         self.require_numbers(
-            {n: values.stored_type(kind) for n, kind in origins.items() if kind != pa.null()}
+            {n: sqlite_values.stored_type(kind) for n, kind in origins.items() if kind != pa.null()}
         )
 
     def require_numbers(self, types: dict[str, pa.DataType]) -> None:
@@ -68,7 +68,7 @@ class Question:
         table = answer.side_by_side(tables)
         for name, kind in self.key_types.items():
             at = table.column_names.index(name)
-            table = table.set_column(at, name, values.restore(table[name], kind))
+            table = table.set_column(at, name, sqlite_values.restore(table[name], kind))
         return table
 
 

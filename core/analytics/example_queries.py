@@ -14,9 +14,9 @@ from google.protobuf.message import DecodeError
 from fedbeam.core.aggregation.statistic import Uploads
 from fedbeam.core.analytics.query import Query, prepare
 from fedbeam.core.analytics.running import BlockQuery
+from fedbeam.core.contracts.outcomes import Outcomes
+from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.errors import InputError
-from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.stores.population import RECORD
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.example_query_pb2 import ExampleQueryResult
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult

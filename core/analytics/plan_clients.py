@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.analytics import running
 from fedbeam.core.analytics.example_queries import ExampleQuery, Vectors
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.rounds.computation import Tensors
-from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.core.stores.store import Store
+from fedbeam.core.task.checks.keys import refuse_others
 from fedbeam.protos.plan_pb2 import ClientPhase
 from fedbeam.protos.task_analytics_pb2 import Analytics
 

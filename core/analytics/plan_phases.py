@@ -17,18 +17,18 @@ from fedbeam.core import files
 from fedbeam.core.aggregation import fedsql
 from fedbeam.core.aggregation.fedsql import Columnar
 from fedbeam.core.aggregation.group_by import GroupBy
-from fedbeam.core.aggregation.intrinsics import Aggregation, Partial
+from fedbeam.core.aggregation.intrinsics import Aggregation, IntrinsicTotals
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.statistic import Uploads
 from fedbeam.core.analytics import answer
 from fedbeam.core.analytics.example_queries import Vectors
 from fedbeam.core.analytics.plan_clients import Clients
+from fedbeam.core.contracts.computation import Block, BlockResult, Conclusion, Tensors
+from fedbeam.core.contracts.names import SERVER_FILE
+from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import checkpoints
 from fedbeam.core.randomness import subseed
-from fedbeam.core.results.names import SERVER_FILE
-from fedbeam.core.rounds.computation import Block, BlockResult, Conclusion, Tensors
-from fedbeam.core.rounds.outcomes import Outcomes
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.plan_pb2 import Plan
 from fedbeam.protos.task_pb2 import Task
@@ -53,7 +53,7 @@ class IntrinsicsPhase:
         self._concludes = phase.HasField("tensorflow_spec_result")
         self._graphs: Any = None
         if self._prepares or self._concludes:
-            from fedbeam.core.plans.server_v2 import Graphs
+            from fedbeam.core.plans.server.server_v2 import Graphs
 
             self._graphs = Graphs(plan, task.options, task.plan.allow_ops)
         self._layout = self._aggregation(self.broadcast(initial, 1), 1)
@@ -108,7 +108,7 @@ class IntrinsicsPhase:
 
     def _add_together(
         self, aggregation: Aggregation, uploads: list[Vectors], keys: np.ndarray
-    ) -> Partial:
+    ) -> IntrinsicTotals:
         columns = {}
         for spec in aggregation.inputs:
             values = list(itertools.chain.from_iterable(upload[spec.name] for upload in uploads))
@@ -117,12 +117,12 @@ class IntrinsicsPhase:
         for part in _columnar(aggregation):
             lengths = [len(upload[part.statistic.inputs[0]]) for upload in uploads]
             piles.append(part.add(Uploads(columns, np.repeat(np.arange(len(keys)), lengths), keys)))
-        return Partial(len(uploads), piles)
+        return IntrinsicTotals(len(uploads), piles)
 
-    def merge(self, left: Partial, right: Partial) -> Partial:
+    def merge(self, left: IntrinsicTotals, right: IntrinsicTotals) -> IntrinsicTotals:
         return self._layout.merge(left, right)
 
-    def conclude(self, state: Tensors, total: Partial | None, round: int) -> Conclusion:
+    def conclude(self, state: Tensors, total: IntrinsicTotals | None, round: int) -> Conclusion:
         if total is None and not self.is_private:
             return Conclusion(state, {})
         intermediate = self.broadcast(state, round)
@@ -145,7 +145,7 @@ class IntrinsicsPhase:
         return Conclusion(done.state | kept, metrics, aggregate)
 
     def _answer(
-        self, aggregation: Aggregation, total: Partial | None, aggregate: Tensors
+        self, aggregation: Aggregation, total: IntrinsicTotals | None, aggregate: Tensors
     ) -> answer.Answer:
         partials = total.parts if total else [None] * len(aggregation.intrinsics)
         pairs = zip(aggregation.intrinsics, partials, strict=True)
@@ -200,7 +200,7 @@ class GraphPhase:
     key_columns: Sequence[str] = ()
 
     def __init__(self, task: Task, plan: Plan, clients: Clients) -> None:
-        from fedbeam.core.plans.server_v1 import ServerV1
+        from fedbeam.core.plans.server.server_v1 import ServerV1
 
         self._task, self._clients = task, clients
         self._server = ServerV1(plan, task.options, task.plan.allow_ops)
@@ -214,7 +214,7 @@ class GraphPhase:
         return self._clients.cut(clients)
 
     def run(self, download: Tensors, block: Block) -> BlockResult:
-        from fedbeam.core.plans.server import Upload
+        from fedbeam.core.plans.server.protocol import Upload
 
         seed, keys = (
             subseed(self._task.seed, "plan", block.round),

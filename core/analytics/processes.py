@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fedbeam.core.errors import FedbeamError, RunError
-from fedbeam.core.options.budgets import cores
+from fedbeam.core.task.options.budgets import cores
 
 Result = TypeVar("Result")
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedbeam.core.aggregation.statistic import Uploads
-from fedbeam.core.analytics import processes, simple, statements, values
+from fedbeam.core.analytics import processes, simple, sqlite_values, statements
 from fedbeam.core.analytics.query import Query
-from fedbeam.core.stores import arrays
-from fedbeam.core.stores.population import Population
+from fedbeam.core.contracts import arrays
+from fedbeam.core.contracts.population import Population
 
 _BLOCK_ROWS = 1 << 18
 
@@ -18,10 +18,12 @@ class BlockQuery:
 
     def __init__(self, query: Query, population: Population, clients: np.ndarray, seed: int):
         rows = population.read(clients, query.reads.names)
-        columns = {name: values.to_sqlite(rows.table[name], name) for name in query.reads.names}
+        columns = {
+            name: sqlite_values.to_sqlite(rows.table[name], name) for name in query.reads.names
+        }
         self.failures = {**rows.unparsable, **rows.unreadable}
         keys, sizes = population.keys[clients], population.sizes[clients]
-        self._work = statements.Work(
+        self._work = statements.QueryInputs(
             query, seed, columns, rows.offsets, keys, sizes, set(self.failures)
         )
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import apsw
 import pyarrow as pa
 
-from fedbeam.core.analytics import values
+from fedbeam.core.analytics import sqlite_values
 from fedbeam.core.errors import InputError
 
 NO_CLOCK = "the query reads the clock, which would change its answer: set analytics.now"
@@ -43,7 +43,10 @@ def quote(name: str) -> str:
 
 
 def declare(table: str, schema: pa.Schema) -> str:
-    columns = (f"{quote(f.name)} {values.DECLARED[values.stored_type(f.type)]}" for f in schema)
+    columns = (
+        f"{quote(f.name)} {sqlite_values.DECLARED[sqlite_values.stored_type(f.type)]}"
+        for f in schema
+    )
     return f"CREATE TABLE {table} ({', '.join(columns) or '_'})"
 
 

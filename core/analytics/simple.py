@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbeam.core.aggregation import grouping
-from fedbeam.core.analytics import values
+from fedbeam.core.analytics import sqlite_values
 from fedbeam.core.analytics.query import Query
 
 _FLAGS = re.IGNORECASE | re.ASCII
@@ -124,7 +124,7 @@ def _aggregate(
         sums = _compensated_sums(column.to_numpy()[np.argsort(groups, kind="stable")], counts)
     else:
         return None
-    return values.canonical(pa.chunked_array([pa.array(sums, mask=counts == 0)]))
+    return sqlite_values.canonical(pa.chunked_array([pa.array(sums, mask=counts == 0)]))
 
 
 def _compensated_sums(numbers: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from fedbeam.core import randomness
 from fedbeam.core.aggregation import grouping
-from fedbeam.core.analytics import sandbox, values
+from fedbeam.core.analytics import sandbox, sqlite_values
 from fedbeam.core.analytics.query import Query
 from fedbeam.core.errors import InputError
 
@@ -29,7 +29,7 @@ _LOAD = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class QueryInputs:
     """A block's clients, as all that another process needs to run them."""
 
     query: Query
@@ -42,24 +42,24 @@ class Work:
     """The positions of those whose rows could not be read."""
 
 
-class Piece(NamedTuple):
+class QueryRows(NamedTuple):
     columns: dict[str, pa.ChunkedArray]
     counts: list[int]
     """The number of rows from each client that had its turn."""
     failures: dict[int, str]
 
 
-def run(work: Work, start: int, outputs: Mapping[str, int]) -> Piece:
+def run(work: QueryInputs, start: int, outputs: Mapping[str, int]) -> QueryRows:
     """Runs the clients from position `start` on, until their uploads are large."""
     turns = _Turns(work)
     with sandbox.database(work.query.now) as database:
         turns.stage(database, start)
         counts = turns.run_from(database, start)
-        return Piece(_fetch(database, outputs), counts, turns.failures)
+        return QueryRows(_fetch(database, outputs), counts, turns.failures)
 
 
 class _Turns:
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: QueryInputs) -> None:
         self._work = work
         self.failures: dict[int, str] = {}
         self._client = 0
@@ -175,7 +175,7 @@ def _fetch(database: apsw.Connection, outputs: Mapping[str, int]) -> dict[str, p
     try:
         while flat := list(itertools.chain.from_iterable(itertools.islice(rows, _ROWS_AT_ONCE))):
             for index, name in enumerate(outputs):
-                pieces[name].append(values.from_sqlite(flat[index :: len(outputs)], name))
+                pieces[name].append(sqlite_values.from_sqlite(flat[index :: len(outputs)], name))
     except UnicodeDecodeError:
         raise InputError("the query gives text that is not UTF-8: CAST it to BLOB") from None
     return {name: grouping.unify(parts, name) for name, parts in pieces.items()}

@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.group_by import Column, GroupBy
-from fedbeam.core.aggregation.noise import Budget
+from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
 from fedbeam.core.aggregation.statistic import Statistic
-from fedbeam.core.analytics import values
+from fedbeam.core.analytics import sqlite_values
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds, AnalyticsQuantile
 
@@ -116,7 +116,7 @@ def _domain(listed: list[Any], key: str, kind: pa.DataType | None) -> pa.Array:
     if kind and pa.types.is_temporal(kind) and column.type == pa.string():
         try:
             naive = pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind
-            column = values.to_sqlite(column.cast(naive), key)
+            column = sqlite_values.to_sqlite(column.cast(naive), key)
         except pa.ArrowInvalid as error:
             raise InputError(f"analytics.{place}: {error}") from None
     return column.combine_chunks()

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.lifting.graph import Graph, Value
+from fedbeam.core.lifting.flatbuffer import ACTIVATIONS
+from fedbeam.core.lifting.graph import GraphBuilder, Value
 from fedbeam.core.lifting.layout import scalar
 from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError, direct
-from fedbeam.core.tflite.flatbuffer import ACTIVATIONS
 
 _SAME_INPUTS = {
     "ABS": "Abs",
@@ -63,11 +63,11 @@ _REDUCTIONS = {
 }
 
 
-def clip(graph: Graph, x: Value, low: float, high: float) -> Value:
+def clip(graph: GraphBuilder, x: Value, low: float, high: float) -> Value:
     return graph.op("Maximum", graph.op("Minimum", x, high), low)
 
 
-def activate(graph: Graph, x: Value, activation: int) -> Value:
+def activate(graph: GraphBuilder, x: Value, activation: int) -> Value:
     """Applies an ActivationFunctionType."""
     match name := ACTIVATIONS[activation]:
         case "NONE":

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 from flatbuffers import flexbuffers
 
-from fedbeam.core.lifting.graph import Graph, Value, op_def, tensor_shape
+from fedbeam.core.lifting.flatbuffer import Shape
+from fedbeam.core.lifting.graph import GraphBuilder, Value, op_def, tensor_shape
 from fedbeam.core.lifting.layout import scalar
 from fedbeam.core.lifting.rules import Call, Function, Rule, UnsupportedError
-from fedbeam.core.tflite.flatbuffer import Shape
 
 
 def _if(call: Call, condition: Value, *arguments: Value) -> list[Value]:
@@ -26,7 +26,11 @@ def _if(call: Call, condition: Value, *arguments: Value) -> list[Value]:
 
 
 def loop(
-    graph: Graph, test: Function, body: Function, start: Sequence[Value], shapes: Sequence[Shape]
+    graph: GraphBuilder,
+    test: Function,
+    body: Function,
+    start: Sequence[Value],
+    shapes: Sequence[Shape],
 ) -> list[Value]:
     return graph.ops(
         "While" if test.is_stateful or body.is_stateful else "StatelessWhile",

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2, op_def_pb2, types_pb2
 from tensorflow.python.framework import op_def_library, op_def_registry
 
-from fedbeam.core.tflite.flatbuffer import Shape
+from fedbeam.core.lifting.flatbuffer import Shape
 
 MAX_OUTPUTS = 1 << 20
 """Of one op. A greater count is taken for damage."""
@@ -77,7 +77,7 @@ def tensor_shape(shape: Shape) -> tf.TensorShape:
     return tf.TensorShape(None if shape is None else [None if n < 0 else n for n in shape])
 
 
-class Graph:
+class GraphBuilder:
     """Nodes in the order of their making. Each stateful one waits for the one before it."""
 
     def __init__(self) -> None:

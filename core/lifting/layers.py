@@ -3,19 +3,21 @@
 from typing import Any
 
 from fedbeam.core.lifting.arithmetic import fused
-from fedbeam.core.lifting.graph import Graph, Value
+from fedbeam.core.lifting.graph import GraphBuilder, Value
 from fedbeam.core.lifting.layout import reshape, size_of, transpose, untransposed, vector
 from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError, direct
 
 
-def add_bias(graph: Graph, x: Value, bias: Value | None) -> Value:
+def add_bias(graph: GraphBuilder, x: Value, bias: Value | None) -> Value:
     """The converter gives a layer without a bias one of zeros."""
     if bias is None or (bias.constant is not None and not bias.constant.any()):
         return x
     return graph.op("BiasAdd" if bias.rank == 1 else "AddV2", x, bias)
 
 
-def matmul(graph: Graph, x: Value, y: Value, flip_x: bool = False, flip_y: bool = False) -> Value:
+def matmul(
+    graph: GraphBuilder, x: Value, y: Value, flip_x: bool = False, flip_y: bool = False
+) -> Value:
     (x, x_flipped), (y, y_flipped) = untransposed(x), untransposed(y)
     return graph.op(
         "MatMul", x, y, transpose_a=flip_x != x_flipped, transpose_b=flip_y != y_flipped

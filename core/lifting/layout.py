@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.lifting.graph import Graph, Value
+from fedbeam.core.lifting.graph import GraphBuilder, Value
 
 
-def transpose(graph: Graph, value: Value, order: Sequence[int]) -> Value:
+def transpose(graph: GraphBuilder, value: Value, order: Sequence[int]) -> Value:
     if value.constant is not None:
         return graph.constant(value.constant.transpose(order), value.dtype)
     shape = tuple(value.dim(axis) for axis in order)
@@ -49,7 +49,7 @@ def untransposed(value: Value) -> tuple[Value, bool]:
     return value, False
 
 
-def reshape(graph: Graph, value: Value, shape: Value | Sequence[int]) -> Value:
+def reshape(graph: GraphBuilder, value: Value, shape: Value | Sequence[int]) -> Value:
     if not isinstance(shape, Value):
         shape = graph.constant(shape, tf.int32)
     wanted = None if shape.constant is None else tuple(shape.constant.ravel().tolist())
@@ -62,7 +62,7 @@ def reshape(graph: Graph, value: Value, shape: Value | Sequence[int]) -> Value:
     return graph.op("Reshape", value, shape).shaped(wanted)
 
 
-def size_of(graph: Graph, value: Value, axis: int) -> Value:
+def size_of(graph: GraphBuilder, value: Value, axis: int) -> Value:
     """One dimension as an int32 scalar, constant where it is known."""
     if value.dim(axis) >= 0:
         return graph.constant(value.dim(axis), tf.int32)
@@ -70,7 +70,7 @@ def size_of(graph: Graph, value: Value, axis: int) -> Value:
     return graph.op("StridedSlice", shape, [axis], [axis + 1], [1], shrink_axis_mask=1)
 
 
-def vector(graph: Graph, *sizes: Value | int) -> Value:
+def vector(graph: GraphBuilder, *sizes: Value | int) -> Value:
     """int32 scalars as a vector, constant where they all are."""
     known = [size.constant if isinstance(size, Value) else size for size in sizes]
     if all(size is not None for size in known):
@@ -78,12 +78,12 @@ def vector(graph: Graph, *sizes: Value | int) -> Value:
     return graph.op("Pack", sizes)
 
 
-def shape_of(graph: Graph, value: Value) -> Value:
+def shape_of(graph: GraphBuilder, value: Value) -> Value:
     if value.static_shape is not None:
         return graph.constant(value.static_shape, tf.int32)
     return graph.op("Shape", value)
 
 
-def scalar(graph: Graph, value: Value) -> Value:
+def scalar(graph: GraphBuilder, value: Value) -> Value:
     """TFLite takes any tensor of one element where TensorFlow wants a scalar."""
     return reshape(graph, value, []) if value.rank else value

@@ -10,11 +10,8 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.lifting import arithmetic, arrays, control, layers, recurrent, state
-from fedbeam.core.lifting.graph import Graph, Value, identifier
-from fedbeam.core.lifting.layout import scalar
-from fedbeam.core.lifting.rules import Call, Function, Rule, UnsupportedError
-from fedbeam.core.tflite.flatbuffer import (
+from fedbeam.core.lifting import arithmetic, array_ops, control, layers, recurrent, stateful_ops
+from fedbeam.core.lifting.flatbuffer import (
     DAMAGE,
     Operator,
     Subgraph,
@@ -22,9 +19,17 @@ from fedbeam.core.tflite.flatbuffer import (
     damaged,
     read_subgraphs,
 )
+from fedbeam.core.lifting.graph import GraphBuilder, Value, identifier
+from fedbeam.core.lifting.layout import scalar
+from fedbeam.core.lifting.rules import Call, Function, Rule, UnsupportedError
 
 BUILTINS: dict[str, Rule] = (
-    arithmetic.RULES | arrays.RULES | control.RULES | layers.RULES | recurrent.RULES | state.RULES
+    arithmetic.RULES
+    | array_ops.RULES
+    | control.RULES
+    | layers.RULES
+    | recurrent.RULES
+    | stateful_ops.RULES
 )
 MAX_NESTING = 64
 """Of branches, loops and dataset functions within one another."""
@@ -72,7 +77,7 @@ class _Lifter:
         self._depth = 0
 
     def entry(self) -> Lifted:
-        graph, main = Graph(), self.subgraphs[0]
+        graph, main = GraphBuilder(), self.subgraphs[0]
         tensors = [main.tensors[index] for index in main.inputs]
         names = [identifier(tensor.name.removesuffix(":0")) for tensor in tensors]
         arguments = _arguments(graph, names, tensors)
@@ -96,7 +101,7 @@ class _Lifter:
         if (index, predicate) not in self._functions:
             if self._depth == MAX_NESTING:
                 raise InputError(f"the TFLite model nests subgraphs over {MAX_NESTING} deep")
-            graph, subgraph = Graph(), self.subgraphs[index]
+            graph, subgraph = GraphBuilder(), self.subgraphs[index]
             tensors = [subgraph.tensors[each] for each in subgraph.inputs]
             arguments = _arguments(graph, [f"arg_{i}" for i in range(len(tensors))], tensors)
             self._depth += 1
@@ -106,7 +111,7 @@ class _Lifter:
             self._functions[index, predicate] = self.define(subgraph.name, graph, results)
         return self._functions[index, predicate]
 
-    def define(self, name: str, graph: Graph, results: Sequence[Value]) -> Function:
+    def define(self, name: str, graph: GraphBuilder, results: Sequence[Value]) -> Function:
         functions = self._graph_def.library.function
         # Functions are known by name in a whole process, so two models must not share one.
         name = f"lifted_{identifier(name)}_{len(functions)}_{self.digest}"
@@ -123,7 +128,9 @@ class _Lifter:
                 if handle in names:
                     self.variables[names[handle]].append(subgraph.tensors[held])
 
-    def _inline(self, graph: Graph, subgraph: Subgraph, arguments: list[Value]) -> list[Value]:
+    def _inline(
+        self, graph: GraphBuilder, subgraph: Subgraph, arguments: list[Value]
+    ) -> list[Value]:
         values = dict(zip(subgraph.inputs, arguments, strict=True))
 
         def read(index: int) -> Value:
@@ -149,7 +156,7 @@ class _Lifter:
         return [read(index) for index in subgraph.outputs]
 
 
-def _arguments(graph: Graph, names: list[str], tensors: list[Tensor]) -> list[Value]:
+def _arguments(graph: GraphBuilder, names: list[str], tensors: list[Tensor]) -> list[Value]:
     return [
         graph.argument(name, tf.as_dtype(tensor.dtype), tensor.shape)
         for name, tensor in zip(names, tensors, strict=True)
@@ -171,7 +178,7 @@ def _rule(operator: Operator, call: Call) -> Rule:
     return BUILTINS[operator.name]
 
 
-def _constant(graph: Graph, tensor: Tensor) -> Value:
+def _constant(graph: GraphBuilder, tensor: Tensor) -> Value:
     """A tensor that no operator writes. A fused LSTM's state, unless given, is a scalar 0."""
     value = tensor.constant()
     if value is None and tensor.is_variable:

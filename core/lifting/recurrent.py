@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from fedbeam.core.lifting.arithmetic import activate, clip
 from fedbeam.core.lifting.control import loop
-from fedbeam.core.lifting.graph import Graph, Value
+from fedbeam.core.lifting.graph import GraphBuilder, Value
 from fedbeam.core.lifting.layers import add_bias, matmul
 from fedbeam.core.lifting.layout import reshape, size_of, transpose, vector
 from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError
@@ -23,12 +23,12 @@ class _Weights:
     projection_bias: Value | None
 
 
-def _join(graph: Graph, parts: Sequence[Any]) -> Value:
+def _join(graph: GraphBuilder, parts: Sequence[Any]) -> Value:
     return graph.op("ConcatV2", parts, 0)
 
 
 def _step(
-    graph: Graph, options: Any, weights: _Weights, driven: Value, output: Value, cell: Value
+    graph: GraphBuilder, options: Any, weights: _Weights, driven: Value, output: Value, cell: Value
 ) -> tuple[Value, Value]:
     """The next output and cell state. `driven` is the input's part of the gates, with the bias."""
     op, activation = graph.op, options.fusedActivationFunction
@@ -56,14 +56,14 @@ def _scan(call: Call, weights: _Weights, driven: Value, output: Value, cell: Val
     given = {name: value for name, value in vars(weights).items() if value}
     start = [graph.constant(0, tf.int32), output, cell, outputs, steps, driven, *given.values()]
 
-    def arguments(function: Graph) -> list[Value]:
+    def arguments(function: GraphBuilder) -> list[Value]:
         return [function.argument(f"arg_{i}", v.dtype, v.shape) for i, v in enumerate(start)]
 
-    test = Graph()
+    test = GraphBuilder()
     time, _, _, _, end, *_ = arguments(test)
     goes_on = call.library.define("lstm_test", test, [test.op("Less", time, end)])
 
-    body = Graph()
+    body = GraphBuilder()
     time, output, cell, outputs, end, inputs, *fixed = arguments(body)
     inner = dataclasses.replace(weights, **dict(zip(given, fixed, strict=True)))
     now = body.op("GatherV2", inputs, time, 0)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from fedbeam.core.lifting.graph import Graph, Value
-from fedbeam.core.tflite.flatbuffer import Subgraph, Tensor
+from fedbeam.core.lifting.flatbuffer import Subgraph, Tensor
+from fedbeam.core.lifting.graph import GraphBuilder, Value
 
 
 class UnsupportedError(Exception):
@@ -32,7 +32,7 @@ class Library(Protocol):
     def function(self, index: int, predicate: bool = False) -> Function:
         """A subgraph as a function. A predicate returns a scalar."""
 
-    def define(self, name: str, graph: Graph, results: Sequence[Value]) -> Function:
+    def define(self, name: str, graph: GraphBuilder, results: Sequence[Value]) -> Function:
         """Any graph as a function, under a name like the one given."""
 
 
@@ -40,7 +40,7 @@ class Library(Protocol):
 class Call:
     """One operator, as its rule sees it."""
 
-    graph: Graph
+    graph: GraphBuilder
     library: Library
     options: Any
     inputs: list[Tensor | None]

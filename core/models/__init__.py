@@ -1,1 +1,1 @@
-"""Keras models: loading, saving, and what they take and give."""
+"""Keras files, and how a table's columns become a model's inputs."""

@@ -18,7 +18,7 @@ from keras.src.saving import saving_lib
 
 from fedbeam.core import files, randomness, user_code
 from fedbeam.core.errors import InputError
-from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.protos.task_model_pb2 import Model
 
 ENCODER_ENTRY = "fedbeam/encoder.json"

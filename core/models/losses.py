@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.features.selection import plain
+from fedbeam.core.models.features.selection import plain
 from fedbeam.protos.task_model_pb2 import Model
 
 

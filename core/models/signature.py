@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.features.encoder import Encoder, Structure
+from fedbeam.core.models.features.encoder import Encoder, Structure
 from fedbeam.core.models.loading import symbolic_outputs
 
 

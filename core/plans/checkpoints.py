@@ -12,10 +12,10 @@ from google.protobuf.internal import decoder, encoder
 from google.protobuf.message import DecodeError
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tensors
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans import tensors
-from fedbeam.core.plans.loading import read_unzipped
-from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.task.plan_files import read_unzipped
 from fedbeam.protos import aggregation_pb2
 
 FCV1_MAGIC = b"FCv1"

@@ -3,21 +3,24 @@
 import collections
 from typing import Any
 
-from fedbeam.core.plans import checks, graphs, loading, outline, tensors
-from fedbeam.core.plans.graphs import MAIN, Graph
-from fedbeam.core.plans.noise import ServerNoise
-from fedbeam.core.plans.tensors import Spec
+from fedbeam.core.contracts import tensors
+from fedbeam.core.contracts.tensors import Spec
+from fedbeam.core.plans import outline, validation
+from fedbeam.core.plans.graph import graph_defs
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph
+from fedbeam.core.plans.server.server_noise import ServerNoise
 from fedbeam.core.stores.providers import parse_selector
+from fedbeam.core.task import plan_files
 from fedbeam.protos.plan_pb2 import ExampleQuerySpec, ExampleSelector, Plan
 
 
 def describe_plan(path: str) -> dict[str, Any]:
     """Plain JSON values. Byte counts leave out strings, and are None where a shape is unknown."""
-    plan = loading.load_plan(path)
+    plan = plan_files.load_plan(path)
     phase = plan.phase[0]
     servers = {"server_phase_v2": "ServerPhaseV2", "server_phase": "ServerPhase"}
-    with loading.naming(path):
-        selectors = [parse_selector(ExampleSelector, s) for s in checks.plan_selectors(plan)]
+    with plan_files.naming(path):
+        selectors = [parse_selector(ExampleSelector, s) for s in validation.plan_selectors(plan)]
         described: dict[str, Any] = {
             "path": path,
             "router": phase.client_phase.WhichOneof("io_router"),
@@ -81,7 +84,7 @@ def _exchanged(plan: Plan, client: Graph) -> tuple[dict[str, Spec], dict[str, Sp
         upload[spec.name] = Spec(tensors.numpy_type(spec.dtype), tensors.shape_of(spec.shape))
     if phase.HasField("server_phase_v2"):
         server = phase.server_phase_v2
-        graph = graphs.parse(plan.server_graph_prepare_bytes.value, "prepare graph")
+        graph = graph_defs.parse(plan.server_graph_prepare_bytes.value, "prepare graph")
         path = server.prepare_router.prepare_output_filepath_tensor_name
         download |= outline.saved(graph, path, graph.nodes[MAIN])
         configs = list(server.aggregations)
@@ -95,7 +98,7 @@ def _exchanged(plan: Plan, client: Graph) -> tuple[dict[str, Spec], dict[str, Sp
                 )
     elif phase.HasField("server_phase"):
         graph, op = (
-            graphs.parse(plan.server_graph_bytes.value, "server graph"),
+            graph_defs.parse(plan.server_graph_bytes.value, "server graph"),
             phase.server_phase.write_client_init,
         )
         download |= outline.saved(graph, op.saver_def.filename_tensor_name, outline.save_ops(op))

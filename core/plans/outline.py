@@ -7,10 +7,12 @@ import numpy as np
 from flatbuffers import flexbuffers
 from google.protobuf.message import DecodeError
 
-from fedbeam.core.plans import graphs, loading, tensors
-from fedbeam.core.plans.graphs import MAIN, Graph, Output, data_inputs, node_name
-from fedbeam.core.plans.tensors import Shape, Spec
-from fedbeam.core.tflite import flatbuffer
+from fedbeam.core.contracts import tensors
+from fedbeam.core.contracts.tensors import Shape, Spec
+from fedbeam.core.lifting import flatbuffer
+from fedbeam.core.plans.graph import graph_defs
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, Output, data_inputs, node_name
+from fedbeam.core.task import plan_files
 from fedbeam.protos.graph_pb2 import GraphDef, NodeDef
 from fedbeam.protos.plan_pb2 import CheckpointOp, Plan
 
@@ -33,8 +35,8 @@ class Feature:
 
 def client_graph(plan: Plan, graph: str = "auto") -> Graph:
     """The client graph to examine. Of a TFLite one, only the constants and Flex ops are whole."""
-    if not loading.uses_tflite(plan, graph):
-        return graphs.parse(plan.client_graph_bytes.value, "client graph")
+    if not plan_files.uses_tflite(plan, graph):
+        return graph_defs.parse(plan.client_graph_bytes.value, "client graph")
     subgraphs, proto = flatbuffer.read_subgraphs(plan.client_tflite_graph_bytes), GraphDef()
     try:
         proto.node.extend(_sketch(subgraphs[0]))
@@ -59,7 +61,7 @@ def _sketch(subgraph: flatbuffer.Subgraph) -> Iterator[NodeDef]:
             for index in set(operator.inputs) - names.keys() - {-1}:
                 value = subgraph.tensors[index].constant()
                 if value is not None and value.dtype in tensors.DATA_TYPES:
-                    graphs.make_constant(constant := NodeDef(name=f"t{index}"), value)
+                    graph_defs.make_constant(constant := NodeDef(name=f"t{index}"), value)
                     yield constant
         node.name, node.op = f"op{number}", operator.name.removeprefix("Flex")
         node.input[:] = [names.get(index, f"t{index}") for index in operator.inputs]
@@ -196,11 +198,11 @@ def restored_by(graph: Graph, op: CheckpointOp) -> dict[str, Spec]:
 def state_specs(plan: Plan) -> dict[str, Spec]:
     """What the server restores from its checkpoint."""
     if not plan.phase[0].HasField("server_phase_v2"):
-        graph = graphs.parse(plan.server_graph_bytes.value, "server graph")
+        graph = graph_defs.parse(plan.server_graph_bytes.value, "server graph")
         return restored_by(graph, plan.server_savepoint)
     phase = plan.phase[0].server_phase_v2
     return restored(
-        graphs.parse(plan.server_graph_prepare_bytes.value, "prepare graph"),
+        graph_defs.parse(plan.server_graph_prepare_bytes.value, "prepare graph"),
         phase.prepare_router.prepare_server_state_input_filepath_tensor_name,
         phase.tensorflow_spec_prepare.target_node_names,
     )

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from fedbeam.core.fleet.devices import describes
 from fedbeam.core.privacy.tree import squared_sensitivity
-from fedbeam.core.sampling.building import sampler_name, selection_sizes
+from fedbeam.core.sampling.fleet.devices import describes
 from fedbeam.core.sampling.pool import NO_LIMIT
 from fedbeam.core.sampling.replay import Cohorts, read_cohorts
+from fedbeam.core.sampling.scheduling import sampler_name, selection_sizes
 from fedbeam.protos.task_pb2 import Task
 
 

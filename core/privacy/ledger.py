@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.exposure import Participation, exposure
-from fedbeam.core.rounds.stopping import watched_metric
+from fedbeam.core.task.checks.keys import refuse_others
+from fedbeam.core.task.stopping import watched_metric
 from fedbeam.protos.task_pb2 import Task
 
 PLAN_KEYS = ("delta", "max_epsilon")

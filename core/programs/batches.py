@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from fedbeam.core import randomness
-from fedbeam.core.stores.arrays import offsets_of, ranges
+from fedbeam.core.contracts.arrays import offsets_of, ranges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Batches:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Batching:
     """`shuffle().batch(batch_size).repeat(epochs).take(max_steps)`, in tf.data's words."""
 
     batch_size: int

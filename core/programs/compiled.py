@@ -7,12 +7,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
-from fedbeam.core.programs import graphs, xla
+from fedbeam.core.contracts.arrays import offsets_of
+from fedbeam.core.programs import graphs
+from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, BlockRunner, cause
 from fedbeam.core.programs.calling import Traced
-from fedbeam.core.programs.examples import aligned_empty
 from fedbeam.core.programs.program import REAL, ClientProgram, Nest, Turn, Values
-from fedbeam.core.programs.runner import BlockRunner, Done, Work, cause
-from fedbeam.core.stores.arrays import offsets_of
+from fedbeam.core.programs.rewrites import xla
+from fedbeam.core.stores.examples import aligned_empty
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class CompiledRunner:
         self._rejected = False
         self._room = (_LEAST_ROWS, min(_LEAST_CLIENTS, 1 + _CLIENT_BYTES // (1 + row_bytes)))
 
-    def obstacle(self, work: Work) -> str | None:
+    def obstacle(self, work: BlockInputs) -> str | None:
         """Why this runner cannot be used. Traces, from the work's shapes alone."""
         try:
             self._call.trace(*self._inputs(work))
@@ -49,12 +50,12 @@ class CompiledRunner:
             return str(reason)
         return None
 
-    def run(self, work: Work) -> Done:
+    def run(self, work: BlockInputs) -> BlockOutputs:
         if not self._rejected:
             try:
                 total, rows, valid = self._call(*self._inputs(work))
                 if valid:
-                    return Done(total, {name: rows[name][: len(work)] for name in rows}, {})
+                    return BlockOutputs(total, {name: rows[name][: len(work)] for name in rows}, {})
             except tf.errors.ResourceExhaustedError:
                 raise
             except tf.errors.OpError as error:  # Compiled code never fails on its data.
@@ -62,7 +63,7 @@ class CompiledRunner:
                 self._rejected = True
         return self._plain.run(work)
 
-    def _inputs(self, work: Work) -> tuple[Nest, Nest]:
+    def _inputs(self, work: BlockInputs) -> tuple[Nest, Nest]:
         batches = work.batches
         rows, clients = self._room = (
             _grown(self._room[0], len(batches.rows)),

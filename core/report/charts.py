@@ -10,7 +10,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedbeam.core.report.blocks import Chart, Key
+from fedbeam.core.report.elements import Chart, LegendEntry
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and three more.
 COLORS = (
@@ -92,8 +92,10 @@ def lines(
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     if thinned:
         caption += " Neighbouring points are averaged."
-    keys = [Key(s.label, s.color, "dotted" if s.dotted else "solid") for s in series if s.label]
-    keys += [Key("threshold", _INK, "dashed")] * bool(limits)
+    keys = [
+        LegendEntry(s.label, s.color, "dotted" if s.dotted else "solid") for s in series if s.label
+    ]
+    keys += [LegendEntry("threshold", _INK, "dashed")] * bool(limits)
     return Chart(title, _svg(axes), list(dict.fromkeys(keys)), caption.strip())
 
 
@@ -111,7 +113,7 @@ def stacked(
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     else:
         axes.yaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=_STEPS))
-    keys = [Key(layer.label, layer.color, "area") for layer in layers]
+    keys = [LegendEntry(layer.label, layer.color, "area") for layer in layers]
     return Chart(title, _svg(axes), keys, caption)
 
 

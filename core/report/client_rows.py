@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tables
 from fedbeam.core.report.views import View
-from fedbeam.core.results import tables
 
 BUCKETS = 60
 _KEYS = {"round": pa.int64(), "client_id": pa.string()}

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from fedbeam.core.report import blocks, charts, client_rows
-from fedbeam.core.report.blocks import Block, Cell, Note, Section, Table
+from fedbeam.core.contracts.outcomes import FAILURE_COLUMNS
+from fedbeam.core.report import charts, client_rows, elements
 from fedbeam.core.report.charts import Line
+from fedbeam.core.report.elements import Element, Note, Section, Table, TableCell
 from fedbeam.core.report.views import EVAL, NON_FINITE, View, all_metrics, prefixed, titled
-from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS
-from fedbeam.core.rounds.stopping import lower_is_better
+from fedbeam.core.task.stopping import lower_is_better
 
 WORST = 8
 CAUSES = 12
@@ -88,8 +88,8 @@ def _worst(title: str, metric: str, scores: pa.Table) -> Table:
 
 
 def outcomes(views: Sequence[View]) -> Section:
-    found: list[Block] = []
-    causes: list[Block] = []
+    found: list[Element] = []
+    causes: list[Element] = []
     for view in views:
         selected = int(view.total("selected"))
         if view.total("failed"):
@@ -97,10 +97,10 @@ def outcomes(views: Sequence[View]) -> Section:
                 found.append(_by_round(titled("Clients in each round", view, views), view))
             causes.append(_causes(titled("Failures by cause", view, views), view, "clients"))
         elif selected:
-            text = f"No client failed, in {blocks.count(selected, 'turn')} over all rounds."
+            text = f"No client failed, in {elements.count(selected, 'turn')} over all rounds."
             causes.append(Note(prefixed(text, view, views)))
         if spoilt := int(view.total(NON_FINITE)):
-            text = f"{blocks.count(spoilt, 'upload')} held NaN or infinity, and still counted."
+            text = f"{elements.count(spoilt, 'upload')} held NaN or infinity, and still counted."
             causes.append(Note(prefixed(text, view, views), "warn"))
         if view.total("eval_failed") and view.columns_of("evaluation"):
             causes.append(
@@ -109,7 +109,7 @@ def outcomes(views: Sequence[View]) -> Section:
     return Section("Outcomes", found + causes)
 
 
-def _by_round(title: str, view: View) -> Block:
+def _by_round(title: str, view: View) -> Element:
     rounds = view.values("round")
     layers = [Line("succeeded", rounds, view.values("succeeded"), "#b9d7ea")] + [
         Line(column.replace("_", " "), rounds, view.values(column), _FAILURE_COLORS[index])
@@ -126,7 +126,7 @@ def _causes(title: str, view: View, table: str) -> Table:
         [
             cause["message"],
             cause["turns"],
-            Cell(blocks.percent(cause["turns"] / total), "number"),
+            TableCell(elements.percent(cause["turns"] / total), "number"),
             cause["error_status"]
             .replace("ERROR_STATUS_UNSPECIFIED", "interrupted")
             .lower()

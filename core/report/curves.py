@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedbeam.core.report import blocks, charts
-from fedbeam.core.report.blocks import Block, Cell, Chart, Section, Table
+from fedbeam.core.report import charts, elements
 from fedbeam.core.report.charts import Line
+from fedbeam.core.report.elements import Chart, Element, Section, Table, TableCell
 from fedbeam.core.report.views import CLIENT_MEAN, EVAL, View, all_metrics
 
 MAX_CHARTS = 9
@@ -24,7 +24,7 @@ def by_round(views: Sequence[View], limit: int = MAX_CHARTS) -> Section:
 def by_time(views: Sequence[View]) -> Section:
     if not (views := [view for view in _with_curves(views) if view.has(CLOCK)]):
         return Section("By simulated time", [])
-    unit, size = blocks.time_unit(max(view.last(CLOCK)[0] or 0 for view in views))
+    unit, size = elements.time_unit(max(view.last(CLOCK)[0] or 0 for view in views))
     label = f"simulated {unit}"
     found = [_metric(views, metric, CLOCK, size, label) for metric in all_metrics(views)[:5]]
     progress = [Line(v.name, v.values(CLOCK) / size, v.values("round"), v.color) for v in views]
@@ -56,7 +56,9 @@ def traffic(views: Sequence[View]) -> Section:
             view.name,
             f"{direction}load",
             *(
-                Cell(blocks.data_size(view.total(f"{direction}load_bytes") / parts), "number")
+                TableCell(
+                    elements.data_size(view.total(f"{direction}load_bytes") / parts), "number"
+                )
                 for parts in (1, view.rounds.num_rows, view.total(payers) or 1)
             ),
         ][len(views) == 1 :]
@@ -65,10 +67,10 @@ def traffic(views: Sequence[View]) -> Section:
     ]
     header = ["run", "", "in all", "a round", "a client"][len(views) == 1 :]
     caption = "Downloads are shared over the clients selected, and uploads over those that report."
-    found: list[Block] = [Table("Traffic", header, rows, caption)]
+    found: list[Element] = [Table("Traffic", header, rows, caption)]
     if views := _with_curves(views):
         most = max(view.total(f"{way}load_bytes") for view in views for way in ("down", "up"))
-        unit, size = blocks.byte_unit(most)
+        unit, size = elements.byte_unit(most)
         series = [
             Line(
                 f"{view.name}, {way}" if len(views) > 1 else f"{way}load",

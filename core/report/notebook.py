@@ -3,7 +3,7 @@
 import os
 
 from fedbeam.core import files
-from fedbeam.core.report import answer, curves, page, products, sweep
+from fedbeam.core.report import artifacts, curves, headline, page, sweep
 from fedbeam.core.report.views import open_views
 
 
@@ -14,5 +14,5 @@ def html(folder: str | os.PathLike[str]) -> str:
     if sweep.is_sweep(folder):
         return page.render(name, "", sweep.sweep_sections(folder)[:1], whole=False)
     views = open_views([folder])
-    sections = [answer.answer(views), products.analytics(views), curves.by_round(views, limit=3)]
+    sections = [headline.answer(views), artifacts.analytics(views), curves.by_round(views, limit=3)]
     return page.render(name, page.describe(views[0]), sections, whole=False)

@@ -9,8 +9,8 @@ import jinja2
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.core.report import answer, blocks, clients, curves, population, products, sweep
-from fedbeam.core.report.blocks import Section
+from fedbeam.core.report import artifacts, client_data, clients, curves, elements, headline, sweep
+from fedbeam.core.report.elements import Section
 from fedbeam.core.report.views import View, open_views
 from fedbeam.core.results import record
 
@@ -26,35 +26,35 @@ def page(folders: Sequence[str]) -> str:
     sweeps = list(filter(sweep.is_sweep, folders))
     runs = [folder for folder in folders if folder not in sweeps and is_run(folder)]
     for folder in folders:
-        if folder not in (*runs, *sweeps) and not products.device([folder]).blocks:
+        if folder not in (*runs, *sweeps) and not artifacts.device([folder]).blocks:
             raise InputError(f"{folder} is not the folder of a run, a sweep or a TFLite benchmark")
     if len(runs) > MAX_RUNS:
         raise InputError(f"a report overlays up to {MAX_RUNS} runs; for more, use a sweep")
     sections = [section for folder in sweeps for section in sweep.sweep_sections(folder)]
-    on_device = products.device([folder for folder in folders if folder not in sweeps])
+    on_device = artifacts.device([folder for folder in folders if folder not in sweeps])
     views = open_views(runs) if runs else []
     if views:
         sections += [
-            answer.answer(views),
-            products.analytics(views),
-            products.analytics_error(views),
+            headline.answer(views),
+            artifacts.analytics(views),
+            artifacts.analytics_error(views),
             curves.by_round(views),
             curves.by_time(views),
             clients.spread(views),
             clients.outcomes(views),
-            population.population(views),
+            client_data.population(views),
             curves.traffic(views),
             curves.others(views),
         ]
-    sections += [on_device, *([answer.details(views)] if views else [])]
+    sections += [on_device, *([headline.details(views)] if views else [])]
     names = [os.path.basename(folder) for folder in folders if folder not in runs]
     title = ", ".join(names + [view.name for view in views])
     return render(title, describe(views[0]) if len(folders) == len(views) == 1 else "", sections)
 
 
 def describe(view: View) -> str:
-    took = blocks.duration(view.total("seconds"))
-    return f"{answer.status(view)} in {took} · seed {view.record['seed']}"
+    took = elements.duration(view.total("seconds"))
+    return f"{headline.status(view)} in {took} · seed {view.record['seed']}"
 
 
 def render(title: str, subtitle: str, sections: Sequence[Section], whole: bool = True) -> str:

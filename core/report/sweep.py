@@ -7,16 +7,27 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import files
-from fedbeam.core.report import blocks, charts, curves
-from fedbeam.core.report.blocks import Block, Cell, Chart, Note, Section, Table, Tile, Tiles, number
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.names import SWEEP_FILE
+from fedbeam.core.report import charts, curves, elements
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.clients import lead_metric
+from fedbeam.core.report.elements import (
+    Chart,
+    Element,
+    Note,
+    Section,
+    Table,
+    TableCell,
+    Tile,
+    Tiles,
+    number,
+)
 from fedbeam.core.report.views import EVAL, View, all_metrics
-from fedbeam.core.results import record, tables
-from fedbeam.core.results.names import SWEEP_FILE
+from fedbeam.core.results import record
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds.stopping import lower_is_better
-from fedbeam.core.sweeps.trials import as_text
+from fedbeam.core.task.stopping import lower_is_better
+from fedbeam.core.task.sweeps import as_text
 
 MAX_DRAWN_TRIALS = 5
 """Of each setting."""
@@ -45,14 +56,14 @@ def sweep_sections(folder: str) -> list[Section]:
     scores = [name for name in candidates if f"{name}_mean" in comparison.column_names]
     evaluated = [name for name in scores if name.startswith(EVAL)]
     lead = lead_metric(evaluated or scores)
-    found: list[Block] = [Note("The sweep has no comparison yet.", "warn")]
+    found: list[Element] = [Note("The sweep has no comparison yet.", "warn")]
     if comparison.num_rows:
         judged = any(view.record["thresholds"] for view in views)
         found = _comparison(comparison, lead, (evaluated or scores)[:5], judged)
     drawn, hidden = _by_setting(views, lead)
     by_round = curves.by_round(drawn)
     note = "A line for each trial, coloured by its setting."
-    note += f" {blocks.count(hidden, 'further setting')} not drawn." if hidden else ""
+    note += f" {elements.count(hidden, 'further setting')} not drawn." if hidden else ""
     return [
         Section("Sweep", found),
         Section(by_round.title, [Note(note), *by_round.blocks] if by_round.blocks else []),
@@ -95,22 +106,24 @@ def _short(key: str, keys: list[str]) -> str:
     return next((e for e in endings if sum(f".{k}".endswith(f".{e}") for k in keys) == 1), key)
 
 
-def _comparison(table: pa.Table, lead: str | None, scores: list[str], judged: bool) -> list[Block]:
+def _comparison(
+    table: pa.Table, lead: str | None, scores: list[str], judged: bool
+) -> list[Element]:
     names = table.column_names
     keys = names[names.index("setting") + 1 : names.index("trials")]
     rows = table.to_pylist()
     total, failed = (sum(row[name] for row in rows) for name in ("trials", "failed"))
-    tiles = [Tile("trials", f"{total:,}", f"of {blocks.count(len(rows), 'setting')}")]
+    tiles = [Tile("trials", f"{total:,}", f"of {elements.count(len(rows), 'setting')}")]
     tiles += [Tile("trials failed", f"{failed:,}", tone="bad")] * bool(failed)
     shown = scores + ["epsilon"] * ("epsilon_mean" in names)
-    drawn: list[Block] = []
+    drawn: list[Element] = []
     if lead:
         rows.sort(key=lambda row: _rank(row[f"{lead}_mean"], lead))
         tiles.insert(0, Tile(f"best {lead}", _spread(rows[0], lead).text, _setting(rows[0], keys)))
         if (epsilon := rows[0].get("epsilon_mean")) is not None:
             tiles.insert(1, Tile("its epsilon", number(epsilon)))
         drawn += _charts(rows, keys, lead)
-    listed, counts = rows[: 4 * blocks.MAX_ROWS], ["trials", "failed"]
+    listed, counts = rows[: 4 * elements.MAX_ROWS], ["trials", "failed"]
     counts += ["thresholds_met"] * judged + ["failure"] * bool(failed)
     cells = [
         [*(row[k] for k in keys), *(_spread(row, n) for n in shown), *(row[n] for n in counts)]
@@ -126,10 +139,10 @@ def _setting(row: dict, keys: list[str], among: list[str] | None = None) -> str:
     return ", ".join(f"{_short(key, among or keys)}={as_text(row[key])}" for key in keys)
 
 
-def _spread(row: dict, metric: str) -> Cell:
+def _spread(row: dict, metric: str) -> TableCell:
     mean, deviation = row[f"{metric}_mean"], row.get(f"{metric}_std")
     spread = f" ± {number(deviation, 2)}" if deviation and deviation > 1e-12 * abs(mean) else ""
-    return Cell(number(mean) + spread, "number")
+    return TableCell(number(mean) + spread, "number")
 
 
 def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:

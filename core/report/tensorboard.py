@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fedbeam.core import files
 from fedbeam.core.report.views import View
-from fedbeam.core.stores import tfrecord
+from fedbeam.core.stores.readers import tfrecord
 from fedbeam.protos.event_pb2 import Event
 
 NAME = "events.out.tfevents.fedbeam"

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.names import ROUND_COLUMNS
 from fedbeam.core.report import charts
-from fedbeam.core.results import tables
-from fedbeam.core.results.names import ROUND_COLUMNS
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import BOOKKEEPING, is_headline, short_name
 

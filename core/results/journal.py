@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
-from fedbeam.core.results import checkpoints, tables
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.round_state import RoundReport, RoundState
+from fedbeam.core.results import round_checkpoints
 from fedbeam.core.results.record import PENDING, Record
-from fedbeam.core.rounds.simulation import Report
-from fedbeam.core.rounds.state import RoundState
 
 
 def commit(
@@ -23,7 +23,7 @@ def commit(
     launch: str,
     ids: pa.Array,
     state: RoundState,
-    reports: Sequence[Report],
+    reports: Sequence[RoundReport],
     keep: bool,
 ) -> None:
     """Makes `state` permanent, with the reports of the rounds since the last commit.
@@ -32,9 +32,11 @@ def commit(
     the same work has already committed are skipped.
     """
     while (record := Record.of_launch(folder, launch))["round"] < state.round:
-        stage = _Stage(folder)
+        stage = _StagedFiles(folder)
         stage.add_rows(ids, [report for report in reports if report.row["round"] > record["round"]])
-        checkpoints.write_checkpoint(stage.path(checkpoints.name_of(state.round)), state)
+        round_checkpoints.write_checkpoint(
+            stage.path(round_checkpoints.name_of(state.round)), state
+        )
         dropped = record["checkpoints"][-1:] if record["interim"] else []
         record.try_save(
             round=state.round,
@@ -42,11 +44,11 @@ def commit(
             interim=not keep,
             contributed=state.progress.contributed,
             stopped=state.progress.stopped,
-            commit={"move": stage.moves, "delete": list(map(checkpoints.name_of, dropped))},
+            commit={"move": stage.moves, "delete": list(map(round_checkpoints.name_of, dropped))},
         )
 
 
-class _Stage:
+class _StagedFiles:
     """The files of one commit."""
 
     def __init__(self, folder: str) -> None:
@@ -59,7 +61,7 @@ class _Stage:
         self.moves.append((private := files.join(PENDING, uuid.uuid4().hex), name))
         return files.join(self._folder, private)
 
-    def add_rows(self, ids: pa.Array, reports: Sequence[Report]) -> None:
+    def add_rows(self, ids: pa.Array, reports: Sequence[RoundReport]) -> None:
         part = f"part-{reports[0].row['round']:08d}.parquet"
         self._add_part("rounds", part, tables.rounds_table([report.row for report in reports]))
         trained = [(r.row["round"], r.clients, r.client_columns) for r in reports]

@@ -10,8 +10,8 @@ import pathlib
 from collections.abc import Iterator
 
 from fedbeam.core import files
+from fedbeam.core.contracts.names import ANSWERS, MODEL_FILE, SERVER_FILE
 from fedbeam.core.errors import InputError, RunError
-from fedbeam.core.results.names import ANSWERS, MODEL_FILE, SERVER_FILE
 from fedbeam.core.results.record import NAME, Record
 
 _PRODUCTS = ("rounds", "clients", "evaluation", "tensors", *ANSWERS, MODEL_FILE, SERVER_FILE)

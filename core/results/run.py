@@ -1,16 +1,18 @@
 """A run's folder, opened for reading."""
 
 import contextlib
+import importlib.metadata
 import os
 from typing import Any
 
 import pyarrow as pa
 
 from fedbeam.core import files, user_code
+from fedbeam.core.contracts import names, tables
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
-from fedbeam.core.results import checkpoints, names, tables
+from fedbeam.core.results import round_checkpoints
 from fedbeam.core.results.record import NAME, Record
-from fedbeam.core.rounds.computation import Tensors
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
 from fedbeam.protos.task_pb2 import Task
@@ -66,8 +68,8 @@ class Run:
         if round not in kept:
             listed = ", ".join(map(str, kept[-20:]))
             raise InputError(f"{self.folder} has no checkpoint of round {round}; it has {listed}")
-        path = files.join(self.folder, checkpoints.name_of(round))
-        return checkpoints.read_checkpoint(path, round).server
+        path = files.join(self.folder, round_checkpoints.name_of(round))
+        return round_checkpoints.read_checkpoint(path, round).server
 
     @property
     def model(self) -> Any:
@@ -123,6 +125,6 @@ class Run:
         return f"<Run {self.folder}: {record['status']}, round {record['round']}>"
 
     def _repr_html_(self) -> str:
-        from fedbeam.core.report.notebook import html
-
-        return html(self.folder)
+        """A notebook's display. The report is a layer above, and plugs in by an entry point."""
+        display = importlib.metadata.entry_points(group="fedbeam.display")["html"].load()
+        return display(self.folder)

@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbeam.core import files
-from fedbeam.core.results.names import ANSWERS, COUNTS, MODEL_FILE, ROUND_COLUMNS, SERVER_FILE
+from fedbeam.core.contracts.arrays import to_python
+from fedbeam.core.contracts.names import ANSWERS, COUNTS, MODEL_FILE, ROUND_COLUMNS, SERVER_FILE
+from fedbeam.core.contracts.outcomes import FAILURE_COLUMNS
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds.outcomes import FAILURE_COLUMNS
-from fedbeam.core.stores.arrays import to_python
 
 BOOKKEEPING = {*ROUND_COLUMNS, "failure_rate", "eval_example_count", "eval_failed"}
 BOOKKEEPING -= {"epsilon", "delta", "simulated_seconds"}

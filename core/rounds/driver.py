@@ -11,33 +11,33 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from fedbeam.core import files
-from fedbeam.core.algorithms import client_state
-from fedbeam.core.options import budgets
-from fedbeam.core.results import checkpoints, journal
+from fedbeam.core.contracts.computation import BlockResult
+from fedbeam.core.contracts.outcomes import Outcomes
+from fedbeam.core.contracts.round_state import RoundReport, RoundState
+from fedbeam.core.results import journal, round_checkpoints
 from fedbeam.core.results.record import PENDING, Record
 from fedbeam.core.rounds import merging
-from fedbeam.core.rounds.computation import BlockResult
 from fedbeam.core.rounds.job import Job
-from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.rounds.simulation import Diverged, Exchange, Report
-from fedbeam.core.rounds.state import RoundState
+from fedbeam.core.rounds.simulation import Diverged, Exchange
+from fedbeam.core.task.options import budgets
+from fedbeam.core.training import client_state
 
 _HELD_ROWS = 500_000
 """A commit is due once this many client rows wait in memory."""
 _REMOTE_POLL_SECONDS = 5
 
-listeners: dict[str, Callable[[Report], None]] = {}
+listeners: dict[str, Callable[[RoundReport], None]] = {}
 """By launch: told of each round that ends in this process."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class DriverState:
     """A run in motion. Times are wall-clock, since steps move between machines."""
 
     exchange: Exchange | None
     """None once there is nothing more to do in this job."""
     until: int = 0
-    reports: tuple[Report, ...] = ()
+    reports: tuple[RoundReport, ...] = ()
     """Those not yet committed."""
     held_rows: int = 0
     round_began: float = 0.0
@@ -49,7 +49,9 @@ def committed_state(job: Job) -> RoundState:
     round = Record.of_launch(job.folder, job.launch)["round"]
     if round == 0:
         return job.simulation().initial_state()
-    return checkpoints.read_checkpoint(files.join(job.folder, checkpoints.name_of(round)), round)
+    return round_checkpoints.read_checkpoint(
+        files.join(job.folder, round_checkpoints.name_of(round)), round
+    )
 
 
 def stop_marker(job: Job) -> str:
@@ -57,16 +59,16 @@ def stop_marker(job: Job) -> str:
     return files.join(job.folder, PENDING, f"stop-{job.launch}")
 
 
-def start(job: Job, until: int) -> Step:
+def start(job: Job, until: int) -> DriverState:
     """The first step towards round `until`."""
     simulation, state = job.simulation(), committed_state(job)
     if simulation.is_over(state) or state.round >= until:
-        return Step(None)
+        return DriverState(None)
     now = time.time()
-    return Step(simulation.begin(state), until, round_began=now, committed_at=now)
+    return DriverState(simulation.begin(state), until, round_began=now, committed_at=now)
 
 
-def advance(job: Job, step: Step, result: BlockResult) -> Step:
+def advance(job: Job, step: DriverState, result: BlockResult) -> DriverState:
     if step.exchange is None:
         return step
     simulation, execution = job.simulation(), job.task.execution
@@ -76,7 +78,7 @@ def advance(job: Job, step: Step, result: BlockResult) -> Step:
     if isinstance(outcome, Diverged):
         _commit(job, step.exchange.state, step.reports, keep=True)
         Record.of_launch(job.folder, job.launch).save(status="failed", message=outcome.reason)
-        return Step(None)
+        return DriverState(None)
 
     state, now = outcome.state, time.time()
     row = {"round": state.round, "seconds": now - step.round_began} | outcome.report.row
@@ -94,14 +96,14 @@ def advance(job: Job, step: Step, result: BlockResult) -> Step:
         _commit(job, state, reports, keep)
         reports, held_rows, committed_at = (), 0, time.time()
     if ends:
-        return Step(None)
+        return DriverState(None)
     polled_at = now if polls else step.polled_at
-    return Step(
+    return DriverState(
         simulation.begin(state), step.until, reports, held_rows, now, committed_at, polled_at
     )
 
 
-def _commit(job: Job, state: RoundState, reports: tuple[Report, ...], keep: bool) -> None:
+def _commit(job: Job, state: RoundState, reports: tuple[RoundReport, ...], keep: bool) -> None:
     journal.commit(job.folder, job.launch, job.simulation().population.ids, state, reports, keep)
 
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from fedbeam.core import files, randomness, user_code
+from fedbeam.core.contracts import trial_cache
+from fedbeam.core.contracts.computation import RunContext
+from fedbeam.core.contracts.names import ENCODER_FILE
+from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy.ledger import Ledger, build_ledger
 from fedbeam.core.programs import runtime
-from fedbeam.core.results.names import ENCODER_FILE
-from fedbeam.core.rounds import sharing
-from fedbeam.core.rounds.computation import Setting
 from fedbeam.core.rounds.simulation import Simulation
-from fedbeam.core.sampling.building import build_scheduler, cohort_size
-from fedbeam.core.stores.population import Population
+from fedbeam.core.sampling.scheduling import build_scheduler, cohort_size
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.task_pb2 import Task
 
@@ -68,7 +68,7 @@ class Job:
         encoder = files.read(path).decode() if task.HasField("model") else ""
         data = (self.sweep, self.store, self.test_store, encoder)
         computation = module.build(
-            Setting(
+            RunContext(
                 task=task,
                 population=population,
                 evaluation_population=tests,
@@ -78,7 +78,7 @@ class Job:
                 encoder=encoder,
                 held_out=held_out,
                 notes=self.notes,
-                shelf=sharing.shelf_for(data) if self.sweep else sharing.Shelf(),
+                trial_cache=trial_cache.cache_for(data) if self.sweep else trial_cache.TrialCache(),
             )
         )
         private = ledger is not None or "privacy" in computation.notes
@@ -99,7 +99,7 @@ def kind_of(task: Task) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _kind_of_plan(path: str, version: files.FileInfo | None) -> str:
-    from fedbeam.core.plans.loading import is_query_plan
+    from fedbeam.core.task.plan_files import is_query_plan
 
     return "analytics" if is_query_plan(path) else "plans"
 
@@ -108,13 +108,14 @@ def computation_module(task: Task) -> ModuleType:
     """Imported on demand, so that analytics never loads TensorFlow."""
     if kind_of(task) != "analytics":
         runtime.load_tensorflow(task.options)
-    return importlib.import_module(f"fedbeam.core.{kind_of(task)}.computation")
+    name = {"training": "keras", "plans": "plan", "analytics": "query"}[kind_of(task)]
+    return importlib.import_module(f"fedbeam.core.{kind_of(task)}.{name}_computation")
 
 
 def _plans_own_noise(task: Task) -> float | None:
     if kind_of(task) != "plans":
         return None
-    from fedbeam.core.plans.checks import noise_multiplier
+    from fedbeam.core.plans.validation import noise_multiplier
 
     return noise_multiplier(task)
 

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 
-from fedbeam.core.rounds.computation import Block, BlockResult, Phase
-from fedbeam.core.rounds.outcomes import Outcomes
+from fedbeam.core.contracts.computation import Block, BlockResult, Phase
+from fedbeam.core.contracts.outcomes import Outcomes
 
 
 def group_size(block_count: int) -> int:

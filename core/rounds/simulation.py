@@ -10,31 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from fedbeam.core.contracts.computation import Block, BlockResult, Computation, Phase, Tensors
+from fedbeam.core.contracts.outcomes import Outcomes
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.round_state import RoundReport, RoundState
 from fedbeam.core.privacy.ledger import Ledger
-from fedbeam.core.rounds import stopping
-from fedbeam.core.rounds.computation import Block, BlockResult, Computation, Phase, Tensors
-from fedbeam.core.rounds.outcomes import Outcomes
-from fedbeam.core.rounds.state import RoundState
 from fedbeam.core.sampling.scheduler import Cohort, Scheduler
-from fedbeam.core.stores.population import Population
+from fedbeam.core.task import stopping
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_pb2 import Task
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
-    """What a round adds to the tables."""
-
-    row: dict[str, Any]
-    clients: Outcomes
-    client_columns: dict[str, Any]
-    evaluation: Outcomes | None = None
-
-
-@dataclasses.dataclass(frozen=True)
 class Completed:
     state: RoundState
-    report: Report
+    report: RoundReport
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +41,12 @@ class Exchange:
     download: Tensors
     blocks: list[Block]
     state: RoundState
-    pending: Cohort | Report
+    pending: Cohort | RoundReport
     """The cohort that trains or, in an evaluation, the report that it will complete."""
 
     @property
     def evaluates(self) -> bool:
-        return isinstance(self.pending, Report)
+        return isinstance(self.pending, RoundReport)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +76,7 @@ class Simulation:
         return self._exchange(state, cohort, cohort.participants, cohort.round)
 
     def settle(self, exchange: Exchange, result: BlockResult) -> Exchange | Completed | Diverged:
-        if isinstance(exchange.pending, Report):
+        if isinstance(exchange.pending, RoundReport):
             return self._settle_evaluation(exchange.state, exchange.pending, result)
         before, cohort = exchange.state, exchange.pending
         outcomes = Outcomes.concatenate([result.outcomes, cohort.absent])
@@ -111,21 +101,21 @@ class Simulation:
             **closing.round_columns,
             **self._privacy_columns(cohort.round),
         }
-        report = Report(row, outcomes, closing.client_columns)
+        report = RoundReport(row, outcomes, closing.client_columns)
         if evaluates_after(self.task, state.round, self.last_round):
             return self._exchange(state, report, self.evaluation_clients, state.round)
         return self._complete(state, report, row)
 
     def _exchange(
-        self, state: RoundState, pending: Cohort | Report, clients: np.ndarray, round: int
+        self, state: RoundState, pending: Cohort | RoundReport, clients: np.ndarray, round: int
     ) -> Exchange:
-        phase = self.phase(isinstance(pending, Report))
+        phase = self.phase(isinstance(pending, RoundReport))
         pieces = phase.cut(clients) if len(clients) else []
         blocks = [Block(round, index, piece) for index, piece in enumerate(pieces)]
         return Exchange(phase.broadcast(state.server, round), blocks, state, pending)
 
     def _settle_evaluation(
-        self, state: RoundState, report: Report, result: BlockResult
+        self, state: RoundState, report: RoundReport, result: BlockResult
     ) -> Completed:
         with np.errstate(all="ignore"):
             metrics = self.phase(True).conclude(state.server, result.partial, state.round).metrics
@@ -140,7 +130,9 @@ class Simulation:
         watched = report.row if state.round % self.task.evaluation.every else row
         return self._complete(state, dataclasses.replace(report, row=row), watched)
 
-    def _complete(self, state: RoundState, report: Report, watched: dict[str, Any]) -> Completed:
+    def _complete(
+        self, state: RoundState, report: RoundReport, watched: dict[str, Any]
+    ) -> Completed:
         progress = stopping.watch(self.task, state.progress, watched)
         return Completed(dataclasses.replace(state, progress=progress), report)
 

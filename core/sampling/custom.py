@@ -6,11 +6,11 @@ import functools
 import numpy as np
 
 from fedbeam.core import user_code
+from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
 from fedbeam.core.sampling.history import token
 from fedbeam.core.sampling.pool import Pool
 from fedbeam.core.sampling.samplers import Sampler
-from fedbeam.core.stores.population import Population
 from fedbeam.protos.task_training_pb2 import Training
 
 KEY = "training.sampler"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedbeam.core.fleet.race import Fate
-from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.sampling.fleet.race import Fate
 
 _FATES = [fate.name.lower() for fate in Fate]
 _SHORT = 10_000

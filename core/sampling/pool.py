@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from fedbeam.core.fleet.availability import Windows
-from fedbeam.core.fleet.race import Fate
+from fedbeam.core.sampling.fleet.availability import DailyWindows
+from fedbeam.core.sampling.fleet.race import Fate
 from fedbeam.core.sampling.history import History, Turns
 from fedbeam.protos.task_fleet_pb2 import Fleet
 
@@ -21,7 +21,7 @@ class Pool:
     round: int
     time: float
     fleet: Fleet
-    windows: Windows | None
+    windows: DailyWindows | None
     history: History
 
     @property

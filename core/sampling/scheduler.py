@@ -6,14 +6,14 @@ import functools
 import numpy as np
 
 from fedbeam.core import randomness
-from fedbeam.core.fleet.devices import Devices
-from fedbeam.core.fleet.race import Fate, race
-from fedbeam.core.rounds.computation import Tensors, Workload
-from fedbeam.core.rounds.outcomes import NO_STATUS, Outcomes
+from fedbeam.core.contracts.computation import Tensors, Workload
+from fedbeam.core.contracts.outcomes import NO_STATUS, Outcomes
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.sampling.fleet.devices import Devices
+from fedbeam.core.sampling.fleet.race import Fate, race
 from fedbeam.core.sampling.history import History, Turns, tokens
 from fedbeam.core.sampling.pool import Pool
 from fedbeam.core.sampling.samplers import Sampler
-from fedbeam.core.stores.population import Population
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_pb2 import Task
 

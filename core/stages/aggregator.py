@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
+from fedbeam.core.contracts.computation import Conclusion, RunContext, Tensors
 from fedbeam.core.errors import FedbeamError, InputError
-from fedbeam.core.rounds.computation import Conclusion, Setting, Tensors
 from fedbeam.core.stages.assembly import assemble
 from fedbeam.core.stages.stage import Measurements, Payload, Scaling, Sender, Stage, Tally, scale
 
@@ -24,9 +24,9 @@ class Totals:
     contributors: int
 
 
-def build_aggregator(setting: Setting, size: int, dtype: DTypeLike) -> "Aggregator":
+def build_aggregator(context: RunContext, size: int, dtype: DTypeLike) -> "Aggregator":
     """For updates of `size` values. Refuses keys that conflict or void a guarantee."""
-    return Aggregator(assemble(setting, size, dtype), size, dtype)
+    return Aggregator(assemble(context, size, dtype), size, dtype)
 
 
 class Aggregator:

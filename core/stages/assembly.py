@@ -8,23 +8,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fedbeam.core import user_code
+from fedbeam.core.contracts.computation import RunContext
 from fedbeam.core.errors import InputError
-from fedbeam.core.rounds.computation import Setting
 from fedbeam.core.stages.attacks import Attack
 from fedbeam.core.stages.clipping import Clip, Zeroing
 from fedbeam.core.stages.combining import FunctionOfUpdates, Mean, TrimmedMean
 from fedbeam.core.stages.compression import Quantize, TopK
-from fedbeam.core.stages.conflicts import check_aggregation
 from fedbeam.core.stages.private import PrivateClip
 from fedbeam.core.stages.secure_sum import SecureMean
 from fedbeam.core.stages.stage import Stage
+from fedbeam.core.task.checks.aggregation_keys import check_aggregation
 
 MAX_STACKED_BYTES = 4 << 30
 
 
-def assemble(setting: Setting, size: int, dtype: DTypeLike) -> list[Stage]:
+def assemble(context: RunContext, size: int, dtype: DTypeLike) -> list[Stage]:
     """The clip comes last but one, so that its bound holds whatever the earlier stages do."""
-    task, config = setting.task, setting.task.aggregation
+    task, config = context.task, context.task.aggregation
     check_aggregation(task)
     private = task.HasField("privacy")
     stages: list[Stage] = [Attack(config.attack.scale)] if config.HasField("attack") else []
@@ -37,13 +37,13 @@ def assemble(setting: Setting, size: int, dtype: DTypeLike) -> list[Stage]:
     if config.quantize_bits:
         stages.append(Quantize(config.quantize_bits, size))
     if private:
-        stages.append(PrivateClip(setting, size, dtype))
+        stages.append(PrivateClip(context, size, dtype))
     elif config.clip_norm:
         adaptive = config.adaptive_clip if config.HasField("adaptive_clip") else None
         stages.append(Clip(config.clip_norm, adaptive))
-    stages.append(_combiner(setting, dtype))
+    stages.append(_combiner(context, dtype))
 
-    stacked = setting.cohort_size * size * np.dtype(dtype).itemsize
+    stacked = context.cohort_size * size * np.dtype(dtype).itemsize
     if stages[-1].stacks and stacked > MAX_STACKED_BYTES:
         raise InputError(
             f"this aggregation holds all of a round's updates, {stacked / 2**30:.1f} GiB; the "
@@ -52,8 +52,8 @@ def assemble(setting: Setting, size: int, dtype: DTypeLike) -> list[Stage]:
     return stages
 
 
-def _combiner(setting: Setting, dtype: DTypeLike) -> Stage:
-    task, config = setting.task, setting.task.aggregation
+def _combiner(context: RunContext, dtype: DTypeLike) -> Stage:
+    task, config = context.task, context.task.aggregation
     private = task.HasField("privacy")
     by_examples = task.training.weighting != "uniform" and not private
     if config.aggregator:
@@ -67,17 +67,17 @@ def _combiner(setting: Setting, dtype: DTypeLike) -> Stage:
         return FunctionOfUpdates(own, by_examples)
     if config.method != "mean":
         return TrimmedMean(0.5 if config.method == "median" else config.trim_share)
-    mean = Mean(by_examples, float(setting.cohort_size) if private else None)
+    mean = Mean(by_examples, float(context.cohort_size) if private else None)
     if not config.HasField("secure_sum"):
         return mean
-    most = _most_contributors(setting)
-    weight = int(np.sort(setting.population.counts)[-most:].sum()) if by_examples else most
+    most = _most_contributors(context)
+    weight = int(np.sort(context.population.counts)[-most:].sum()) if by_examples else most
     return SecureMean(config.secure_sum, mean, weight, private, dtype)
 
 
-def _most_contributors(setting: Setting) -> int:
-    training, everyone = setting.task.training, len(setting.population.counts)
-    everyone = min(everyone, setting.task.fleet.report_goal or everyone)
+def _most_contributors(context: RunContext) -> int:
+    training, everyone = context.task.training, len(context.population.counts)
+    everyone = min(everyone, context.task.fleet.report_goal or everyone)
     if training.cohorts or training.sampler:
         return everyone
     most = float(training.clients_per_round or everyone)

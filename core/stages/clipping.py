@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.stages.stage import Measurements, Scaling, Sender, Tally
 from fedbeam.protos.task_privacy_pb2 import AdaptiveClip
 

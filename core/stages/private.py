@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fedbeam.core.rounds.computation import Setting
+from fedbeam.core.contracts.computation import RunContext
 from fedbeam.core.stages.clipping import Clip
-from fedbeam.core.stages.noise import RoundNoise, split_noise
+from fedbeam.core.stages.round_noise import RoundNoise, split_noise
 from fedbeam.core.stages.stage import Tally
 
 
@@ -19,14 +19,14 @@ class PrivateClip(Clip):
 
     reports = ("clip_norm", "noise_stddev")
 
-    def __init__(self, setting: Setting, size: int, dtype: DTypeLike):
-        privacy = setting.task.privacy
+    def __init__(self, context: RunContext, size: int, dtype: DTypeLike):
+        privacy = context.task.privacy
         adaptive = privacy.adaptive_clip if privacy.HasField("adaptive_clip") else None
         super().__init__(privacy.clip_norm, adaptive)
-        self._mechanism, self._seed = privacy.mechanism, setting.task.seed
-        self._cohort_size = float(setting.cohort_size)
+        self._mechanism, self._seed = privacy.mechanism, context.task.seed
+        self._cohort_size = float(context.cohort_size)
         self._zeros = np.broadcast_to(np.zeros((), dtype), size)
-        self._multiplier, self._count_stddev = float(setting.noise_multiplier), 0.0
+        self._multiplier, self._count_stddev = float(context.noise_multiplier), 0.0
         if adaptive is not None:
             if adaptive.HasField("count_stddev"):
                 self._count_stddev = adaptive.count_stddev

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.contracts.computation import Tensors
 
 _RUN = 256
 

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedbeam.core.stores import arrays
-from fedbeam.core.stores.example_parsing import BYTES, FLOAT, INT64
+from fedbeam.core.contracts import arrays
+from fedbeam.core.stores.readers.example_parsing import BYTES, FLOAT, INT64
 
 _BYTES_AT_ONCE = 2 << 20
 

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedbeam.core.contracts import arrays
 from fedbeam.core.randomness import mix
-from fedbeam.core.stores import arrays
 
 _BYTES_AT_ONCE = 1 << 20
 

@@ -10,11 +10,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedbeam.core.algorithms.keys import refuse_others
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.stores import folders, formats, text_types
-from fedbeam.core.stores.draining import Source
+from fedbeam.core.stores import folders
+from fedbeam.core.stores.readers import formats, text_types
+from fedbeam.core.stores.readers.draining import ProviderSource
 from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.checks.keys import refuse_others
 from fedbeam.protos.dataset_options_pb2 import AutoShardPolicy, DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
 
@@ -40,7 +41,7 @@ class Recipe:
     clients: int = 0
     """Their number, where the scheme numbers them."""
     seed: int = 0
-    provider: Source | None = None
+    provider: ProviderSource | None = None
 
     @property
     def column(self) -> str:
@@ -85,7 +86,7 @@ def for_task(
         refuse_others(
             data, "data", ("provider", "store", "max_examples_per_client"), "with data.provider"
         )
-        source = Source.of(data.provider, selectors or [b""], data.max_examples_per_client)
+        source = ProviderSource.of(data.provider, selectors or [b""], data.max_examples_per_client)
         return Recipe(Data(), {}, "named", provider=source)
     found = _find(data, store)
     kinds = {file.format for some in found.values() for file in some}

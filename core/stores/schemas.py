@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from fedbeam.core.contracts import arrays
+from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.stores import arrays
-from fedbeam.core.stores.population import RECORD
 
 CLIENT = "_client"
 """While a store is built, the column of client ids."""

@@ -13,17 +13,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
+from fedbeam.core.contracts import arrays
+from fedbeam.core.contracts.population import RECORD, ClientRows
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.stores import (
-    arrays,
-    example_encoding,
-    example_parsing,
-    folders,
-    pages,
-    providers,
-    schemas,
-)
-from fedbeam.core.stores.population import RECORD, ClientRows
+from fedbeam.core.stores import example_encoding, folders, pages, providers, schemas
+from fedbeam.core.stores.readers import example_parsing
 
 PLACE = ("part", "offset", "length", "checksum", "page_rows", "row")
 """The index's columns that locate a client: its page, and its first row in that page."""

@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
-from fedbeam.core.stores import arrays, example_parsing, folders, ids, pages, schemas
-from fedbeam.core.stores.population import RECORD
+from fedbeam.core.contracts import arrays
+from fedbeam.core.contracts.population import RECORD
+from fedbeam.core.stores import folders, ids, pages, schemas
+from fedbeam.core.stores.readers import example_parsing
 from fedbeam.core.stores.store import PLACE, Store
 
 # A cohort's cost follows the page's size, and a scan's the number of pages times their columns.

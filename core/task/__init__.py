@@ -1,1 +1,1 @@
-"""Reading and checking task files."""
+"""Reading a task, checking it and resolving it."""

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tables
+from fedbeam.core.contracts.names import LATENCY_COLUMNS
 from fedbeam.core.errors import InputError
-from fedbeam.core.results import tables
-from fedbeam.core.results.names import LATENCY_COLUMNS
-from fedbeam.core.tflite.binding import Node, bind
-from fedbeam.core.tflite.config import Case, Source, name_of, read_case
+from fedbeam.core.tflite.benchmark_files import BenchmarkSource, Case, name_of, read_case
+from fedbeam.core.tflite.binding import BoundTensor, bind
 from fedbeam.core.tflite.interpreter import Interpreter, allocate, explaining, open_model, ports
 
 SCHEMA = pa.schema(
@@ -37,7 +37,7 @@ _one_at_a_time = threading.Lock()
 """Two models that ran side by side in a worker would slow each other."""
 
 
-def benchmark(source: Source, threads: int = 1) -> dict[str, Any]:
+def benchmark(source: BenchmarkSource, threads: int = 1) -> dict[str, Any]:
     """A row of SCHEMA. The errors are None where no output is expected."""
     name = name_of(source)
     try:
@@ -85,7 +85,10 @@ def _measure(case: Case, flatbuffer: bytes, threads: int) -> dict[str, Any]:
 
 
 def _run(
-    interpreter: Interpreter, feeds: Sequence[tuple[int, np.ndarray]], nodes: list[Node], runs: int
+    interpreter: Interpreter,
+    feeds: Sequence[tuple[int, np.ndarray]],
+    nodes: list[BoundTensor],
+    runs: int,
 ) -> tuple[list[int], float, float]:
     """Each run's time, the sum of all errors, and the largest one.
 

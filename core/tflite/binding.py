@@ -18,7 +18,7 @@ _LIST_DTYPES = {"float_list": np.float32, "int64_list": np.int64, "bytes_list": 
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class BoundTensor:
     """A tensor, with what the benchmark's files say of it."""
 
     label: str
@@ -101,7 +101,7 @@ def bind(
     ports: Sequence[Port],
     specs: Mapping[str, FlatBufferModelSpecProto.NodeSpec],
     features: Mapping[str, Feature] | None,
-) -> list[Node]:
+) -> list[BoundTensor]:
     """The nodes of one side, "input" or "output". With no specs, features go by tensors' names."""
     named = _by_index(side, ports, specs) if specs else _by_name(side, ports, features or ())
     if features is not None:
@@ -118,7 +118,7 @@ def bind(
     for name, port in sorted(named.items()):
         label, dims = f"{side} {name!r}", tuple(specs[name].dims) if specs else ()
         values = None if features is None else _values(label, port, features[name])
-        nodes.append(Node(label, port, dims, values))
+        nodes.append(BoundTensor(label, port, dims, values))
     return nodes
 
 

@@ -15,12 +15,12 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.lifting.graph import identifier
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.signature import output_slots
 from fedbeam.core.quiet import native_output_dropped
-from fedbeam.core.tflite.flatbuffer import custom_ops, read_subgraphs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.tflite.conversion import Converter
 from fedbeam.core.tflite.interpreter import Port, allocate, explaining, open_model, ports
 from fedbeam.core.training.objective import Objective

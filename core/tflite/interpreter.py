@@ -9,8 +9,8 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.lifting.flatbuffer import check_identifier, custom_ops
 from fedbeam.core.quiet import native_output_dropped
-from fedbeam.core.tflite.flatbuffer import check_identifier, custom_ops
 
 MAX_THREADS = 256
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedbeam.core import randomness
 from fedbeam.core.errors import InputError
-from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.job import split_clients
 from fedbeam.core.stores.schemas import find_column

@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from fedbeam.core import user_code
-from fedbeam.core.algorithms.optimizer_settings import resolve
 from fedbeam.core.errors import FedbeamError, InputError
 from fedbeam.core.programs.program import Turn, Values
-from fedbeam.core.training import optimizers, tables
+from fedbeam.core.task.optimizer_settings import resolve
+from fedbeam.core.training import embeddings, optimizers
 from fedbeam.core.training.objective import Objective, Pass
 from fedbeam.core.training.weights import Layout
 from fedbeam.protos.task_training_pb2 import Training
@@ -61,7 +61,7 @@ class LocalTraining:
         config: Training,
         objective: Objective,
         layout: Layout,
-        sparse: tables.Tables,
+        sparse: embeddings.Tables,
         flips_labels: bool = False,
     ) -> None:
         self.objective, self.layout, self.sparse = objective, layout, sparse
@@ -73,7 +73,7 @@ class LocalTraining:
     def start(self, turn: Turn) -> State:
         layout = self.layout
         state: State = {"steps": tf.constant(0)}
-        state["rows"] = tables.rows_used(
+        state["rows"] = embeddings.rows_used(
             self.sparse,
             lambda: self.objective(self._whole(turn, {}), turn.examples, step_seed(turn, 0), False),
         )
@@ -100,7 +100,7 @@ class LocalTraining:
     def forward(self, turn: Turn, state: State, batch: Values, training: bool) -> Pass:
         attacker = turn.own["attacker"] if training and self._flips_labels else None
         weights, seed = state["weights"], step_seed(turn, state["steps"])
-        with tables.narrowed(self.sparse, state["rows"], weights):
+        with embeddings.narrowed(self.sparse, state["rows"], weights):
             return self.objective(self._whole(turn, weights), batch, seed, training, attacker)
 
     def _whole(self, turn: Turn, own: Values) -> Values:

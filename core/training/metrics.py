@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras.src.utils.naming import to_snake_case
 
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.features.selection import plain
+from fedbeam.core.models.features.selection import plain
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import label_forms
 from fedbeam.protos.task_model_pb2 import Model

@@ -12,7 +12,7 @@ from keras.src.losses import LossFunctionWrapper
 from keras.src.random.seed_generator import global_seed_generator
 
 from fedbeam.core.errors import FedbeamError, InputError
-from fedbeam.core.features.encoder import Encoder
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import output_losses
 from fedbeam.core.programs.program import REAL, Values

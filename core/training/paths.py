@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedbeam.core.programs import choice
-from fedbeam.core.programs.batches import Reading
+from fedbeam.core.programs.batches import Batching
+from fedbeam.core.programs.block_runner import BlockInputs, BlockRunner
 from fedbeam.core.programs.compiled import CompiledRunner
 from fedbeam.core.programs.program import ClientProgram
-from fedbeam.core.programs.runner import BlockRunner, Work
+from fedbeam.core.task.options import choice
 from fedbeam.protos.dataset_options_pb2 import Options
 
 COMPILED_BLOCK = "compiled_block"
@@ -27,14 +27,14 @@ MOST_COMPILED_STEP_FLOPS = 5e7
 LEAST_SHORT_SHARE = 0.1
 LEAST_SHORT_SECONDS = 0.002
 
-Runner = BlockRunner | CompiledRunner
+ProgramRunner = BlockRunner | CompiledRunner
 
 
 @dataclasses.dataclass(frozen=True)
-class Demands:
+class CostModel:
     """What a program asks of a runner."""
 
-    reading: Reading
+    reading: Batching
     counts: np.ndarray
     """The examples of every client that it may run for."""
     flops: float
@@ -55,7 +55,7 @@ class Demands:
         full = self.batch_size
         lasts = np.bincount(self.counts % self.reading.batch_size, minlength=full)[1:full]
         saved = np.cumsum(lasts) * np.arange(full - 1, 0, -1) * self.flops / FLOPS_PER_SECOND
-        epoch = dataclasses.replace(self, reading=Reading(self.reading.batch_size))
+        epoch = dataclasses.replace(self, reading=Batching(self.reading.batch_size))
         whole = epoch.seconds(self.counts, (full,)).sum()
         least = max(LEAST_SHORT_SHARE * whole, LEAST_SHORT_SECONDS / self.share)
         return (int(saved.argmax()) + 1, full) if saved.max(initial=0) >= least else (full,)
@@ -72,23 +72,23 @@ class Demands:
 
 
 @dataclasses.dataclass(frozen=True)
-class Path:
+class ExecutionPath:
     name: str
     reason: str
-    runner: Runner
+    runner: ProgramRunner
 
 
 def choose_path(
     program: ClientProgram,
-    demands: Demands,
+    demands: CostModel,
     options: Options,
     recorded: str | None,
-    sample: Callable[[bool], Work],
-) -> Path:
+    sample: Callable[[bool], BlockInputs],
+) -> ExecutionPath:
     """`sample(real)` gives a block's work: of a few real clients, or of none, for its shapes."""
     vectorization = options.optimization_options.map_vectorization
     timed, shapes = vectorization.use_choose_fastest, sample(False)
-    runners: dict[str, Runner] = {}
+    runners: dict[str, ProgramRunner] = {}
     if forbidden := choice.unvectorized(options):
         reason: str | None = forbidden
     elif not demands.pads:
@@ -110,11 +110,11 @@ def choose_path(
         plain.obstacle(shapes)  # A mistake in a user's code shows now, and not in a round.
     if timed:
         name = choice.choose(runners, options, recorded, lambda runner: runner.run(sample(True)))
-        return Path(name, "it was timed as the fastest", runners[name])
+        return ExecutionPath(name, "it was timed as the fastest", runners[name])
     name = next(iter(runners))
-    return Path(name, reason or "", runners[name])
+    return ExecutionPath(name, reason or "", runners[name])
 
 
-def _padding_pays(demands: Demands) -> bool:
+def _padding_pays(demands: CostModel) -> bool:
     padded, exact = (demands.seconds(demands.counts, s).sum() for s in (demands.padded_sizes, ()))
     return bool(padded <= 1.5 * exact)

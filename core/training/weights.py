@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.programs.examples import aligned_empty
-from fedbeam.core.programs.products import NARROW
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.programs.program import Values
-from fedbeam.core.rounds.computation import Tensors
+from fedbeam.core.programs.rewrites.products import NARROW
+from fedbeam.core.stores.examples import aligned_empty
 
 PREFIX = "model/"
 

@@ -12,11 +12,11 @@ import pytest
 
 from fedbeam.core.results.run import Run
 from fedbeam.core.task import yaml_proto
-from fedbeam.core.task.loading import load_task
+from fedbeam.core.task.reading import load_task
 from fedbeam.pipelines.cli import main
 from fedbeam.protos.task_pb2 import Task
+from tests import ROOT
 
-ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

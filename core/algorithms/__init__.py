@@ -1,1 +1,0 @@
-"""The server's optimizers, learning-rate schedules, and state kept per client."""

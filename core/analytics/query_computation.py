@@ -1,0 +1,122 @@
+"""Builds the Computation of an `analytics` task, or of a plan that has an ExampleQuerySpec."""
+
+import logging
+from typing import Any
+
+import apsw
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.analytics import plan_clients
+from fedbeam.core.analytics.collecting import Collection, Question
+from fedbeam.core.analytics.example_queries import find_query
+from fedbeam.core.analytics.plan_phases import GraphPhase, IntrinsicsPhase
+from fedbeam.core.contracts.computation import Computation, RunContext, Workload
+from fedbeam.core.errors import InputError
+from fedbeam.core.plans.server.server_state import initial_state
+from fedbeam.core.privacy.exposure import analytics_assumptions
+from fedbeam.core.programs.runtime import load_tensorflow
+from fedbeam.core.stores.store import Store
+from fedbeam.core.task.plan_files import load_plan
+from fedbeam.protos.task_pb2 import Task
+
+_log = logging.getLogger(__name__)
+
+_BYTES_PER_VALUE = 8
+
+
+def check(task: Task, schema: pa.Schema) -> None:
+    """Raises InputError for any mistake that the task and the data's columns show."""
+    if not task.HasField("plan"):
+        Question(task.analytics, schema)
+        return
+    phase = load_plan(task.plan.file).phase[0].client_phase
+    plan_clients.check_phase(phase, task.analytics)
+    if task.data.files and not task.data.collections:  # Otherwise the columns may be others.
+        for spec in phase.example_query_spec.example_queries:
+            find_query(spec, schema, task.analytics)
+
+
+def build(context: RunContext) -> Computation:
+    return _of_plan(context) if context.task.HasField("plan") else _of_task(context)
+
+
+def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
+    """An upload's size is not known until it is made, so `rows` is an estimate.
+
+    Under privacy it must not come from the data, or one client could make every other late.
+    """
+    return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows), np.asarray)
+
+
+def _privacy_notes(context: RunContext) -> dict[str, Any]:
+    """What a private answer assumes. Refuses what would void it."""
+    task = context.task
+    if task.training.HasField("early_stopping"):
+        raise InputError(
+            "training.early_stopping voids the privacy guarantee, as `rounds/` is not private"
+        )
+    assumptions = analytics_assumptions(task)
+    if not context.notes:
+        _log.info("%s", assumptions)
+    return {"privacy": {"assumptions": assumptions}}
+
+
+def _of_task(context: RunContext) -> Computation:
+    task, population = context.task, context.population
+    question = Question(task.analytics, population.schema)
+    phase = Collection(question, population, task.seed)
+    columns = ["contributors", "groups", "groups_released"]
+    notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
+    if phase.budget:
+        notes |= _privacy_notes(context)
+        columns += ["relative_error", "epsilon", "delta"]
+    if not context.notes:  # Workers and resumed runs get the notes, and need not try again.
+        phase.try_out()
+    rows = (
+        (task.analytics.privacy.max_groups or population.counts.mean())
+        if task.analytics.group_by
+        else 1
+    )
+    workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
+    return Computation(phase.initial_state, phase, None, workload, phase.save, columns, notes=notes)
+
+
+def _of_plan(context: RunContext) -> Computation:
+    task = context.task
+    plan = load_plan(task.plan.file)
+    phases = plan.phase[0]
+    assert isinstance(context.population, Store)
+    graphs = (
+        plan.server_graph_bytes,
+        plan.server_graph_prepare_bytes,
+        plan.server_graph_result_bytes,
+    )
+    if any(each.value for each in graphs) or task.plan.checkpoint or task.plan.eligibility.file:
+        load_tensorflow(task.options)
+    screen = None
+    if task.plan.HasField("eligibility"):
+        from fedbeam.core.plans.client.eligibility import Gate  # Imports TensorFlow.
+
+        screen = Gate(task.plan, task.options, context.population, task.seed).screen
+    clients = plan_clients.Clients(phases.client_phase, context.population, task.analytics, screen)
+    if task.plan.HasField("graph"):
+        raise InputError("plan.graph has no effect, as the plan's clients run no graph")
+    if task.HasField("evaluation"):
+        raise InputError("evaluation has no effect, as the plan trains nothing: remove it")
+    initial = initial_state(task.plan, plan)
+    phase: IntrinsicsPhase | GraphPhase
+    if phases.HasField("server_phase_v2"):
+        phase = IntrinsicsPhase(task, plan, clients, initial)
+    elif phases.HasField("server_phase"):
+        phase = GraphPhase(task, plan, clients)
+    else:
+        raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
+    notes = {"key_columns": phase.key_columns}
+    if phase.is_private:
+        notes |= _privacy_notes(context)
+    elif task.analytics.HasField("errors"):
+        raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
+    rows = phase.max_groups if phase.is_private else clients.counts.mean()
+    workload = _workload(phases.client_phase.ByteSize(), len(clients.types), rows)
+    return Computation(lambda: initial, phase, None, workload, phase.save, notes=notes)

@@ -1,0 +1,115 @@
+"""What a round runs. Keras training, a device plan and an analytics query each build this."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from fedbeam.core.contracts.outcomes import Outcomes
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.trial_cache import TrialCache
+from fedbeam.protos.task_pb2 import Task
+
+Tensors = dict[str, np.ndarray]
+"""Arrays by name: numeric, bool, or objects that are bytes. Shared ones are never written to."""
+
+Partial = Any
+"""The aggregate of some clients' uploads. Picklable."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Clients that one call runs."""
+
+    round: int
+    index: int
+    clients: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockResult:
+    partial: Partial
+    outcomes: Outcomes
+
+
+@dataclasses.dataclass(frozen=True)
+class Conclusion:
+    state: Tensors
+    """The whole next state. An evaluation's is ignored."""
+    metrics: dict[str, float]
+    """Columns of `rounds/`. The round puts `eval_` before an evaluation's."""
+    aggregate: Tensors = dataclasses.field(default_factory=dict)
+    """What the uploads came to, for `tensors/`."""
+
+
+class Phase(Protocol):
+    """One exchange between the server and some clients.
+
+    Any call may be repeated or happen in another process, and gives the same bits.
+    """
+
+    def broadcast(self, state: Tensors, round: int) -> Tensors:
+        """What every client downloads. Rounds count from 1."""
+
+    def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
+        """Splits clients into blocks, by a rule that knows nothing of the machine."""
+
+    def run(self, download: Tensors, block: Block) -> BlockResult:
+        """Runs a block. Called from several threads. A failing client is an outcome."""
+
+    def merge(self, left: Partial, right: Partial) -> Partial:
+        """Adds two partials. May reuse `left`'s memory, never `right`'s."""
+
+    def conclude(self, state: Tensors, total: Partial | None, round: int) -> Conclusion:
+        """The server's step. `total` is None where no block ran."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What one client's turn costs, for the fleet's clock and the choice of placement."""
+
+    download_bytes: int
+    upload_bytes: int
+    examples: Callable[[np.ndarray], np.ndarray]
+    """From the examples that clients hold to the examples that they process."""
+    flops_per_example: float = 0.0
+    """A rough figure is enough."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Computation:
+    initial_state: Callable[[], Tensors]
+    training: Phase
+    evaluation: Phase | None
+    workload: Workload
+    save: Callable[[Tensors, str], None]
+    """Writes the product of a state (model.keras, server.ckp or result/) into a folder."""
+    columns: Sequence[str] = ()
+    """The metrics that `rounds/` will have, where they are known beforehand."""
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """JSON for run.json: the choices made, and why. A resumed run's context has them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunContext:
+    """What a computation is built from, on the launcher and again on each worker."""
+
+    task: Task
+    """With its seed set and its paths absolute."""
+    population: Population
+    evaluation_population: Population | None
+    """The central test set cut into pieces, or `population` itself for held-out clients."""
+    folder: str
+    """The run's folder. A computation may keep immutable files under `state/` in it."""
+    cohort_size: float
+    """The number of reports that a round aims for: the fixed denominator under privacy."""
+    noise_multiplier: float = 0.0
+    """The task's, or the one solved for its target epsilon."""
+    encoder: str = ""
+    """The fitted preprocessing of a Keras task, as JSON."""
+    held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(0))
+    """The clients of `population` who never train."""
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    trial_cache: TrialCache = dataclasses.field(default_factory=TrialCache)
+    """In a sweep, shared with other trials that have the same stores and encoder."""

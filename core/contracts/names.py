@@ -1,0 +1,26 @@
+"""The names in an output folder that do not depend on the task: of files, and of columns."""
+
+from fedbeam.core.contracts.outcomes import Outcomes
+
+STORE, TEST_STORE = "store", "test-store"
+ENCODER_FILE = "encoder.json"
+MODEL_FILE = "model.keras"
+SERVER_FILE = "server.ckp"
+ANSWERS = ("result", "exact", "errors")
+"""The tables of an analytics task."""
+SWEEP_FILE = "sweep.json"
+
+COUNTS = tuple(Outcomes.concatenate([]).totals())
+"""The columns of `rounds/` that add up the clients' outcomes."""
+ROUND_COLUMNS = (
+    *("round", "seconds", *COUNTS, "download_bytes", "upload_bytes"),
+    *("simulated_seconds", "abandoned", "epsilon", "delta", "privacy_assumptions"),
+)
+"""Those that the round itself may write. The others are the model's, the plan's or the query's."""
+CLIENT_COLUMNS = (
+    *("round", "client_id", "contribution_result", "error_status", "error_message"),
+    *("example_count", "example_size_bytes", "retry_token", "retry_delay_seconds"),
+    "simulated_seconds",
+)
+LATENCY_COLUMNS = {percent: f"latency_p{percent}_ms" for percent in (50, 90, 95, 99)}
+"""Of a TFLite benchmark, by percentile."""

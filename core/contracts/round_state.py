@@ -1,0 +1,42 @@
+"""Everything that a run carries from one round to the next, and what each round reports."""
+
+import dataclasses
+from typing import Any
+
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.outcomes import Outcomes
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """The round's own bookkeeping, as plain JSON values."""
+
+    contributed: bool = False
+    """Whether any client's upload has reached the server."""
+    best: float | None = None
+    """The best value so far of the early-stopping metric."""
+    stale: int = 0
+    """How many values since then were no better."""
+    stopped: str = ""
+    """Why the run ends before its last round."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundState:
+    round: int
+    """The number of rounds completed."""
+    server: Tensors
+    scheduler: Tensors
+    progress: Progress = dataclasses.field(default_factory=Progress)
+    aggregate: Tensors = dataclasses.field(default_factory=dict)
+    """The last round's. It is only reported, never read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundReport:
+    """What a round adds to the tables."""
+
+    row: dict[str, Any]
+    clients: Outcomes
+    client_columns: dict[str, Any]
+    evaluation: Outcomes | None = None

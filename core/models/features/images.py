@@ -1,0 +1,46 @@
+"""A column of encoded images, as pixels in the shape of a model's input."""
+
+import contextlib
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from fedbeam.core.contracts import arrays
+
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+"""Pillow's name for each number of channels."""
+MAX_PIXELS = 1 << 26
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+def pixels(column: pa.ChunkedArray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """A row of uint8 for each value, and the rows that hold no image.
+
+    `shape` is height, width and channels.
+    """
+    result, bad = np.zeros((len(column), math.prod(shape)), np.uint8), []
+    for row, content in enumerate(arrays.whole(column).cast(pa.large_binary()).to_pylist()):
+        if (found := _decode(content or b"", *shape)) is None:
+            bad.append(row)
+        else:
+            result[row] = found.ravel()
+    return result, np.array(bad, np.int64)
+
+
+def _decode(content: bytes, height: int, width: int, channels: int) -> np.ndarray | None:
+    """Bytes that are no image file, and are as many as the shape has, are the pixels themselves."""
+    damage = OSError, SyntaxError, ValueError, Image.DecompressionBombError
+    with contextlib.suppress(*damage), Image.open(io.BytesIO(content), formats=_FORMATS) as file:
+        if math.prod(file.size) > MAX_PIXELS:
+            return None
+        image: Image.Image = file
+        if file.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
+            image = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8))
+        resized = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+        return np.asarray(resized)
+    return np.frombuffer(content, np.uint8) if len(content) == height * width * channels else None

@@ -1,0 +1,90 @@
+"""A first look at the data: some rows, and whether the task can work on them at all."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.errors import InputError
+from fedbeam.core.models.features import rows
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.fields import OUT_OF_RANGE
+
+CLIENTS = 16
+ROWS_PER_CLIENT = 128
+MAX_BYTES = 32 << 20
+_SYSTEMATIC_CLIENTS = 3
+
+
+def spread_over(population: Population, clients: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of the clients that have examples, and fewer where they are large."""
+    clients = clients[population.counts[clients] > 0]
+    keys = population.keys[clients]
+    if count < len(keys):  # Spares sorting a whole population.
+        clients = clients[keys <= np.partition(keys, count)[count]]
+    clients = clients[np.argsort(population.keys[clients], kind="stable")[:count]]
+    sizes = population.sizes[clients]
+    return np.sort(clients[np.cumsum(sizes) - sizes < MAX_BYTES])
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    table: pa.Table
+    """After the user's preprocessing."""
+    owners: np.ndarray
+    """A number for each row's client."""
+
+    @classmethod
+    def draw(
+        cls, population: Population, clients: np.ndarray, columns: Sequence[str], preprocess: str
+    ) -> "Sample":
+        """The first rows of a few clients."""
+        read = population.read(spread_over(population, clients, CLIENTS), columns)
+        owners = np.repeat(np.arange(len(read.offsets) - 1), np.diff(read.offsets))
+        kept = np.arange(len(owners)) - read.offsets[owners] < ROWS_PER_CLIENT
+        if (parsable := kept & ~np.isin(owners, list(read.unparsable))).any():
+            kept = parsable
+        sample = cls(read.table.filter(kept), owners[kept])
+        return sample._preprocessed(preprocess) if preprocess else sample
+
+    def _preprocessed(self, reference: str) -> "Sample":
+        parts, causes = rows.isolating(lambda t: rows.preprocess(reference, t), self.table)
+        if not parts:
+            raise InputError(f"model.{next(iter(causes.values()), 'preprocess has no rows')}")
+        span, table = max(parts, key=lambda part: len(part[0]))
+        for start in (span.start, span[len(span) // 2]) if span else ():
+            alone = rows.preprocess(reference, self.table.slice(start, 1))
+            if not _same(alone, table.slice(start - span.start, 1)):
+                raise InputError(
+                    "model.preprocess gives a row another result alone than among other rows; "
+                    "it must treat each row by itself, with no statistics and no randomness"
+                )
+        return Sample(table, self.owners[span.start : span.stop])
+
+    def check(self, encoder: Encoder) -> None:
+        """Refuses a fault that is the task's: one in all rows, or common to many clients."""
+        _, causes = encoder.encode(self.table)
+        kinds = collections.defaultdict(list)
+        for row, cause in sorted(causes.items()):
+            kinds[re.sub(r" holds .*, | has \d+ ", " ", cause)].append(row)
+        classes = max(feed.classes for feed in encoder.targets) or 1
+        for kind, bad in kinds.items():
+            # A class too many, as when labels count from 1, takes up about one class's share.
+            share = 0.25 / classes if OUT_OF_RANGE in kind else 0.5
+            widespread = len(set(self.owners[bad])) >= _SYSTEMATIC_CLIENTS
+            if len(bad) == len(self.owners) or (widespread and len(bad) > share * len(self.owners)):
+                advice = "; `method: index` in model.encode numbers classes and categories afresh"
+                raise InputError(
+                    f"{len(bad)} of {len(self.owners)} sampled rows cannot be used: "
+                    + causes[bad[0]]
+                    + advice * (OUT_OF_RANGE in kind)
+                )
+
+
+def _same(left: pa.Table, right: pa.Table) -> bool:
+    """Compares as text, where NaN equals NaN."""
+    return repr(left.to_pylist()) == repr(right.to_pylist())

@@ -1,0 +1,164 @@
+"""Mergeable summaries of columns, from which scales, vocabularies and lengths are fitted."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core.models.features import rows
+from fedbeam.core.stores import column_values
+
+MAX_VOCABULARY = 1_000_000
+"""Counts are exact up to this many distinct values in a column. Beyond, the rare ones go."""
+_COUNTS = pa.schema({"values": pa.large_string(), "counts": pa.int64()})
+
+
+@dataclasses.dataclass(frozen=True)
+class Want:
+    """What to learn of a column, beside its longest row."""
+
+    method: str
+    places: int = 0
+    """Keep moments for this many places, which repeat along a row."""
+    padded: bool = False
+    counts: bool = False
+    fill: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Of the finite values in each place."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray
+    """The sum of squared distances from the mean."""
+    least: np.ndarray
+    greatest: np.ndarray
+
+    @classmethod
+    def of(cls, numbers: np.ndarray) -> "Moments":
+        numbers = numbers.astype(np.float64)
+        finite = np.isfinite(numbers)
+        count = finite.sum(0)
+        mean = numbers.sum(0, where=finite) / np.maximum(count, 1)
+        return cls(
+            count,
+            mean,
+            np.square(numbers - mean).sum(0, where=finite),
+            numbers.min(0, where=finite, initial=np.inf),
+            numbers.max(0, where=finite, initial=-np.inf),
+        )
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The pairwise update of Chan, Golub and LeVeque, which is safe from cancellation."""
+        count = self.count + other.count
+        shift, share = other.mean - self.mean, other.count / np.maximum(count, 1)
+        return Moments(
+            count,
+            self.mean + shift * share,
+            self.squares + other.squares + shift**2 * self.count * share,
+            np.minimum(self.least, other.least),
+            np.maximum(self.greatest, other.greatest),
+        )
+
+    @property
+    def stddev(self) -> np.ndarray:
+        return np.sqrt(self.squares / np.maximum(self.count, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    longest: int = 0
+    moments: Moments | None = None
+    counts: pa.Table | None = None
+    """The columns `values` and `counts`."""
+
+    def merge(self, other: "Summary") -> "Summary":
+        moments, counts = self.moments or other.moments, self.counts
+        if self.moments and other.moments:
+            moments = self.moments.merge(other.moments)
+        if counts is None:
+            counts = other.counts
+        elif other.counts is not None:
+            both = pa.concat_tables([counts, other.counts])
+            sums = both.group_by("values", use_threads=False).aggregate([("counts", "sum")])
+            counts = _bounded(sums["values"], sums["counts_sum"])
+        return Summary(max(self.longest, other.longest), moments, counts)
+
+    def commonest(self) -> list[str]:
+        """The distinct values, by falling count and then in code-point order."""
+        if self.counts is None:
+            return []
+        order = [("counts", "descending"), ("values", "ascending")]
+        return self.counts.sort_by(order)["values"].to_pylist()
+
+
+Summaries = dict[str, Summary]
+
+
+def summarize(table: pa.Table, wants: Mapping[str, Want], preprocess: str = "") -> Summaries:
+    """Rows that cannot be encoded are passed over: they will fail their clients."""
+
+    def work(part: pa.Table) -> Summaries:
+        part = rows.preprocess(preprocess, part)
+        return {column: _summarize(part[column], want) for column, want in wants.items()}
+
+    return merge(summaries for _, summaries in rows.isolating(work, table)[0])
+
+
+def merge(parts: Iterable[Summaries]) -> Summaries:
+    """The same parts in the same order give the same bits."""
+    total: Summaries = {}
+    for part in parts:
+        for column, summary in part.items():
+            total[column] = total.get(column, Summary()).merge(summary)
+    return total
+
+
+def to_json(summaries: Summaries) -> str:
+    def plain(part: Summary | Moments | np.ndarray | pa.Table) -> object:
+        if isinstance(part, pa.Table):
+            return part.to_pydict()
+        return part.tolist() if isinstance(part, np.ndarray) else vars(part)
+
+    return json.dumps(summaries, default=plain)
+
+
+def from_json(text: str | bytes) -> Summaries:
+    return {
+        column: Summary(
+            part["longest"],
+            part["moments"] and Moments(*map(np.array, part["moments"].values())),
+            part["counts"] and pa.table(part["counts"], schema=_COUNTS),
+        )
+        for column, part in json.loads(text).items()
+    }
+
+
+def _summarize(column: pa.ChunkedArray, want: Want) -> Summary:
+    flat = column_values.flatten(column)
+    moments = counts = None
+    if want.method not in ("number", "text"):
+        flat = column_values.symbols(flat, want.method, want.fill)
+    if want.counts:
+        tally = pc.value_counts(flat.values.drop_null())
+        counts = _bounded(tally.field("values"), tally.field("counts"))
+    if want.places:
+        numbers = column_values.numbers(flat.values)
+        fitting = flat.lengths % want.places == 0 if want.padded else flat.lengths == want.places
+        if not fitting.all():
+            numbers = numbers[np.repeat(fitting, flat.lengths)]
+        moments = Moments.of(numbers.reshape(-1, want.places))
+    return Summary(int(flat.lengths.max(initial=0)), moments, counts)
+
+
+def _bounded(distinct: pa.Array, counts: pa.Array) -> pa.Table:
+    """The mergeable Misra-Gries summary (Agarwal et al., 2012): frequent values survive."""
+    tally = counts.to_numpy()
+    if len(tally) > MAX_VOCABULARY:
+        tally = tally - np.partition(tally, -MAX_VOCABULARY - 1)[-MAX_VOCABULARY - 1]
+    return pa.table({"values": distinct, "counts": tally}).filter(tally > 0)

@@ -1,0 +1,1 @@
+"""A plan's client phase, run whole, as a device runs it."""

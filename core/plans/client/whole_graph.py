@@ -1,0 +1,120 @@
+"""A plan's client phase, run whole, with the outcomes that a device reports."""
+
+import re
+from collections.abc import Collection
+
+from fedbeam.core.contracts import tensors
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.errors import InputError
+from fedbeam.core.lifting.lift import lift
+from fedbeam.core.plans import outline
+from fedbeam.core.plans.client import routing
+from fedbeam.core.plans.client.routing import ClientError, Contribution
+from fedbeam.core.plans.graph import datasets, graph_defs, sessions
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, node_name
+from fedbeam.core.plans.graph.sessions import GraphError, tensor_name
+from fedbeam.core.stores import providers
+from fedbeam.core.task import plan_files
+from fedbeam.core.task.options import external_state
+from fedbeam.protos.dataset_options_pb2 import Options
+from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
+from fedbeam.protos.plan_pb2 import Plan
+
+# It has a number that depends on what the process ran before.
+_DATASET_PLACE = re.compile(r"Error in user-defined function passed to .*? with iterator: \S+ ")
+
+
+class Client:
+    """Raises ClientError where a device would fail before it reads an example. Thread-safe.
+
+    `graph` is the task's `plan.graph`. The attributes name tensors of `self.graph`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        graph: str = "auto",
+        allowed: Collection[str] = (),
+    ) -> None:
+        phase = plan.phase[0].client_phase
+        spec, tflite = phase.tensorflow_spec, plan_files.uses_tflite(plan, graph)
+        paths = routing.check(phase, tflite)
+        self.format = "TFLite" if tflite else "GraphDef"
+        outputs = [each.name for each in spec.output_tensor_specs]
+        fed = [spec.dataset_token_tensor_name, *paths, *spec.constant_inputs]
+        if tflite:
+            whole, feeds, fetches, self.targets = _lifted(plan, fed, len(outputs))
+        else:
+            whole, feeds, fetches = _graph_def(plan), fed, outputs
+            self.targets = list(spec.target_node_names)
+        self.token, self.input_path, self.output_path, *constants = feeds
+        self.outputs = dict(zip(outputs, fetches, strict=True))
+        names = [*feeds, *fetches, *self.targets]
+        if missing := [n for n in names if n and node_name(n) not in whole.nodes[MAIN]]:
+            raise _broken(f"the client graph has no node {node_name(missing[0])!r}")
+        for name, value in zip(constants, spec.constant_inputs.values(), strict=True):
+            if name:
+                graph_defs.make_constant(
+                    whole.nodes[MAIN][node_name(name)], tensors.from_proto(value)
+                )
+        self._sessions = sessions.Sessions(whole, names, feeds[1:3], options, allowed)
+        self.graph = self._sessions.graph
+        self.restores = outline.restored(self.graph, self.input_path, self.graph.nodes[MAIN])
+        if lasting := sessions.lasting_nodes(self.graph):
+            external_state.report(
+                options,
+                f"the client graph has state that TensorFlow would keep for the next client, such "
+                f"as the {lasting[0][1].op} {lasting[0][1].name!r}; it is cleared after each one",
+            )
+
+    def run(
+        self, download: Tensors | None, provider: providers.ExternalDatasetProvider, seed: int
+    ) -> Contribution:
+        """Runs the whole graph through tf.data. Raises ClientError."""
+        meter = datasets.Meter(provider)
+        try:
+            with providers.register(meter) as token, self._sessions.fresh(seed) as session:
+                session.host.files |= {b"input": download, b"output": None}
+                feeds = {self.token: token, self.input_path: b"input", self.output_path: b"output"}
+                values = session.run(self.targets, feeds, list(self.outputs.values()))
+                checkpoint = session.host.files[b"output"]
+        except GraphError as error:
+            if meter.failure is None:
+                raise _broken(_DATASET_PLACE.sub("", str(error))) from error
+            status = FLRunnerResult.EXAMPLE_ITERATOR_ERROR
+            if isinstance(meter.failure, datasets.CANCELLED):
+                status = FLRunnerResult.ERROR_STATUS_UNSPECIFIED
+            raise ClientError(status, str(meter.failure) or type(meter.failure).__name__) from error
+        outputs = dict(zip(self.outputs, values, strict=True))
+        return Contribution(checkpoint, outputs, meter.example_count, meter.example_size_bytes)
+
+
+def _broken(message: str) -> ClientError:
+    return ClientError(FLRunnerResult.TENSORFLOW_ERROR, message)
+
+
+def _graph_def(plan: Plan) -> Graph:
+    if not plan.client_graph_bytes.value:
+        raise _broken("the plan has no client GraphDef, or is truncated")
+    try:
+        return graph_defs.parse(plan.client_graph_bytes.value, "client graph")
+    except InputError as error:
+        raise _broken(str(error)) from error
+
+
+def _lifted(
+    plan: Plan, fed: list[str], count: int
+) -> tuple[Graph, list[str], list[str], list[str]]:
+    """Inputs are bound by name, outputs by position. A feed that the model lacks becomes ''."""
+    if not plan.client_tflite_graph_bytes:
+        raise _broken("the plan has no TFLite graph")
+    lifted = lift(plan.client_tflite_graph_bytes)
+    inputs = {tensor_name(name): tensor for name, tensor in lifted.inputs.items()}
+    if unfed := inputs.keys() - set(map(tensor_name, fed)):
+        raise _broken(f"nothing feeds the TFLite input {min(unfed)!r}")
+    if len(lifted.outputs) < count:
+        raise _broken(f"the spec has {count} outputs, and the TFLite graph {len(lifted.outputs)}")
+    graph = graph_defs.parse(lifted.graph_def.SerializeToString(), "TFLite graph")
+    feeds = [inputs.get(tensor_name(name), "") for name in fed]
+    return graph, feeds, lifted.outputs[:count], lifted.targets

@@ -1,0 +1,1 @@
+"""Reading a plan's GraphDefs, and running them safely on stock TensorFlow."""

@@ -1,0 +1,237 @@
+"""Rewrites a graph so that all it takes from outside comes from a Host, in memory.
+
+Checkpoint ops read and write the host's dictionaries, and random ops draw from its seed. This
+works at any depth of functions, and no path that a plan computes can name a real file.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from fedbeam.core.contracts import tensors
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.plans.graph import datasets, graph_defs, seeding
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph
+from fedbeam.core.task.options.tf_data import keeps_read_ahead
+from fedbeam.protos.dataset_options_pb2 import Options
+from fedbeam.protos.graph_pb2 import GraphDef, NodeDef
+from fedbeam.protos.plan_pb2 import TaskEligibilityInfo
+from fedbeam.protos.tensor_pb2 import DT_FLOAT, DT_INT32, DT_INT64, DT_STRING, DT_UINT64, DT_VARIANT
+
+
+class Host:
+    """The world of one run."""
+
+    def __init__(self) -> None:
+        self.restart(0)
+
+    def restart(self, seed: int) -> None:
+        """`seed` has at most 63 bits."""
+        self.seed = seed
+        self.files: dict[bytes, Tensors | None] = {}
+        """The declared files, by the names that are fed. None until one is written."""
+        self._drawn: dict[int, int] = collections.defaultdict(int)
+
+    def _declared(self, path: Any) -> bytes:
+        name = tensors.as_array(path).item()
+        if name not in self.files:
+            raise ValueError(f"the file {name!r} is not among the plan's inputs and outputs")
+        return name
+
+    def restore(self, dtypes: Sequence[int], path: Any, names: Any, slices: Any = b"") -> list:
+        file, values = self._declared(path), []
+        names, slices = np.broadcast_arrays(*(tensors.as_array(v).ravel() for v in (names, slices)))
+        for name, part, dtype in zip(names, slices, dtypes, strict=True):
+            wanted = {name.decode(): tensors.Spec(tensors.numpy_type(dtype))}
+            if problem := tensors.misfit(wanted, entries := self.files[file] or {}):
+                raise ValueError(f"the {file.decode()} checkpoint {problem}")
+            value = entries[name.decode()]
+            values.append(value[_slice(part)[1]] if part else value)
+        return values
+
+    def save(self, path: Any, names: Any, slices: Any, *values: Any) -> list:
+        entries: Tensors = {}
+        for name, part, value in zip(names, slices, map(tensors.as_array, values), strict=True):
+            if part:
+                shape, index = _slice(part)
+                entries.setdefault(name.decode(), np.zeros(shape, value.dtype))[index] = value
+            else:
+                entries[name.decode()] = value
+        self.files[self._declared(path)] = entries
+        return []
+
+    def save_whole(self, path: Any, names: Any, *values: Any) -> list:
+        return self.save(path, names, [b""] * len(values), *values)
+
+    def draw(self, node: int, stream: seeding.Stream, shape: np.ndarray) -> list:
+        """The key and the counter at which a random op goes on."""
+        key = self.seed if stream.key is None else stream.key
+        place = seeding.position(key, self._drawn[node], stream.lane)
+        self._drawn[node] += math.prod(shape.tolist()) * seeding.COUNTS_PER_VALUE
+        return place
+
+    def reseed(self, node: int, seed: np.ndarray, seed2: np.ndarray) -> list:
+        """For tf.data, which takes two zeros to mean a seed from the clock."""
+        if seed or seed2:
+            return [seed, seed2]
+        self._drawn[node] += 1
+        return [np.int64(self.seed), np.int64(node + self._drawn[node] - 1)]
+
+
+def _slice(text: bytes) -> tuple[list[int], tuple[slice, ...]]:
+    """Reads the whole shape and the part from a spec such as `10 4 0,5:-`."""
+    *shape, parts = text.split()
+    extents = [[int(n) for n in part.split(b",") if part != b"-"] for part in parts.split(b":")]
+    return list(map(int, shape)), tuple(slice(e[0], sum(e)) if e else slice(None) for e in extents)
+
+
+def _eligibility_info(version: np.ndarray, names: np.ndarray, weights: np.ndarray) -> list:
+    pairs = zip(names, weights.tolist(), strict=True)
+    info = TaskEligibilityInfo(
+        version=int(version), task_weights=[{"task_name": n, "weight": w} for n, w in pairs]
+    )
+    return [tensors.as_array(info.SerializeToString())]
+
+
+def has_seed_attrs(op: str) -> bool:
+    """Whether only a new kernel can restart the op's stream."""
+    definition = op_def_registry.get(op)
+    names = {attr.name for attr in definition.attr} if definition else set()
+    return "seed2" in names and op not in seeding.TWINS and "Pool" not in op
+
+
+def _seed_input(op: str) -> int | None:
+    definition = op_def_registry.get(op)
+    names = [arg.name for arg in definition.input_arg] if definition else []
+    return names.index("seed") if "seed2" in names else None
+
+
+def is_random(graph: Graph) -> bool:
+    ops = {node.op for _, node in graph}
+    return any(
+        op in seeding.TWINS or has_seed_attrs(op) or _seed_input(op) is not None for op in ops
+    )
+
+
+class Hosted:
+    """A graph, rewritten for one Host. `proto` is valid for as long as this object lives."""
+
+    def __init__(self, original: Graph, host: Host, options: Options) -> None:
+        self._graph, self._host, self._options = original.copy(), host, options
+        self._owner = tf.Graph()
+        self.fault = ""
+        """Why a call of the host last failed."""
+        for scope, nodes in self._graph.nodes.items():
+            replaced = {name for name, node in nodes.items() if self._rewrite(scope, node)}
+            if scope != MAIN:
+                self._rename_ports(scope, replaced)
+        self.proto: GraphDef = self._graph.proto
+        if original.find(["ExternalDataset"]):
+            self.proto.library.function.extend(datasets.stand_in(options).library.function)
+
+    def _rewrite(self, scope: str, node: NodeDef) -> bool:
+        """Returns whether the node became one whose results are named `output`."""
+        host, op, inputs = self._host, node.op, graph_defs.data_inputs(node)
+        if op in ("RestoreV2", "Restore", "RestoreSlice"):
+            dtypes = node.attr["dtypes"].list.type if op == "RestoreV2" else [node.attr["dt"].type]
+            restore = functools.partial(host.restore, list(dtypes))
+            self._call(node, restore, [DT_STRING] * len(inputs), list(dtypes))
+        elif op in ("SaveSlices", "SaveV2", "Save"):
+            dtypes = node.attr["dtypes" if op == "SaveV2" else "T"].list.type
+            given = [DT_STRING] * (len(inputs) - len(dtypes)) + list(dtypes)
+            self._call(node, host.save_whole if op == "Save" else host.save, given, [])
+        elif op == "CreateTaskEligibilityInfo":
+            self._call(node, _eligibility_info, [DT_INT64, DT_STRING, DT_FLOAT], [DT_STRING])
+        elif op == "ExternalDataset":
+            call = datasets.stand_in(self._options).node[-1]
+            node.MergeFrom(NodeDef(op=call.op, attr=call.attr))
+        elif op == "PrefetchDataset" and not keeps_read_ahead(self._options):
+            node.CopyFrom(NodeDef(name=node.name, op="Identity", input=inputs[:1]))
+            node.attr["T"].type = DT_VARIANT
+        else:
+            self._adjust(scope, node)
+            return False
+        return True
+
+    def _adjust(self, scope: str, node: NodeDef) -> None:
+        lane, inputs = seeding.lane(scope, node), graph_defs.data_inputs(node)
+        if node.op in seeding.TWINS:
+            self._make_stateless(scope, node)
+        elif has_seed_attrs(node.op) and seeding.stream(scope, node).key is None:
+            node.attr["seed"].i, node.attr["seed2"].i = self._host.seed, lane
+        elif (at := _seed_input(node.op)) is not None:
+            seeds = self._add(scope, f"{node.name}/seeds", inputs[at : at + 2])
+            reseed = functools.partial(self._host.reseed, lane)
+            self._call(seeds, reseed, [DT_INT64] * 2, [DT_INT64] * 2)
+            node.input[at : at + 2] = [_output(scope, seeds, port) for port in (0, 1)]
+        elif node.op.startswith("CacheDataset"):
+            # A feed, or a second caller, could otherwise replace the name that `safety` saw.
+            if (file := self._graph.constant(scope, inputs[1])) is not None:
+                graph_defs.make_constant(own := self._add(scope, f"{node.name}/file", []), file)
+                node.input[1] = _output(scope, own, 0)
+        elif node.op.startswith("ParallelMapDataset") and not keeps_read_ahead(self._options):
+            node.op = "MapDataset"
+            del node.input[len(inputs) - 1]
+            for name in ("deterministic", "sloppy", "use_unbounded_threadpool"):
+                node.attr.pop(name, None)
+
+    def _make_stateless(self, scope: str, node: NodeDef) -> None:
+        shape_type = node.attr["T"].type or DT_INT32
+        dtype = node.attr["Tout" if node.op == "RandomUniformInt" else "dtype"].type
+        draw = functools.partial(
+            self._host.draw, seeding.lane(scope, node), seeding.stream(scope, node)
+        )
+        controls = [reference for reference in node.input if reference.startswith("^")]
+        place = self._add(scope, f"{node.name}/place", [node.input[0], *controls])
+        self._call(place, draw, [shape_type], [DT_UINT64] * 2)
+        algorithm = self._add(scope, f"{node.name}/algorithm", [])
+        graph_defs.make_constant(algorithm, np.array(seeding.PHILOX, np.int32))
+        algorithm.input.append(f"^{place.name}")  # Keeps it in the frame of a V1 loop.
+        added = [_output(scope, place, 0), _output(scope, place, 1), _output(scope, algorithm, 0)]
+        node.op, node.input[1:1] = seeding.TWINS[node.op], added
+        node.attr.clear()
+        node.attr["dtype"].type, node.attr["Tshape"].type = dtype, shape_type
+
+    def _add(self, scope: str, name: str, inputs: Sequence[str]) -> NodeDef:
+        nodes = self._graph.functions[scope].node_def if scope else self._graph.proto.node
+        return nodes.add(name=f"{name}_hosted", input=inputs)
+
+    def _call(self, node: NodeDef, function: Callable, given: list, results: list) -> None:
+        """Turns a node into a call of a Python function."""
+
+        def call(*arguments: Any) -> list:
+            try:
+                return function(*arguments)
+            except (ValueError, IndexError) as error:
+                self.fault = str(error)
+                raise
+
+        with self._owner.as_default():
+            token = tf.numpy_function(call, [], tf.bool).op.get_attr("token")
+        attrs: dict[str, Any] = {
+            "token": {"s": token},
+            "Tin": {"list": {"type": given}},
+            "Tout": {"list": {"type": results}},
+        }
+        node.CopyFrom(NodeDef(name=node.name, op="PyFunc", input=node.input, attr=attrs))
+
+    def _rename_ports(self, scope: str, replaced: set[str]) -> None:
+        def renamed(reference: str) -> str:
+            name, *rest = reference.split(":")
+            return f"{name}:output:{rest[-1]}" if rest and name in replaced else reference
+
+        function = self._graph.functions[scope]
+        for node in function.node_def:
+            node.input[:] = list(map(renamed, node.input))
+        for name in list(function.ret):
+            function.ret[name] = renamed(function.ret[name])
+
+
+def _output(scope: str, node: NodeDef, port: int) -> str:
+    return f"{node.name}:{port}" if scope == MAIN else f"{node.name}:output:{port}"

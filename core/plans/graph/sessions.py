@@ -1,0 +1,131 @@
+"""Runs a plan's graph as if it had been loaded afresh for each use, without paying for that."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+from fedbeam.core.contracts import tensors
+from fedbeam.core.plans.graph import hosting, safety
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, node_name
+from fedbeam.core.programs.block_runner import CLIENT_ERRORS, cause
+from fedbeam.protos.dataset_options_pb2 import Options
+from fedbeam.protos.graph_pb2 import NodeDef
+
+
+class GraphError(Exception):
+    """The graph failed to load or to run."""
+
+
+def lasting_nodes(graph: Graph) -> list[tuple[str, NodeDef]]:
+    """Variables, tables and the like, whose content a session keeps from one run to the next."""
+
+    def lasts(op: str) -> bool:
+        definition = op_def_registry.get(op)
+        return bool(definition) and any(attr.name == "container" for attr in definition.attr)
+
+    # An iterator is of no use until MakeIterator has restarted it.
+    ops = {node.op for _, node in graph} - {"Iterator", "IteratorV2"}
+    return graph.find(list(filter(lasts, ops)))
+
+
+def tensor_name(name: str) -> str:
+    return name if ":" in name else f"{name}:0"
+
+
+class Session:
+    """One thread's use of a graph."""
+
+    def __init__(self, graph: Graph, options: Options, seed: int) -> None:
+        self.host = hosting.Host()
+        self.host.restart(seed)
+        self._hosted = hosting.Hosted(graph, self.host, options)
+        # The plan's own ConfigProto only tunes a device's start-up, and could name other hosts.
+        config = tf.compat.v1.ConfigProto(
+            device_count={"GPU": 0},
+            # The caller's thread, so ops run in one order. With a pool, TensorFlow 2.22 can also
+            # crash on closing a session that has just freed an iterator.
+            inter_op_parallelism_threads=-1,
+            intra_op_parallelism_threads=options.threading_options.max_intra_op_parallelism or 1,
+            graph_options={"rewrite_options": {"disable_meta_optimizer": True}},
+        )
+        with self._failing(ValueError), tf.Graph().as_default() as loaded:
+            proto = tf.compat.v1.GraphDef.FromString(self._hosted.proto.SerializeToString())
+            tf.import_graph_def(proto, name="")
+            handles = [op.outputs[0] for op in loaded.get_operations() if op.type == "VarHandleOp"]
+            self._forget = [tf.raw_ops.DestroyResourceOp(resource=each).name for each in handles]
+            self._session = tf.compat.v1.Session(config=config)
+
+    @contextlib.contextmanager
+    def _failing(self, *others: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.ResourceExhaustedError:
+            raise  # The machine's fault: the answer must not depend on it.
+        except (*CLIENT_ERRORS, *others) as error:
+            fault, self._hosted.fault = self._hosted.fault, ""
+            raise GraphError(fault or cause(error)) from error
+
+    def run(
+        self,
+        targets: Iterable[str] = (),
+        feeds: Mapping[str, Any] | None = None,
+        fetches: Sequence[str] = (),
+    ) -> list[np.ndarray]:
+        """Runs the targets and returns the fetches. An empty target or feed name is skipped."""
+        wanted = list(map(tensor_name, fetches)), [node_name(name) for name in targets if name]
+        if not any(wanted):
+            return []
+        fed = {tensor_name(name): tensors.as_array(v) for name, v in (feeds or {}).items() if name}
+        with self._failing(ValueError, TypeError):
+            values, _ = self._session.run(wanted, fed)
+        return list(map(tensors.as_array, values))
+
+    def forget(self) -> None:
+        """Drops the variables and the files."""
+        self.run(self._forget)
+        self.host.restart(0)
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class Sessions:
+    """The sessions of one graph, which is pruned to `names` and checked. Thread-safe."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        names: Iterable[str],
+        paths: Sequence[str],
+        options: Options,
+        allowed: Collection[str],
+    ) -> None:
+        self.graph, self._options = graph.pruned([*names, *paths]), options
+        safety.check_ops(self.graph, paths, allowed)
+        self._idle: list[Session] = []
+        self._reusable = not any(
+            map(hosting.has_seed_attrs, {n.op for _, n in self.graph})
+        ) and all(
+            (scope, node.op) == (MAIN, "VarHandleOp") for scope, node in lasting_nodes(self.graph)
+        )
+
+    @contextlib.contextmanager
+    def fresh(self, seed: int) -> Iterator[Session]:
+        """A session that remembers nothing, and whose random ops follow from the 63-bit seed."""
+        try:
+            session = self._idle.pop()
+            session.host.restart(seed)
+        except IndexError:
+            session = Session(self.graph, self._options, seed)
+        try:
+            yield session
+        finally:
+            if self._reusable:
+                session.forget()
+                self._idle.append(session)
+            else:
+                session.close()

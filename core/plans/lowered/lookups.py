@@ -1,0 +1,32 @@
+"""A plan's constant lookup tables, such as a vocabulary, built once for all its clients."""
+
+import tensorflow as tf
+
+from fedbeam.core.plans.lowered.inlining import Body, NotLoweredError, Op, OpOutput
+from fedbeam.core.plans.lowered.rebuilding import Replayer
+from fedbeam.core.programs.block_runner import cause
+
+TABLE = "HashTableV2"
+"""It cannot change once it is filled."""
+_FILLS = ("LookupTableImportV2", "InitializeTableV2")
+OPS = (TABLE, *_FILLS, "LookupTableFindV2", "LookupTableSizeV2")
+
+
+def build(replayer: Replayer, main: Body) -> dict[Op, tf.Tensor]:
+    """The handle that stands for each of the graph's tables. Raises NotLoweredError."""
+    tables = [op for op in main.ops if op.type == TABLE]
+    fills = {op.inputs[0].op: op.inputs[1:] for op in main.ops if op.type in _FILLS}
+    nodes = replayer.graph.find([TABLE, *_FILLS])
+    if fills.keys() != set(tables) or len(nodes) != 2 * len(tables):
+        raise NotLoweredError("it does not fill each table once, outside loops, maps and branches")
+    return {table: _filled(replayer, main, fills[table]) for table in tables}
+
+
+def _filled(replayer: Replayer, main: Body, content: list[OpOutput]) -> tf.Tensor:
+    try:
+        keys, values = tf.function(lambda: replayer.evaluate(main, content, {}), autograph=False)()
+        handle = tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=values.dtype)
+        tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
+    except tf.errors.OpError as error:
+        raise NotLoweredError(f"its table cannot be filled: {cause(error)}") from error
+    return handle

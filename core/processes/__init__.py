@@ -1,0 +1,1 @@
+"""The processes that fedbeam owns: starting them, calling into them and stopping them."""

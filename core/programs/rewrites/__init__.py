@@ -1,0 +1,1 @@
+"""Graph rewrites that make a step fast, and safe, under XLA."""

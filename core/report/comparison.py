@@ -1,0 +1,94 @@
+"""A sweep's table: a row for each setting, with the mean and spread over its seeds."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core import files
+from fedbeam.core.contracts import tables
+from fedbeam.core.results import summary
+from fedbeam.core.results.run import Run
+from fedbeam.core.task.sweeps import Trial, as_text
+
+_RESULT_ROWS = "result_rows"
+
+
+def compare(trials: Sequence[Trial], runs: Sequence[Run]) -> pa.Table:
+    """A trial's metrics are its last values. One that did not finish is counted, and left out."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    settings = {trial.label: trial.setting for trial in trials}
+    for trial, run in zip(trials, runs, strict=True):
+        summarized = summary.summarize(run)
+        if (result := run.result).num_columns:
+            summarized["metrics"][_RESULT_ROWS] = result.num_rows
+        groups.setdefault(trial.label, []).append(summarized)
+    columns: dict[str, Any] = {"setting": list(settings)}
+    for key in dict.fromkeys(key for setting in settings.values() for key in setting):
+        columns[key] = _setting_column([setting.get(key) for setting in settings.values()])
+    figures = tables.rounds_table(list(map(_figures, groups.values())))
+    return pa.table(columns | {name: figures[name] for name in figures.column_names})
+
+
+def _setting_column(values: list[Any]) -> list[Any]:
+    kinds = {float if type(value) is int else type(value) for value in values if value is not None}
+    if kinds in ({float}, {bool}):
+        return values
+    return [None if value is None else as_text(value) for value in values]
+
+
+def _figures(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    finished = [each for each in summaries if each["status"] == "finished"]
+    failures = [each["message"] for each in summaries if each["status"] != "finished"]
+    row = {
+        "trials": len(summaries),
+        "failed": len(failures),
+        "failure": failures[0] if failures else "",
+        "thresholds_met": sum(all(v["met"] for v in each["thresholds"]) for each in finished),
+    }
+    scores = [
+        {**each["metrics"], "rounds": each["round"], "seconds": each["seconds"]}
+        for each in finished
+    ]
+    for name in dict.fromkeys(name for each in scores for name in each):
+        values = [each[name] for each in scores if isinstance(each.get(name), int | float)]
+        if values:
+            with np.errstate(all="ignore"):  # An epsilon may be infinite.
+                row[f"{name}_mean"] = np.mean(values)
+                row[f"{name}_std"] = np.std(values, ddof=1) if len(values) > 1 else None
+    return row
+
+
+@dataclasses.dataclass(frozen=True)
+class SweepResult:
+    folder: str
+    comparison: pa.Table
+    runs: list[Run]
+
+    def __str__(self) -> str:
+        means = [name for name in self.comparison.column_names if name.endswith("_mean")]
+        names = [name.removesuffix("_mean") for name in means]
+        shown = summary.without_repeats(
+            [name for name in names if summary.is_headline(name) or name == _RESULT_ROWS]
+        )
+        lines = [["setting", *shown, "failed"]]
+        for row in self.comparison.to_pylist():
+            scores = [_score(row[f"{name}_mean"], row[f"{name}_std"]) for name in shown]
+            lines.append(
+                [row["setting"] or "(as it is)", *scores, f"{row['failed']}/{row['trials']}"]
+            )
+        where = files.join(self.folder, "comparison")
+        return "\n".join([*summary.aligned(lines), f"Results: {where}"])
+
+    def _repr_html_(self) -> str:
+        from fedbeam.core.report.notebook import html
+
+        return html(self.folder)
+
+
+def _score(mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return "-"
+    return f"{mean:.4g}" if spread is None else f"{mean:.4g} +/- {spread:.2g}"

@@ -1,0 +1,147 @@
+"""What a page is made of, and how numbers are spelled in it. Text here is never markup."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from fedbeam.core.contracts.arrays import to_python
+
+MAX_ROWS = 50
+MAX_CHARACTERS = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    detail: str = ""
+    tone: str = ""
+    """good, bad, or neither."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    tiles: Sequence[Tile]
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    text: str
+    tone: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class TableCell:
+    text: str
+    kind: str = ""
+    """number, good, bad, or plain text."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    caption: str = ""
+
+    @classmethod
+    def of(cls, title: str, table: pa.Table, keys: Sequence[str] = ()) -> "Table":
+        """The first rows of an Arrow table. Numbers in `keys`, such as years, are spelled out."""
+        cut = f"The first {MAX_ROWS} of {table.num_rows:,} rows." * (table.num_rows > MAX_ROWS)
+        columns = [
+            [str(value) if name in keys else value for value in to_python(column[:MAX_ROWS])]
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        ]
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        return cls(title, table.column_names, rows, cut)
+
+    @property
+    def cells(self) -> list[list[TableCell]]:
+        return [[_cell(value) for value in row] for row in self.rows]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns are set flush right."""
+        columns = zip(*self.cells, strict=True)
+        return [all(cell.kind == "number" for cell in column) for column in columns]
+
+
+@dataclasses.dataclass(frozen=True)
+class LegendEntry:
+    """An entry of a chart's legend."""
+
+    label: str
+    color: str
+    style: str = "solid"
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+    """Matplotlib's markup, in which any text is already escaped."""
+    legend: Sequence[LegendEntry] = ()
+    caption: str = ""
+
+
+Element = Tiles | Note | Table | Chart
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Element]
+    folded: bool = False
+
+
+def _cell(value: Any) -> TableCell:
+    if isinstance(value, TableCell):
+        return value
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return TableCell(number(value), "number")
+    text = str(value)
+    return TableCell(text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…")
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None or math.isnan(value):
+        return "\N{EN DASH}"
+    if math.isinf(value):
+        return "∞" if value > 0 else "-∞"
+    if isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e15:
+        return f"{value:,.0f}" if isinstance(value, float) else f"{value:,}"
+    return f"{value:.{digits}g}"
+
+
+def percent(share: float) -> str:
+    """Never rounds something to nothing, or nearly all to all."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < share < 1 else f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def time_unit(seconds: float) -> tuple[str, float]:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    return next(((name, size) for name, size in units if seconds >= 2 * size), ("seconds", 1))
+
+
+def duration(seconds: float) -> str:
+    name, size = time_unit(seconds)
+    return f"{number(seconds / size, 3)} {name}"
+
+
+def byte_unit(size: float) -> tuple[str, float]:
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    return next(((name, unit) for name, unit in units if size >= unit), ("bytes", 1))
+
+
+def data_size(size: float) -> str:
+    name, unit = byte_unit(size)
+    return f"{number(size / unit, 3)} {name}"

@@ -1,0 +1,136 @@
+"""The top of the page: final metrics, epsilon, and thresholds met or missed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedbeam.core.report import elements
+from fedbeam.core.report.elements import (
+    Element,
+    Note,
+    Section,
+    Table,
+    TableCell,
+    Tile,
+    Tiles,
+    number,
+)
+from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys, prefixed
+from fedbeam.core.results.summary import verdict_words
+
+MAX_METRICS = 6
+_NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon does not cover them."
+
+
+def status(view: View) -> str:
+    record, done = view.record, view.last_round
+    planned = record["task"].get("training", {}).get("rounds", 1)
+    rounds = elements.count(done, "round") if done == planned else f"{done:,} of {planned:,} rounds"
+    word = "Under way" if record["status"] == "running" else record["status"].capitalize()
+    return f"{word}: {rounds}"
+
+
+def answer(views: Sequence[View]) -> Section:
+    found: list[Element] = [note for view in views if (note := _state(view, len(views) > 1))]
+    found += [Tiles(_tiles(views[0]))] if len(views) == 1 else _comparison(views)
+    found += _thresholds(views)
+    for view in views:
+        if view.has("epsilon"):
+            text = (view.record["privacy"] or {}).get("assumptions", "")
+            found += [Note(prefixed(text, view, views))] * bool(text)
+    if any(view.has("epsilon") for view in views):
+        found.append(Note(_NOT_PRIVATE))
+    return Section("Result", found)
+
+
+def details(views: Sequence[View]) -> Section:
+    """Everything else that someone who repeats the run needs."""
+    names = [view.name for view in views] if len(views) > 1 else ["value"]
+
+    def table(title: str, columns: Sequence[dict[str, Any]]) -> Table:
+        keys = dict.fromkeys(key for column in columns for key in column)
+        return Table(title, ["", *names], [[k, *(c.get(k, "") for c in columns)] for k in keys])
+
+    finals = [{name: view.last(name)[0] for name in view.measurements} for view in views]
+    found = [
+        table("Task", [view.settings for view in views]),
+        table("Last values", finals),
+        table("Versions", [view.record["versions"] for view in views]),
+    ]
+    return Section("Task and versions", [each for each in found if each.rows], folded=True)
+
+
+def _state(view: View, named: bool) -> Note | None:
+    state, message = view.record["status"], view.record["message"]
+    if state == "running":
+        message = "this is the run as far as its last checkpoint"
+    if state == "finished" and not message:
+        return None
+    text = status(view) + (f"; {message}." if message else ".")
+    return Note(f"{view.name}. {text}" if named else text, "bad" if state == "failed" else "warn")
+
+
+def _tiles(view: View) -> list[Tile]:
+    tiles = [_metric_tile(view, metric) for metric in view.metrics[:MAX_METRICS]]
+    if view.has("epsilon"):
+        epsilon, delta = view.last("epsilon")[0], view.last("delta")[0]
+        tiles.append(Tile("epsilon", number(epsilon), f"at delta {number(delta, 3)}"))
+    if verdicts := view.record["thresholds"]:
+        missed = sum(not verdict["met"] for verdict in verdicts)
+        value = f"{missed} missed" if missed else "All met"
+        tiles.append(Tile("thresholds", value, f"of {len(verdicts)}", "bad" if missed else "good"))
+    elif view.record["task"].get("thresholds"):
+        tiles.append(Tile("thresholds", "Not judged", "until the run finishes"))
+    if selected := view.total("selected"):
+        failed = view.total("failed")
+        detail = f"{failed:,.0f} of {selected:,.0f} turns"
+        tiles.append(Tile("clients failed", elements.percent(failed / selected), detail))
+    if simulated := view.last("simulated_seconds")[0]:
+        abandoned = elements.count(int(view.total("abandoned")), "round")
+        tiles.append(Tile("simulated time", elements.duration(simulated), f"{abandoned} abandoned"))
+    return tiles
+
+
+def _metric_tile(view: View, metric: str) -> Tile:
+    column = view.score(metric)
+    value, round = view.last(column)
+    source = view.evaluated_on if column.startswith(EVAL) else "training clients"
+    detail = "" if view.is_analytics else f"{source}, round {round:,}"
+    return Tile(column, number(value), detail)
+
+
+def _comparison(views: Sequence[View]) -> list[Element]:
+    scores = {view.score(m): None for m in all_metrics(views)[:MAX_METRICS] for view in views}
+    columns = [c for c in (*scores, "epsilon", "delta") if any(view.has(c) for view in views)]
+    rows = [
+        [
+            view.name,
+            *(view.last(column)[0] for column in columns),
+            TableCell(
+                elements.percent(view.total("failed") / (view.total("selected") or 1)), "number"
+            ),
+            status(view),
+        ]
+        for view in views
+    ]
+    found: list[Element] = [Table("Final values", ["run", *columns, "failed", "status"], rows)]
+    if keys := differing_keys(views)[: elements.MAX_ROWS]:
+        rows = [[key, *(view.settings.get(key, "unset") for view in views)] for key in keys]
+        found.append(Table("How the tasks differ", ["key", *(view.name for view in views)], rows))
+    return found
+
+
+def _thresholds(views: Sequence[View]) -> list[Element]:
+    rows = [
+        [
+            view.name,
+            TableCell("✓ met", "good") if verdict["met"] else TableCell("✗ missed", "bad"),
+            verdict_words(verdict)[0],
+            verdict["value"],
+            verdict_words(verdict)[1],
+        ]
+        for view in views
+        for verdict in view.record["thresholds"]
+    ]
+    first = len(views) == 1
+    header = ["run", "verdict", "metric", "value", "must be"][first:]
+    return [Table("Thresholds", header, [row[first:] for row in rows])] if rows else []

@@ -1,0 +1,112 @@
+"""From a task to its scheduler."""
+
+import functools
+import logging
+
+import numpy as np
+
+from fedbeam.core.contracts.computation import Workload
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.errors import InputError
+from fedbeam.core.sampling import samplers
+from fedbeam.core.sampling.custom import custom
+from fedbeam.core.sampling.fleet.devices import build_devices
+from fedbeam.core.sampling.replay import read_cohorts, replay
+from fedbeam.core.sampling.scheduler import Scheduler
+from fedbeam.protos.task_pb2 import Task
+
+_log = logging.getLogger(__name__)
+
+
+def sampler_name(task: Task) -> str:
+    """`replay`, `custom`, `everyone`, `fixed` or `poisson`. Refuses keys that contradict."""
+    training = task.training
+    if training.sampler:
+        if training.cohorts or training.HasField("sampling"):
+            other = "cohorts" if training.cohorts else "sampling"
+            raise InputError(f"training.sampler takes the place of training.{other}: give one")
+        return "custom"
+    if training.cohorts:
+        return "replay"
+    if training.clients_per_round:
+        return training.sampling
+    if training.sampling == "poisson":
+        raise InputError("training.sampling: poisson needs training.clients_per_round, its mean")
+    return "everyone"
+
+
+def selection_sizes(task: Task, population: int) -> tuple[float, int]:
+    """How many clients a round selects: on average, and at most."""
+    name = sampler_name(task)
+    if name == "replay":
+        sizes = np.diff(read_cohorts(task.training).offsets)
+        return float(sizes.mean()), int(sizes.max())
+    size = task.training.clients_per_round or population
+    if size > population:
+        raise InputError(
+            f"training.clients_per_round is {size}, but there are only {population} "
+            "clients to train on"
+        )
+    return float(size), size if name == "fixed" else population
+
+
+def cohort_size(task: Task, clients: np.ndarray) -> float:
+    """The number of reports that a round aims for: the report goal, or else the mean selected."""
+    mean, most = selection_sizes(task, len(clients))
+    goal, least = task.fleet.report_goal, task.fleet.min_reports
+    for name, count in (("report_goal", goal), ("min_reports", least)):
+        if count > most:
+            raise InputError(f"fleet.{name} is {count}, but a round selects at most {most} clients")
+    if 0 < goal < least:
+        raise InputError(
+            f"fleet.min_reports ({least}) is above fleet.report_goal ({goal}), "
+            "so every round would be abandoned"
+        )
+    return float(min(goal or mean, mean))
+
+
+def _check_supply(task: Task, population: Population, clients: np.ndarray) -> None:
+    """Refuses a fleet in which nobody can contribute, and warns of one that will run short."""
+    fleet, rounds = task.fleet, task.training.rounds
+    size = cohort_size(task, clients)
+    if fleet.min_examples > (most := population.counts[clients].max(initial=0)):
+        raise InputError(
+            f"fleet.min_examples is {fleet.min_examples}, but no client has more than {most}"
+        )
+    turns = min(fleet.max_participations or rounds, -(-rounds // (fleet.min_separation + 1)))
+    if task.training.clients_per_round and size * rounds > turns * len(clients):
+        _log.warning(
+            "The fleet's participation limits allow %d reports, and %d rounds of %g need more: "
+            "some rounds will be short or empty",
+            *(turns * len(clients), rounds, size),
+        )
+
+
+def build_scheduler(
+    task: Task,
+    population: Population,
+    clients: np.ndarray,
+    workload: Workload,
+    private: bool = False,
+) -> Scheduler:
+    """`clients` are those not held out. `private` says that a plan or a query adds noise."""
+    clients = np.sort(clients).astype(np.int64)
+    _check_supply(task, population, clients)
+    training = task.training
+    sampler: samplers.Sampler
+    match sampler_name(task):
+        case "replay":
+            sampler = replay(training, population.ids, clients)
+        case "custom":
+            sampler = custom(training, population)
+        case "fixed":
+            sampler = functools.partial(samplers.fixed, training.clients_per_round)
+        case "poisson":
+            sampler = functools.partial(samplers.poisson, training.clients_per_round)
+        case _:
+            sampler = samplers.everyone
+    devices = None
+    if task.HasField("fleet"):
+        devices = build_devices(task, population, workload)
+    private = private or task.HasField("privacy")
+    return Scheduler(task, population, clients, workload, sampler, devices, private)

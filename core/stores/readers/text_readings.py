@@ -1,0 +1,224 @@
+"""The ways in which a cell of a text file can be read: a boolean, a number, a date or a list."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core.contracts import arrays
+from fedbeam.core.stores.readers import text_files
+
+MISSING = ["", "-", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "\\N"]
+MISSING += ["null", "NULL", "None"]
+_MISSING = pa.array(MISSING)
+_SPACE = " '\u00a0\u202f\u2019"
+_SIGN = "[-+\u2212]?"
+_INT64_DIGITS = 19
+_FEW = 256
+_SHORT = 64
+"""Characters. Python's patterns backtrack, so they get no longer value."""
+
+_TIME = r"([ T]\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AaPp][Mm]|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
+_YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
+_WITH_MONTH_NAME = r"\d\d?[- ][A-Za-z]{3,9}[- ]\d\d(\d\d)?|[A-Za-z]{3,9} \d\d?, \d{4}"
+_YEAR_LAST = r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?|\d\d?\.\d\d?\.\d{4}|\d\d\.\d\d\.\d\d"
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+
+LOOKS_TYPED = (
+    rf"^({_SIGN}[($€£¥ ]*[.,]?\d[\d.,{_SPACE}]*([eE][-+]?\d+)?[-)%$€£¥ ]*"
+    rf"|({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST}){_TIME})$"
+)
+"""What a person would take for a number or a date, whether or not it can be read as one."""
+
+CODE = rf"^(0\d+|\d{{{_INT64_DIGITS},}})$"
+"""Digits that name something: a postcode with a leading zero, or a very long id."""
+
+SERIAL = "serial"
+"""The convention of a spreadsheet's unformatted dates: days since 30 December 1899."""
+_SERIAL_OF_1970 = 25_569
+
+
+class Cells:
+    """A column's cells, by their forms, so that patterns are tried on a few and not on all.
+
+    Two cells have one form if they differ only in digits, other than zeros that begin a number.
+    No pattern here tells such cells apart.
+    """
+
+    def __init__(self, cells: pa.Array):
+        self._cells = cells = cells.fill_null("") if cells.null_count else cells
+        data, offsets = arrays.bytes_of(cells)
+        digits = data - ord("0") < 10
+        follows = np.concatenate([[False], digits])
+        follows[offsets] = False
+        ones = digits & (follows[:-1] | (data != ord("0")))
+        forms = arrays.binary(data + ones * (ord("1") - data), offsets).dictionary_encode()
+        codes = forms.indices.to_numpy()  # They count up, in the order of first appearance.
+        rows = np.maximum.accumulate(codes).searchsorted(
+            np.arange(len(forms.dictionary), dtype="i")
+        )
+        firsts = cells.take(rows)
+        present = ~pc.is_in(firsts, _MISSING).to_numpy(zero_copy_only=False)
+        self._rows, self._counts = rows[present], np.bincount(codes)[present]
+        self._firsts = firsts if present.all() else firsts.filter(present)
+        few = self._firsts[:_FEW].to_pylist()
+        self._few = list(itertools.takewhile(lambda value: len(value) <= _SHORT, few))
+
+    def __len__(self) -> int:
+        """Without those that are missing, which the other methods pass over too."""
+        return int(self._counts.sum())
+
+    def count(self, pattern: str) -> int:
+        matches = pc.match_substring_regex(self._firsts, pattern).to_numpy(zero_copy_only=False)
+        return int(self._counts[matches].sum())
+
+    def first(self, pattern: str, matching: bool = True) -> int | None:
+        """The first row that matches, or that does not.
+
+        Python tries the first few forms, since Arrow compiles the pattern at each call.
+        """
+        search = _compiled(pattern).search
+        for at, value in enumerate(self._few):
+            if bool(search(value)) == matching:
+                return int(self._rows[at])
+        if len(self._few) == len(self._rows):
+            return None
+        at = pc.index(pc.match_substring_regex(self._firsts, pattern), matching).as_py()
+        return int(self._rows[at]) if at >= 0 else None
+
+    def misfit(self, reading: "Reading") -> int | None:
+        """A row that cannot be read in that way, if there is one."""
+        if (row := self.first(f"^({reading.pattern})$", matching=False)) is not None:
+            return row
+        if reading.kind == "integer" and self.first(f"^.{{{_INT64_DIGITS}}}") is not None:
+            long = pc.binary_length(self._cells).to_numpy() >= _INT64_DIGITS
+            for row in np.flatnonzero(long).tolist():
+                try:
+                    reading.parse(self._cells[row : row + 1].take([0]))
+                except pa.ArrowInvalid:
+                    return row
+        elif pa.types.is_temporal(reading.type):
+            values = without_missing(self._cells)
+            if (dates := reading.parse(values)).null_count > values.null_count:
+                return pc.index(pc.and_(dates.is_null(), values.is_valid()), True).as_py()
+        return None
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """With Arrow's meaning: its `$` does not match before a last line break."""
+    return re.compile(re.sub(r"\$$", r"\\Z", pattern), re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    kind: str
+    """The word for it in `data.types`."""
+    convention: str
+    """The value of `data.decimal` or `data.date_order` that it stands for, if any; or SERIAL."""
+    type: pa.DataType
+    pattern: str
+    parse: Callable[[pa.Array], pa.Array]
+    """Takes values that match the pattern. Raises ArrowInvalid, or gives null, for a misfit."""
+
+
+def without_missing(cells: pa.Array) -> pa.Array:
+    """Null for each of the usual spellings of a missing value."""
+    missing = pc.is_in(cells, _MISSING)
+    return pc.if_else(missing, None, cells) if missing.true_count else cells
+
+
+def _number(kind: str, convention: str) -> Reading:
+    mark, group = (".", ",") if convention == "point" else (",", ".")
+    digits = rf"(\d+|[1-9]\d{{0,2}}([{group}{_SPACE}]\d{{3}})+)"
+    if kind == "number":
+        digits = rf"(({digits}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?|(?i:inf|infinity))"
+    target = pa.int64() if kind == "integer" else pa.float64()
+    changes = [*((each, "") for each in f"{group}{_SPACE}+"), ("\u2212", "-"), (",", ".")]
+
+    def parse(values: pa.Array) -> pa.Array:
+        content = (values.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+        for old, new in changes:
+            if old.encode()[:1] in content:  # One byte is found much sooner than several.
+                values = pc.replace_substring(values, old, new)
+        return values.cast(target)
+
+    return Reading(kind, convention, target, _SIGN + digits, parse)
+
+
+def _list(number: str, target: pa.DataType) -> Reading:
+    """As Python and JSON print a list of numbers, or with spaces alone as NumPy does."""
+
+    def parse(values: pa.Array) -> pa.Array:
+        inner = pc.utf8_trim_whitespace(pc.replace_substring(pc.utf8_trim(values, "[]"), ",", " "))
+        lists = pc.ascii_split_whitespace(inner)
+        empty = pa.scalar([], lists.type)
+        return pc.if_else(pc.equal(inner, ""), empty, lists).cast(pa.list_(target))
+
+    items = rf"{number}((\s*,\s*{number})*|(\s+{number})*)"
+    return Reading("list", "", pa.list_(target), rf"\[\s*({items})?\s*\]", parse)
+
+
+def _date(kind: str, convention: str) -> Reading:
+    order = ("%d", "%m") if convention == "day_first" else ("%m", "%d")
+    days = [mark.join([*order, year]) for mark in "/-." for year in ("%y", "%Y")]
+    names = itertools.product(" -", ("%b", "%B"), ("%y", "%Y"))
+    days += [mark.join(["%d", month, year]) for mark, month, year in names]
+    days += ["%b %d, %Y", "%B %d, %Y"]
+    formats = [day + clock for clock in (_CLOCKS if kind == "timestamp" else [""]) for day in days]
+    target = pa.date32() if kind == "date" else pa.timestamp("us")
+    pattern = f"({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST})" + _TIME * (kind == "timestamp")
+    return Reading(kind, convention, target, pattern, functools.partial(_dates, formats, target))
+
+
+def _dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Array:
+    """A time with an offset becomes UTC."""
+    try:
+        return values.cast(target)  # ISO 8601, which needs no list of formats.
+    except pa.ArrowInvalid:
+        encoded = values.dictionary_encode()
+    with text_files.connect() as connection:
+        connection.register("cells", pa.table({"cell": encoded.dictionary}))
+        parsed = connection.sql(
+            r"""SELECT CASE WHEN regexp_matches(cell, '^\d{4}') THEN try_cast(
+                regexp_replace(cell, '^(\d+)\.(\d+)\.', '\1-\2-') AS TIMESTAMPTZ)::TIMESTAMP
+                ELSE try_strptime(cell, ?) END FROM cells""",
+            params=[formats],
+        ).to_arrow_table()
+    return parsed.column(0).combine_chunks().cast(target).take(encoded.indices)
+
+
+def _serial(kind: str) -> Reading:
+    """Five digits span 1927 to 2173. A fraction is the time of day, taken to the second."""
+    target = pa.date32() if kind == "date" else pa.timestamp("us")
+
+    def parse(values: pa.Array) -> pa.Array:
+        days = pc.subtract(pc.replace_substring(values, ",", ".").cast("float64"), _SERIAL_OF_1970)
+        seconds = pc.round(pc.multiply(days, 86_400)).cast(pa.int64())
+        return seconds.cast(pa.timestamp("s")).cast(target)
+
+    return Reading(kind, SERIAL, target, r"[1-9]\d{4}" + r"([.,]\d+)?" * (kind != "date"), parse)
+
+
+READINGS = [
+    Reading("boolean", "", pa.bool_(), "(?i:true|false)", lambda values: values.cast(pa.bool_())),
+    *(_number(kind, mark) for mark in ("point", "comma") for kind in ("integer", "number")),
+    *(
+        _date(kind, order)
+        for order in ("day_first", "month_first")
+        for kind in ("date", "timestamp")
+    ),
+    _list(r"-?\d{1,18}", pa.int64()),
+    _list(r"-?(\d+(\.\d*)?([eE][-+]?\d+)?|nan|NaN|inf)", pa.float64()),
+    _serial("date"),
+    _serial("timestamp"),
+]
+"""Within a convention, the narrower reading comes first."""
+
+AMBIGUOUS_NUMBER = "[.,]"
+AMBIGUOUS_DATE = f"^({_YEAR_LAST})"

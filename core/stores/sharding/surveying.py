@@ -1,0 +1,119 @@
+"""The second step of sharding: what each piece holds, so that one plan can be made for all."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedbeam.core.contracts import arrays
+from fedbeam.core.contracts.population import RECORD
+from fedbeam.core.errors import InputError
+from fedbeam.core.stores import schemas
+from fedbeam.core.stores.readers import example_parsing, formats, text_types
+from fedbeam.core.stores.recipe import Recipe
+from fedbeam.core.stores.sharding import partitions
+from fedbeam.core.stores.sharding.pieces import Piece
+
+_SAMPLES = 256
+
+
+@dataclasses.dataclass
+class PieceSurvey:
+    piece: Piece
+    schema: pa.Schema
+    size: int
+    """Bytes in memory; for Parquet, an estimate."""
+    features: example_parsing.FeatureSurvey = dataclasses.field(
+        default_factory=example_parsing.FeatureSurvey
+    )
+    cells: dict[str, text_types.ColumnSurvey] = dataclasses.field(default_factory=dict)
+    labels: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    clients: list[str] = dataclasses.field(default_factory=list)
+    """The client ids of evenly spaced rows, where the rows tell them."""
+
+
+def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
+    if piece.page:
+        found = PieceSurvey(piece, piece.schema, piece.page.length)
+    else:
+        sample = formats.sample_parquet(piece.spans[0].file, piece.row_groups)
+        found = PieceSurvey(piece, sample.schema, sample.nbytes * piece.rows // sample.num_rows)
+    untyped = [field.name for field in found.schema if schemas.is_untyped(field)]
+    records, needed = RECORD in found.schema.names, set(untyped)
+    if recipe.column and not records:
+        needed.add(_key_column(found.schema, recipe, piece))
+    done = 0
+    for table in piece.tables(sorted(needed)) if needed or records else ():
+        if records:
+            path = piece.spans[0].file.path
+            found.features.add(example_parsing.survey(arrays.whole(table[RECORD]), path))
+        for name in untyped:
+            cells = found.cells.setdefault(name, text_types.ColumnSurvey())
+            if schemas.fold(name) == schemas.fold(recipe.data.partition.column):
+                cells.blank = False
+            else:
+                cells.add(text_types.survey(table, name, piece.locate, done))
+        if recipe.scheme in ("column", "named"):
+            step = max(1, piece.rows // _SAMPLES)
+            sampled = table.take(np.arange(0, table.num_rows, step))
+            found.clients += keys(sampled, recipe, found, done, step).to_pylist()
+        elif recipe.column:
+            counted = pc.value_counts(keys(table, recipe, found, done))
+            if len(counted) > partitions.MAX_LABELS:
+                raise InputError(
+                    f"{recipe.column_key}: {recipe.column!r} has more than the limit of "
+                    f"{partitions.MAX_LABELS:,} different labels"
+                )
+            names, counts = (values.to_pylist() for values in counted.flatten())
+            found.labels.update(dict(zip(names, counts, strict=True)))
+        done += table.num_rows
+    if recipe.scheme == "by_file":
+        found.clients = [span.file.stem for span in piece.spans]
+    return found
+
+
+def _key_column(schema: pa.Schema, recipe: Recipe, piece: Piece) -> str:
+    return schemas.find_column(
+        schema, recipe.column, f"{recipe.column_key}: {piece.spans[0].file.path}"
+    )
+
+
+def keys(table: pa.Table, recipe: Recipe, found: PieceSurvey, done: int, step: int = 1) -> pa.Array:
+    """Each row's client id or label, as text. Row i is the piece's row `done + i * step`."""
+    if recipe.scheme == "named":
+        return arrays.whole(table[schemas.CLIENT])
+    piece, causes = found.piece, dict[int, str]()
+    if RECORD in table.column_names:
+        features = found.features.schema()
+        field = features.field(_key_column(features, recipe, piece))
+        table, causes = example_parsing.parse(arrays.whole(table[RECORD]), pa.schema([field]))
+    name = _key_column(table.schema, recipe, piece)
+    values, offsets = arrays.leaves(arrays.whole(table[name]))
+    counts = np.diff(offsets)
+    if (counts == 1).all():
+        try:
+            if pa.types.is_floating(values.type):
+                values = pc.if_else(pc.is_nan(values), None, values)
+                if pc.all(
+                    pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
+                ).as_py():
+                    values = values.cast(pa.int64())
+            values = values.cast(pa.string())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InputError(
+                f"{recipe.column_key}: {name!r} in {piece.spans[0].file.path} holds {values.type} "
+                f"that cannot be read as text: {error}"
+            ) from error
+        counts = np.minimum(pc.binary_length(values).fill_null(0).to_numpy(), 1)
+    if (wrong := counts != 1).any():
+        row = int(wrong.argmax())
+        cause = causes.get(
+            row, f"has {'several values' if counts[row] else 'no value'} in {name!r}"
+        )
+        raise InputError(
+            f"{recipe.column_key}: {piece.locate(done + row * step)} {cause}, "
+            "so it cannot be given to a client"
+        )
+    return values

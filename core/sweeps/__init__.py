@@ -1,1 +1,0 @@
-"""Many trials of one task, and their comparison."""

@@ -1,0 +1,1 @@
+"""Refuses a task whose keys are missing, conflict or would have no effect."""

@@ -1,0 +1,44 @@
+"""Which keys each optimizer takes, and the defaults that depend on the optimizer."""
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.task.checks.keys import refuse_others
+from fedbeam.core.task.schedules import check_schedule
+from fedbeam.protos.task_optimizer_pb2 import Optimizer
+
+_COMMON = ("name", "learning_rate", "weight_decay", "schedule")
+_SGD = ("momentum", "nesterov")
+_ADAM = ("beta_1", "beta_2", "epsilon")
+_ADAPTIVE = ("epsilon", "form", "initial_accumulator_value")
+_KEYS = {
+    "client": {"sgd": (*_SGD, "l2"), "adam": (*_ADAM, "l2"), "adamw": (*_ADAM, "l2")},
+    "server": {
+        "sgd": _SGD,
+        "adam": (*_ADAM, *_ADAPTIVE, "amsgrad"),
+        "adamw": (*_ADAM, *_ADAPTIVE, "amsgrad"),
+        "adagrad": _ADAPTIVE,
+        "yogi": (*_ADAM, *_ADAPTIVE),
+    },
+}
+_RATES = {"sgd": 0.01, "adam": 0.001, "adamw": 0.001, "adagrad": 0.001, "yogi": 0.01}
+_ACCUMULATORS = {"adagrad": 0.1, "yogi": 1e-6}
+
+
+def resolve(config: Optimizer, side: str) -> Optimizer:
+    """A checked copy with every default filled in. `side` is "client" or "server"."""
+    path, name = f"training.{side}_optimizer", config.name
+    refuse_others(config, path, _COMMON + _KEYS[side][name], f"on the {side}'s {name}")
+    if config.nesterov and not config.momentum:
+        raise InputError(f"{path}.nesterov has no effect without momentum: set {path}.momentum")
+    check_schedule(config.schedule, f"{path}.schedule")
+
+    fedopt = config.form == "fedopt"
+    resolved = Optimizer(
+        learning_rate=1.0 if (side, name) == ("server", "sgd") else _RATES[name],
+        weight_decay=0.004 if name == "adamw" else 0.0,
+        epsilon=1e-3 if fedopt or name == "yogi" else config.epsilon,
+    )
+    resolved.MergeFrom(config)
+    if not config.HasField("initial_accumulator_value"):
+        start = resolved.epsilon**2 if fedopt else _ACCUMULATORS.get(name, 0.0)
+        resolved.initial_accumulator_value = start
+    return resolved

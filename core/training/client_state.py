@@ -1,0 +1,188 @@
+"""A vector kept for each client, in immutable files that the round's state names.
+
+A block writes its clients' new vectors to a file named after the round and the block. They count
+only once `commit` has put them in the index, so a retried block or an abandoned round does no
+harm. Memory holds the index alone: 20 bytes for each client that has taken part.
+
+Format 1: `state/clients-v1/ROUND-PART.bin` is rows of little-endian values, with no header.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fedbeam.core import files
+from fedbeam.core.contracts.computation import Block, Tensors
+from fedbeam.core.errors import RunError
+
+PREFIX = "client_state/"
+_FOLDER = "state/clients-v1"
+_PART_BITS = 32  # A file's number is its round, then this many bits for its part.
+_FIRST_REPACKED_PART = 1 << 31
+_REPACKED_BYTES = 32 << 20
+_LEAST_LIVE_SHARE = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """A file, and the client of each of its rows."""
+
+    file: int
+    clients: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class _Index:
+    round: np.ndarray
+    """The last round committed."""
+    clients: np.ndarray
+    """Ascending. Client `clients[i]` has its vector in row `row[i]` of file `file[i]`."""
+    file: np.ndarray
+    row: np.ndarray
+    files: np.ndarray
+    """Ascending. File `files[j]` has `rows[j]` rows, of which `live[j]` are current."""
+    rows: np.ndarray
+    live: np.ndarray
+
+    @classmethod
+    def of(cls, state: Tensors) -> "_Index":
+        return cls(*(state[PREFIX + field.name] for field in dataclasses.fields(cls)))
+
+    def tensors(self) -> Tensors:
+        return {PREFIX + name: values for name, values in vars(self).items()}
+
+    def find(self, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each client stands or would stand, and whether it is there."""
+        places = np.searchsorted(self.clients, clients)
+        return places, np.searchsorted(self.clients, clients, "right") > places
+
+    def add(self, written: Sequence[Written]) -> "_Index":
+        """Points clients at newer files, and forgets the files that nobody needs any more."""
+        written = sorted(written, key=lambda part: part.file)
+        numbers = np.array([part.file for part in written], np.int64)
+        sizes = np.array([len(part.clients) for part in written], np.int32)
+        clients = np.concatenate([part.clients for part in written])
+        order = np.argsort(clients)
+        clients, new_file = clients[order], np.repeat(numbers, sizes)[order]
+        new_row = np.concatenate([np.arange(size) for size in sizes])[order]
+
+        places, known = self.find(clients)
+        replaced = np.searchsorted(self.files, self.file[places[known]])
+        live = self.live - np.bincount(replaced, minlength=len(self.files)).astype(np.int32)
+        everyone = np.insert(self.clients, places[~known], clients[~known])
+        file, row = (np.insert(column, places[~known], 0) for column in (self.file, self.row))
+        places = np.searchsorted(everyone, clients)
+        file[places], row[places] = new_file, new_row
+        return _Index(
+            self.round,
+            everyone,
+            file,
+            row,
+            files=np.append(self.files[live > 0], numbers),
+            rows=np.append(self.rows[live > 0], sizes),
+            live=np.append(live[live > 0], sizes),
+        )
+
+
+class ClientStates:
+    """`state` is any dict that holds the entries of `initial_state`, under the same names."""
+
+    def __init__(self, folder: str, size: int, dtype: DTypeLike):
+        self._folder = folder
+        self._size = size
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        self._row_bytes = size * self._dtype.itemsize
+
+    def initial_state(self) -> Tensors:
+        """The index. Blocks need it, so it is part of the broadcast. Its shapes change."""
+        long, short = np.zeros(0, np.int64), np.zeros(0, np.int32)
+        return _Index(np.zeros((), np.int64), long, long, short, long, short, short).tensors()
+
+    def read(self, state: Tensors, clients: np.ndarray) -> np.ndarray:
+        """A row for each client; zeros for one that has no vector yet."""
+        index = _Index.of(state)
+        values = np.zeros((len(clients), self._size), self._dtype)
+        places, known = index.find(clients)
+        targets = np.flatnonzero(known)
+        file, row = index.file[places[targets]], index.row[places[targets]]
+        for number in np.unique(file):
+            self._read_rows(int(number), row[file == number], targets[file == number], values)
+        return values
+
+    def write(self, block: Block, clients: np.ndarray, values: np.ndarray) -> list[Written]:
+        """Stores new vectors for those of a block's clients that succeeded, once per block.
+
+        Returns the block's share of what `commit` takes: join the lists.
+        """
+        return [self._write(block.round, block.index, clients, values)] if len(clients) else []
+
+    def commit(self, state: Tensors, written: Sequence[Written], round: int) -> Tensors:
+        """The next index. Pass nothing as `written` for an empty or abandoned round."""
+        index = dataclasses.replace(_Index.of(state), round=np.array(round, np.int64))
+        if written:
+            index = self._repack(index.add(written), round)
+        return index.tensors()
+
+    def _repack(self, index: _Index, round: int) -> _Index:
+        """Moves the last rows out of mostly stale files, which bounds the disk in use."""
+        stale = index.files[index.live < _LEAST_LIVE_SHARE * index.rows]
+        if not len(stale):
+            return index
+        places = np.flatnonzero(np.isin(index.file, stale, kind="sort"))
+        clients = index.clients[places[np.argsort(index.file[places], kind="stable")]]
+        step = max(1, _REPACKED_BYTES // self._row_bytes)
+        groups = np.split(clients, range(step, len(clients), step))
+        return index.add(
+            [
+                self._write(round, part, group, self.read(index.tensors(), group))
+                for part, group in enumerate(groups, _FIRST_REPACKED_PART)
+            ]
+        )
+
+    def _write(self, round: int, part: int, clients: np.ndarray, values: np.ndarray) -> Written:
+        number = round << _PART_BITS | part
+        with files.writing(_path(self._folder, number)) as draft:
+            values.astype(self._dtype, copy=False).reshape(len(clients), self._size).tofile(draft)
+        return Written(number, np.asarray(clients, np.int64))
+
+    def _read_rows(
+        self, number: int, rows: np.ndarray, targets: np.ndarray, values: np.ndarray
+    ) -> None:
+        """Fills `values[targets]`, with one read for each run of neighbouring rows."""
+        path = _path(self._folder, number)
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(targets) != 1)) + 1
+        try:
+            with files.open_read(path) as file:
+                for start, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+                    file.seek(int(rows[start]) * self._row_bytes)
+                    run = values[targets[start] : targets[stop - 1] + 1]
+                    if file.readinto(run.data.cast("B")) != run.nbytes:  # type: ignore[attr-defined]
+                        raise OSError("the file is too short")
+        except OSError as error:
+            raise RunError(f"cannot read the clients' saved state in {path}: {error}") from error
+
+
+def _path(folder: str, number: int) -> str:
+    round, part = divmod(number, 1 << _PART_BITS)
+    return files.join(folder, _FOLDER, f"{round}-{part}.bin")
+
+
+def unreferenced(state: Tensors, folder: str) -> list[str]:
+    """The files that neither this state nor a later one can need: delete them once it is safe.
+
+    Files of later rounds are left alone, since those rounds may be running.
+    """
+    if PREFIX + "round" not in state:
+        return []
+    index = _Index.of(state)
+    needed = {_path(folder, int(number)) for number in index.files}
+    return [
+        info.path
+        for info in files.walk(files.join(folder, _FOLDER))
+        if (name := re.search(rf"{_FOLDER}/(\d+)-\d+\.bin$", info.path))
+        and int(name[1]) <= index.round
+        and info.path not in needed
+    ]

@@ -1,0 +1,208 @@
+"""From a task to a Job: check it, shard the data, fit the preprocessing and claim the folder."""
+
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import itertools
+import logging
+import platform
+import secrets
+import sys
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from fedbeam.core import files, user_code
+from fedbeam.core.contracts import names
+from fedbeam.core.errors import InputError
+from fedbeam.core.results import ownership
+from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.rounds.job import Job, kind_of, split_clients
+from fedbeam.core.rounds.simulation import Simulation
+from fedbeam.core.stores.store import Store
+from fedbeam.core.task import identity, yaml_proto
+from fedbeam.core.task.options import budgets
+from fedbeam.pipelines import head_start, sharding
+from fedbeam.pipelines.launch import preflight
+from fedbeam.pipelines.runners.beam_runner import BeamRunner
+from fedbeam.protos.task_pb2 import Task
+
+_log = logging.getLogger(__name__)
+_LIBRARIES = ("fedbeam", "apache-beam", "tensorflow", "keras", "numpy", "pyarrow")
+
+
+@contextlib.contextmanager
+def prepared(
+    task: Task,
+    folder: str,
+    runner: BeamRunner,
+    even_finished: bool = False,
+    stores: str = "",
+    sweep: str = "",
+) -> Iterator[Job | None]:
+    """Yields a Job that owns the folder, or None where the run there is already finished.
+
+    Stores are kept in the folder, unless the task or `stores` names another.
+    """
+    if runner.dataflow:
+        runner.dataflow.check_task(task)
+        runner.dataflow.join()
+    with ownership.exclusive(folder):
+        record = ownership.open_record(folder)
+        resumes = record.fields.get("round", 0) > 0
+        if not task.HasField("seed"):
+            task.seed = record.fields.get("seed", secrets.randbits(32))
+        now: dict[str, Any] = {"task": identity.task_identity(task)}
+        if resumes:
+            _refuse_changes(record, "task", now)
+            _refuse_fewer_rounds(record, task)
+        store, test_store = _stores(task, folder, stores or folder, runner, resumes)
+        held = {"data": store, "evaluation": test_store}  # Held, they stay on disk.
+        now["data"] = {
+            name: identity.data_identity(each.source) for name, each in held.items() if each
+        }
+        if resumes:
+            _refuse_changes(record, "data", now)
+            if _is_finished(record, task) and not even_finished:
+                record.publish()
+                yield None
+                return
+            _log.info("Resuming after round %d", record["round"])
+        if runner.dataflow:
+            runner.dataflow.stage_inputs(task)
+        # A resumed run keeps the encoder that it began with, unless that names users' code.
+        if task.HasField("model") and (task.model.preprocess or not resumes):
+            _write_encoder(task, store, test_store, folder, runner)
+        job = Job(
+            task,
+            folder,
+            launch=uuid.uuid4().hex,
+            store=store.path,
+            test_store=test_store.path if test_store else "",
+            notes=record["notes"] if resumes else {},
+            code=_code(task, runner),
+            sweep=sweep,
+        )
+        try:
+            simulation = job.simulation()
+            preflight.check_metric_names(simulation)
+            _claim(record, job, simulation, now, resumes)
+            yield dataclasses.replace(job, notes=simulation.computation.notes)
+        finally:
+            job.release()
+
+
+def _refuse_changes(record: Record, part: str, now: dict[str, Any]) -> None:
+    changes = list(itertools.islice(identity.differences(record["identity"][part], now[part]), 4))
+    if changes:
+        raise InputError(
+            f"{record.folder} holds a run whose {part} differs: {'; '.join(changes)}. "
+            "Choose another output folder, or undo the change to continue that run"
+        )
+
+
+def _refuse_fewer_rounds(record: Record, task: Task) -> None:
+    if task.training.rounds < record["round"]:
+        raise InputError(
+            f"{record.folder} holds a run that has done {record['round']} rounds, and "
+            f"training.rounds is {task.training.rounds}: choose another output folder"
+        )
+
+
+def _is_finished(record: Record, task: Task) -> bool:
+    ended = record["round"] == task.training.rounds or record["stopped"]
+    return record["status"] == "finished" and bool(ended)
+
+
+def _stores(
+    task: Task, folder: str, home: str, runner: BeamRunner, resumes: bool
+) -> tuple[Store, Store | None]:
+    """The store and any test store, in `home`. A new run's task is checked against them."""
+    data, where = task.data, files.join(home, names.STORE)
+    with contextlib.ExitStack() as stack:
+        deliver = None
+        if not resumes and _gains_from_head_start(task, folder, runner):
+            drafts = files.join(folder, PENDING)
+            deliver = stack.enter_context(head_start.sharding(task, data.store or where, drafts))
+        checked = resumes or preflight.check_before_sharding(task)
+        distribute, selectors = task.options.distribute_options, preflight.selectors(task)
+        store = sharding.ensure_store(
+            data, distribute, task.seed, where, runner, selectors, deliver
+        )
+    if not checked:
+        preflight.check_columns(task, store.schema)
+    if not task.evaluation.files:
+        return store, None
+    where = files.join(home, names.TEST_STORE)
+    test_store = sharding.ensure_test_store(list(task.evaluation.files), data, where, runner)
+    if not resumes:
+        preflight.check_test_columns(task, test_store)
+    return store, test_store
+
+
+def _gains_from_head_start(task: Task, folder: str, runner: BeamRunner) -> bool:
+    local = runner.is_local and not any(map(files.is_remote, (folder, task.data.store)))
+    waits = "tensorflow" not in sys.modules and kind_of(task) != "analytics"
+    return local and waits and budgets.cores() > 1 and bool(task.data.files)
+
+
+def _write_encoder(
+    task: Task, store: Store, test_store: Store | None, folder: str, runner: BeamRunner
+) -> None:
+    from fedbeam.pipelines.launch.fitting import fit_encoder
+
+    encoder = fit_encoder(task, store, split_clients(task, store)[0], runner)
+    if test_store:
+        preflight.check_test_set(encoder, test_store, _code(task, runner), runner)
+    files.write(files.join(folder, names.ENCODER_FILE), encoder.encode())
+
+
+def _code(task: Task, runner: BeamRunner) -> user_code.Bundle:
+    return user_code.Bundle.of(
+        reference
+        for _, message, field in yaml_proto.walk(task)
+        if yaml_proto.rule_of(field).code and runner.has_worker_processes
+        for reference in yaml_proto.values_of(message, field)
+    )
+
+
+def _claim(
+    record: Record, job: Job, simulation: Simulation, now: dict[str, Any], resumes: bool
+) -> None:
+    """Names this launch in run.json, which shuts out any other, and clears what they left."""
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    versions["python"] = platform.python_version()
+    if resumes and (changes := list(identity.differences(record["versions"], versions))):
+        _log.warning("The last bits may differ from an unbroken run's: %s", "; ".join(changes))
+    start: dict[str, Any] = {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "round": 0,
+        "checkpoints": [],
+        "interim": False,
+        "contributed": False,
+        "stopped": "",
+    }
+    privacy = simulation.computation.notes.get("privacy")
+    if ledger := simulation.ledger:
+        _log.info("%s", ledger.assumptions)
+        keys = ("noise_multiplier", "delta", "assumptions")
+        privacy = {key: getattr(ledger, key) for key in keys}
+    record.save(
+        status="running",
+        message="",
+        **({} if resumes else start),
+        seed=job.task.seed,
+        task=yaml_proto.to_mapping(job.task),
+        versions=versions,
+        store=job.store,
+        test_store=job.test_store,
+        module_folders=user_code.folders,
+        notes=simulation.computation.notes,
+        privacy=privacy,
+        thresholds=[],
+        launch=job.launch,
+        identity=now,
+    )
+    record.publish()
+    files.delete_folder(files.join(job.folder, PENDING))

@@ -1,0 +1,1 @@
+"""Running Beam jobs: locally, on Dask and on Dataflow."""

@@ -1,0 +1,83 @@
+import json
+import pathlib
+
+import pytest
+
+from fedbeam import pipelines
+from fedbeam.core import files
+from fedbeam.core.errors import InputError, RunError
+from fedbeam.core.results.record import Record
+from fedbeam.core.results.run import Run
+from fedbeam.core.rounds import driver
+from tests import tiny
+from tests.pipelines.runners.cloud.command import fedbeam
+from tests.pipelines.runners.cloud.servers import GenerationStore, serving
+
+
+@pytest.mark.parametrize("pattern", ["*.csv", "d/*.csv", "**/*.csv", "d/?/a.*", "x[1].csv", "no*"])
+def test_a_glob_matches_as_it_does_locally(bucket, tmp_path, pattern):
+    found = []
+    for root in bucket, str(tmp_path):
+        for name in "a.csv", "x[1].csv", "d/a.csv", "d/e/a.csv", "d/b.txt":
+            files.write(files.join(root, name), b"1")
+        found.append([f.path.removeprefix(root) for f in files.match(files.join(root, pattern))])
+    assert found[0] == found[1]
+
+
+def test_every_input_and_output_may_be_in_a_bucket(bucket, tmp_path):
+    clients = tiny.population([3, 4, 5, 9])
+    task = tiny.write_task(
+        tmp_path,
+        clients,
+        training={"algorithm": "scaffold", "cohorts": "cohorts.json"},
+        evaluation={"every": 1, "files": "t*.parquet"},
+    )
+    task["data"]["files"], task["model"]["keras"] = "train.parquet", "linear.keras"
+    (tmp_path / "cohorts.json").write_text(json.dumps([list(clients)[:3]] * 3))
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    for path in pathlib.Path(tmp_path).iterdir():
+        files.write(f"{bucket}/in/{path.name}", path.read_bytes())
+
+    pipelines.simulate(f"{bucket}/in/task.yaml", f"{bucket}/out", ["training.rounds=1"])
+    summary = fedbeam("run", f"{bucket}/in/task.yaml", "--output", f"{bucket}/out", "--json")
+    assert json.loads(summary)["status"] == "finished"
+    local = pipelines.simulate(tmp_path / "task.yaml", tmp_path / "out")
+    tiny.assert_same_run(Run(f"{bucket}/out"), local)
+    assert b"<svg" in files.read(fedbeam("report", f"{bucket}/out").strip())
+    fedbeam("export", f"{bucket}/out", "--output", f"{bucket}/device")
+    timed = pipelines.bench_tflite(f"{bucket}/device/config.pbtxt", f"{bucket}/timed")
+    assert timed.num_rows == 1
+    assert pipelines.inspect(f"{bucket}/out/store")["clients"] == 4
+    with pytest.raises(InputError, match="gone"):
+        pipelines.simulate(f"{bucket}/in/task.yaml", f"{bucket}/other", ["data.files=gone-*.csv"])
+
+
+def test_a_new_launch_takes_over_and_the_old_one_cannot_write(bucket, tmp_path):
+    task = tiny.write_task(tmp_path, tiny.population([3, 4]))
+    with (
+        pytest.raises(RunError, match="taken over"),
+        pipelines.open_job(task, bucket + "/r") as old,
+    ):
+        run = pipelines.simulate(task, bucket + "/r")
+        driver.run_here(old, 3, lambda _: None)
+    assert (run.record["status"], run.rounds["round"].to_pylist()) == ("finished", [1, 2, 3])
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_of_two_rival_commits_only_the_first_is_written(monkeypatch, exists):
+    store, rival = GenerationStore(), b'{"format_version": 1, "launch": "rival"}'
+    with serving(store) as port:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+        record = Record("gs://b/run")
+        if exists:
+            record.save(launch="first")
+            assert Record("gs://b/run")["launch"] == "first"
+        store.before_upload = lambda: store.put("run/run.json", rival)  # After our last look.
+        with pytest.raises(RunError, match="taken over"):
+            record.save(launch="mine")
+    assert store.objects["run/run.json"][1] == rival
+
+
+def test_a_misspelt_bucket_is_bad_input(bucket, tmp_path):
+    with pytest.raises(InputError, match="no such bucket"):
+        pipelines.simulate(tiny.write_task(tmp_path, tiny.population([3])), f"{bucket}-not/r")

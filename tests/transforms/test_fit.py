@@ -1,0 +1,64 @@
+import collections
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from fedbeam.core.models.features import summaries
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.summaries import Want
+from fedbeam.core.stores.writing import write_store
+from fedbeam.pipelines.launch.fitting import fit_encoder
+from fedbeam.pipelines.runners.beam_runner import BeamRunner
+from fedbeam.transforms import fit
+from tests.core.models.features.helpers import dense, make_task
+
+WANTS = {"n": Want("number", places=1), "w": Want("index", counts=True)}
+SCHEMA = pa.schema({"n": pa.float64(), "w": pa.string()})
+ROWS = st.lists(st.fixed_dictionaries({"n": st.floats(-9, 9), "w": st.sampled_from("abcd")}))
+
+
+@given(st.lists(ROWS, min_size=1, max_size=4).filter(any))
+def test_parts_merge_to_the_whole(parts):
+    tables = [pa.Table.from_pylist(part, SCHEMA) for part in parts]
+    merged = summaries.merge(summaries.summarize(table, WANTS) for table in tables)
+    merged = summaries.from_json(summaries.to_json(merged))
+    whole = pa.concat_tables(tables)
+    numbers, moments = whole["n"].to_numpy(), merged["n"].moments
+    assert_allclose([*moments.mean, *moments.stddev], [numbers.mean(), numbers.std()], atol=1e-9)
+    assert (moments.least, moments.greatest) == (numbers.min(), numbers.max())
+    tally = collections.Counter(whole["w"].to_pylist())
+    assert merged["w"].commonest() == sorted(tally, key=lambda word: (-tally[word], word))
+
+
+def test_counts_stay_bounded_and_keep_the_frequent(monkeypatch):
+    monkeypatch.setattr(summaries, "MAX_VOCABULARY", 10)
+    parts = (["often"] * 9 + ["some"] * 5 + [f"{i}.{j}" for j in range(30)] for i in range(20))
+    wants = {"w": WANTS["w"]}
+    total = summaries.merge(summaries.summarize(pa.table({"w": p}), wants) for p in parts)
+    assert total["w"].commonest() == ["often", "some"]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    random = np.random.default_rng(0)
+    clients = {
+        f"{i:02}": pa.table({"n": random.normal(i, 3, 5), "y": random.choice(list("ab"), 5)})
+        for i in range(24)
+    }
+    return write_store(tmp_path_factory.mktemp("fit") / "store", clients)
+
+
+def test_the_job_fits_the_given_clients_with_the_same_bits_on_any_workers(store, monkeypatch):
+    monkeypatch.setattr(fit, "PIECE_BYTES", 1)
+    rules = [{"columns": "n", "method": "standardize"}]
+    task, clients = make_task(dense((1,)), encode=rules, preprocess=lambda t: t), np.arange(4, 24)
+    text = fit_encoder(task, store, clients, BeamRunner())
+    threads = BeamRunner(["--direct_num_workers=3", "--direct_running_mode=multi_threading"])
+    assert fit_encoder(task, store, clients[::-1], threads) == text
+    field = Encoder.from_json(text).inputs[0].fields[0]
+    numbers = store.read(clients, ["n"]).table["n"].to_numpy()
+    assert_allclose([*field.offset, *field.divisor], [numbers.mean(), numbers.std()], rtol=1e-12)
