@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework import function_pb2, op_def_pb2, types_pb2
-from tensorflow.python.framework import op_def_library, op_def_registry
 
+from fedbeam.core.internals.tensorflow_api import FunctionDef, OpDef, attr_value, registered_op
 from fedbeam.core.lifting.flatbuffer import Shape
 
 MAX_OUTPUTS = 1 << 20
 """Of one op. A greater count is taken for damage."""
 
-_EXTERNAL_DATASET = op_def_pb2.OpDef(
+_STRING, _VARIANT = tf.string.as_datatype_enum, tf.variant.as_datatype_enum
+_EXTERNAL_DATASET = OpDef(
     name="ExternalDataset",
-    input_arg=[{"name": name, "type": types_pb2.DT_STRING} for name in ("token", "selector")],
-    output_arg=[{"name": "handle", "type": types_pb2.DT_VARIANT}],
+    input_arg=[{"name": name, "type": _STRING} for name in ("token", "selector")],
+    output_arg=[{"name": "handle", "type": _VARIANT}],
     is_stateful=True,
 )
 
 
-def op_def(op: str) -> op_def_pb2.OpDef | None:
-    return _EXTERNAL_DATASET if op == _EXTERNAL_DATASET.name else op_def_registry.get(op)
+def op_def(op: str) -> OpDef | None:
+    return _EXTERNAL_DATASET if op == _EXTERNAL_DATASET.name else registered_op(op)
 
 
 def identifier(text: str) -> str:
@@ -106,7 +106,7 @@ class GraphBuilder:
 
     def ops(self, op: str, *inputs: Any, name: str = "", **attrs: Any) -> list[Value]:
         """Adds a node, called as in tf.raw_ops. Inputs that are not Values become constants."""
-        definition = op_def_registry.get(op)
+        definition = registered_op(op)
         given = list(zip(definition.input_arg, inputs, strict=True))
         groups = [
             (arg, list(values) if arg.number_attr or arg.type_list_attr else [values])
@@ -125,7 +125,7 @@ class GraphBuilder:
             dtype = tf.as_dtype(arg.type or attrs.setdefault(arg.type_attr, tf.int32))
             flat += [v if isinstance(v, Value) else self.constant(v, dtype) for v in values]
         protos = {
-            attr.name: op_def_library.value_to_attr_value(attrs[attr.name], attr.type, attr.name)
+            attr.name: attr_value(attrs[attr.name], attr)
             for attr in definition.attr
             if attr.name in attrs
         }
@@ -133,7 +133,7 @@ class GraphBuilder:
 
     def add(
         self,
-        definition: op_def_pb2.OpDef,
+        definition: OpDef,
         inputs: Sequence[Value],
         attrs: dict[str, tf.compat.v1.AttrValue],
         name: str = "",
@@ -172,7 +172,7 @@ class GraphBuilder:
             inputs = [value.name if value.index else value.node.name for value in node.inputs]
             _write_node(graph_def.node.add(), node, inputs)
 
-    def write_function(self, function: function_pb2.FunctionDef, results: Sequence[Value]) -> None:
+    def write_function(self, function: FunctionDef, results: Sequence[Value]) -> None:
         arguments = {value.node for value in self.arguments}
 
         def reference(value: Value) -> str:

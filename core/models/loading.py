@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
-from keras.src.saving import saving_lib
 
 from fedbeam.core import files, randomness, user_code
 from fedbeam.core.errors import InputError
+from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.protos.task_model_pb2 import Model
 
@@ -172,14 +172,14 @@ def _seeded(seed: int) -> Iterator[None]:
 def _deserialize(file: Any, custom_objects: dict[str, Any], safe_mode: bool) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        return saving_lib.load_model(file, custom_objects, safe_mode=safe_mode)
+        return keras_api.read_model(file, custom_objects, safe_mode=safe_mode)
 
 
 def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
     """Goes through the file format, which also shows at once that the result can be saved."""
     if not isinstance(model, keras.Model):
         raise InputError(f"model.keras must be a Keras 3 model, not a {type(model).__name__}")
-    for layer in model._flatten_layers():
+    for layer in keras_api.all_layers(model):
         function: Any = layer.function if isinstance(layer, keras.layers.Lambda) else None
         if getattr(function, "__name__", "") == "<lambda>" and (
             used := inspect.getclosurevars(function).globals
@@ -193,7 +193,7 @@ def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of unbuilt models and lambdas.
-            saving_lib.save_model(model, buffer)
+            keras_api.write_model(model, buffer)
         copy = _deserialize(buffer, _own_code(model) | custom_objects, safe_mode=False)
     except Exception as error:
         cause = advice if isinstance(error, NotImplementedError) else summarize(error)
@@ -201,8 +201,9 @@ def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
     if lost := _settings(model) - _settings(copy):
         raise InputError(f"model.keras: saving the model loses {next(iter(lost))}: {advice}")
     # A subclass's configuration does not say which of its parts were frozen afterwards.
-    for original, layer in zip(model._flatten_layers(), copy._flatten_layers(), strict=False):
-        layer._trainable = original.trainable
+    layers = zip(keras_api.all_layers(model), keras_api.all_layers(copy), strict=False)
+    for original, layer in layers:
+        keras_api.set_trainable_flag(layer, original.trainable)
     for original, weight in zip(model.weights, copy.weights, strict=True):
         weight.trainable = original.trainable
     return copy
@@ -218,8 +219,8 @@ def _settings(model: keras.Model) -> collections.Counter[str]:
         listed = (f"{k}={v!r}" for k, v in shown.items() if isinstance(v, int | float | str))
         return f"{type(layer).__name__}({', '.join(listed)})"
 
-    subclassed = (x for x in model._flatten_layers() if not _is_keras(type(x)))
-    return collections.Counter(describe(x) for top in subclassed for x in top._flatten_layers())
+    subclassed = (x for x in keras_api.all_layers(model) if not _is_keras(type(x)))
+    return collections.Counter(describe(x) for top in subclassed for x in keras_api.all_layers(top))
 
 
 def _is_keras(code: Any) -> bool:
@@ -228,8 +229,8 @@ def _is_keras(code: Any) -> bool:
 
 def _own_code(model: keras.Model) -> dict[str, Any]:
     """The classes and functions in a model that are not Keras's, by name."""
-    layers = model._flatten_layers()
-    compiled = model._compile_config.config if model.compiled else {}
+    layers = keras_api.all_layers(model)
+    compiled = keras_api.compile_arguments(model)
     parts = [*layers, *keras.tree.flatten(compiled)]
     parts += [value for layer in layers for value in vars(layer).values()]
     code = [

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.selection import plain
 from fedbeam.protos.task_model_pb2 import Model
 
@@ -47,7 +48,7 @@ def _gives_logits(model: keras.Model) -> list[bool]:
     if isinstance(model, keras.Sequential):
         last = model.layers[-1:]
     else:
-        last = [output._keras_history.operation for output in getattr(model, "outputs", None) or ()]
+        last = [keras_api.producer(output) for output in getattr(model, "outputs", None) or ()]
     return [
         isinstance(layer, keras.layers.Dense) and layer.activation is keras.activations.linear
         for layer in last
@@ -85,7 +86,7 @@ def _form(loss: Any) -> LabelForm:
     code = getattr(loss, "fn", loss)
     name = getattr(code, "__name__", type(code).__name__).lower()
     name = name.replace("categorical_generalized", "sparse")  # Despite its name, it takes numbers.
-    arguments = getattr(loss, "_fn_kwargs", {})
+    arguments = keras_api.loss_arguments(loss)
     own = not code.__module__.startswith("keras.")
     for kind in ("sparse", "categorical", "binary"):
         if name.startswith(kind) and (not own or "entropy" in name):

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder, Structure
 from fedbeam.core.models.loading import symbolic_outputs
 
@@ -36,7 +37,7 @@ def _slots(tree: Any, leaves: Sequence[Slot], prefix: str) -> tuple[list[Slot], 
 def input_slots(model: keras.Model) -> tuple[list[Slot], Structure] | None:
     """The inputs in their flat order, and their nesting. None for an unbuilt model."""
     if getattr(model, "inputs", None):
-        tree = _graph(model).input
+        tree = keras_api.functional_model(model).input
         leaves = [Slot(x.name, x.shape[1:], x.dtype) for x in keras.tree.flatten(tree)]
         if len(leaves) == 1 and not isinstance(tree, dict):
             return leaves, "x/" + leaves[0].name
@@ -58,12 +59,7 @@ def declared_outputs(model: keras.Model) -> list[str]:
     """The outputs' names, if the model tells them without being called."""
     if not getattr(model, "inputs", None):
         return []
-    return [slot.name for slot in _name_outputs(model, _graph(model).output)[0]]
-
-
-def _graph(model: keras.Model) -> keras.Model:
-    """A Sequential model keeps its graph in a Functional one."""
-    return getattr(model, "_functional", None) or model
+    return [slot.name for slot in _name_outputs(model, keras_api.functional_model(model).output)[0]]
 
 
 def _name_outputs(model: keras.Model, tree: Any) -> tuple[list[Slot], Structure]:
@@ -89,7 +85,7 @@ def embedding_rows(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray
     marks[narrow] = np.repeat(127 - np.arange(len(sizes)), sizes)[narrow]
     rows = np.zeros(len(marks), np.int64)
     cuts = np.cumsum(sizes)[:-1]
-    layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.Embedding)]
+    layers = [x for x in keras_api.all_layers(model) if isinstance(x, keras.layers.Embedding)]
 
     def spy(layer: keras.layers.Embedding) -> Any:
         def call(ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,4 +120,4 @@ def embedding_rows(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray
 def reads_strings(model: keras.Model) -> bool:
     """For a model that declares no input types: whether a layer of it turns strings into ids."""
     readers = keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing
-    return any(isinstance(layer, readers) for layer in model._flatten_layers())
+    return any(isinstance(layer, readers) for layer in keras_api.all_layers(model))

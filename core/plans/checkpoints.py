@@ -8,13 +8,13 @@ import tempfile
 
 import numpy as np
 from google.protobuf import proto
-from google.protobuf.internal import decoder, encoder
 from google.protobuf.message import DecodeError
 
 from fedbeam.core import files
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
+from fedbeam.core.internals.protobuf_api import encode_varint, read_varint
 from fedbeam.core.task.plan_files import read_unzipped
 from fedbeam.protos import aggregation_pb2
 
@@ -91,11 +91,11 @@ def encode_fcv1(entries: Tensors) -> bytes:
         if array.dtype.name not in _FCV1_FIELDS or not name:
             raise InputError(f"an FCv1 checkpoint cannot hold {name!r}, a {array.dtype}")
         if array.dtype.hasobject:
-            content = b"".join([*(_varint(len(value)) for value in array.flat), *array.flat])
+            content = b"".join([*(encode_varint(len(value)) for value in array.flat), *array.flat])
         else:
             content = array.tobytes()
         dtype = aggregation_pb2.DataType.Name(tensors.DATA_TYPES[array.dtype])
-        stream.write(_varint(len(name.encode())) + name.encode())
+        stream.write(encode_varint(len(name.encode())) + name.encode())
         proto.serialize_length_prefixed(
             aggregation_pb2.TensorProto(
                 dtype=dtype, shape={"dim_sizes": array.shape}, content=content
@@ -110,7 +110,7 @@ def decode_fcv1(content: bytes) -> Tensors:
     entries: Tensors = {}
     stream = io.BytesIO(content[len(FCV1_MAGIC) :])
     try:
-        while length := _read_varint(stream):
+        while length := read_varint(stream):
             name = stream.read(length).decode()
             tensor = proto.parse_length_prefixed(aggregation_pb2.TensorProto, stream)
             if tensor is None:
@@ -131,7 +131,7 @@ def _array(name: str, tensor: aggregation_pb2.TensorProto) -> np.ndarray:
         values = np.array(list(listed), dtype)
     elif dtype.hasobject:
         stream = io.BytesIO(tensor.content)
-        lengths = [_read_varint(stream) for _ in range(min(count, len(tensor.content)))]
+        lengths = [read_varint(stream) for _ in range(min(count, len(tensor.content)))]
         if stream.tell() + sum(lengths) != len(tensor.content):
             raise ValueError(f"the strings of {name!r} do not fill its content")
         values = np.array(list(map(stream.read, lengths)), object)
@@ -140,12 +140,3 @@ def _array(name: str, tensor: aggregation_pb2.TensorProto) -> np.ndarray:
     if values.size != count:
         raise ValueError(f"{name!r} has {values.size} values for the shape {list(shape)}")
     return values.reshape(shape)
-
-
-def _varint(number: int) -> bytes:
-    return encoder._VarintBytes(number)  # type: ignore[attr-defined]
-
-
-def _read_varint(stream: io.BytesIO) -> int:
-    """0 at the end of the data."""
-    return decoder._DecodeVarint(stream) or 0  # type: ignore[attr-defined]

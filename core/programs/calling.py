@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import optree  # Many times quicker than tf.nest, which shows in a short round.
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2
 
+from fedbeam.core.internals import tensorflow_api
 from fedbeam.core.programs import runtime
 from fedbeam.core.programs.program import Nest
 
@@ -95,17 +95,16 @@ def _open(traced: Any, optimize: bool) -> Callable[..., list[Any]]:
     with tf.Graph().as_default() as graph:
         specs = traced.structured_input_signature[0]
         inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-        outputs = traced._call_flat(inputs, [tf.constant(value) for value in captured])
-    config = config_pb2.ConfigProto(
+        constants = [tf.constant(value) for value in captured]
+        outputs = tensorflow_api.call_with_captures(traced, inputs, constants)
+    config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=runtime.private_pool(),
         inter_op_parallelism_threads=-1,  # The caller's thread.
         device_count={"GPU": 0},
     )
     config.graph_options.rewrite_options.disable_meta_optimizer = not optimize
-    names = config_pb2.CallableOptions(
-        feed=[value.name for value in inputs], fetch=[value.name for value in outputs]
-    )
-    return tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(names)
+    session = tf.compat.v1.Session(graph=graph, config=config)
+    return tensorflow_api.session_callable(session, inputs, outputs)
 
 
 def _spec(array: np.ndarray, varies: bool) -> tf.TensorSpec:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
 from fedbeam.core.contracts.arrays import offsets_of
+from fedbeam.core.internals import tensorflow_api
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, BlockRunner, cause
 from fedbeam.core.programs.calling import Traced
@@ -133,7 +133,7 @@ class CompiledRunner:
 
 def _write(table: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     corner = [index] + [0] * row.shape.rank
-    return xla_ops.dynamic_update_slice(table, row[None], corner)
+    return tensorflow_api.dynamic_update_slice(table, row[None], corner)
 
 
 def _grown(room: int, needed: int) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
+from fedbeam.core.internals import tensorflow_api
 from fedbeam.core.programs.program import Nest
 
 
@@ -27,7 +27,7 @@ def shaped_like(before: Nest, after: Nest) -> Nest:
 
 def kept(value: tf.Tensor) -> tf.Tensor:
     """Has XLA write the value out as it is, and fuse nothing across it."""
-    return xla_ops.optimization_barrier(value)[0]
+    return tensorflow_api.optimization_barrier(value)[0]
 
 
 def loop(
@@ -58,7 +58,7 @@ def needed(ops: Sequence[tf.Operation], results: Sequence[tf.Tensor]) -> list[tf
 def called(node: Any, graph: tf.Graph) -> list[Any]:
     """The FunctionDefs that a NodeDef calls, such as the body of a loop."""
     names = [value.func.name for value in node.attr.values() if value.HasField("func")]
-    return [graph._get_function(name).cached_definition for name in names]
+    return [tensorflow_api.function_def(graph, name) for name in names]
 
 
 def flops(graph: tf.Graph) -> float:

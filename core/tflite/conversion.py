@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.internals import keras_api
 from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.lifting.graph import identifier
 from fedbeam.core.models.features.encoder import Encoder
@@ -58,7 +59,7 @@ class Converter:
         ]
         self._function = tf.function(serve, autograph=False).get_concrete_function(*specs)
         self._root = tf.Module()
-        layers = model._flatten_layers()
+        layers = keras_api.all_layers(model)
         self._root.tables = [each.lookup_table for each in layers if hasattr(each, "lookup_table")]
 
     def convert(self, precision: str, calibration: Mapping[str, np.ndarray]) -> Converted:

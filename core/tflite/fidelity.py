@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
+from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.tflite.conversion import Converter
 from fedbeam.core.tflite.interpreter import Port, allocate, explaining, open_model, ports
@@ -84,7 +84,7 @@ class Judge:
             # The reshape also hides the logits that Keras notes on a softmax, and TFLite cannot.
             shaped = [tf.reshape(y, like.shape) for y, like in zip(outputs, expected, strict=True)]
             for output, like in zip(shaped, expected, strict=True):
-                set_keras_mask(output, get_keras_mask(like))
+                keras_api.set_mask(output, keras_api.get_mask(like))
             tallies.append(self._objective.score(shaped, batch, penalties=[]).tally)
         return expected, tf.stack(tallies)
 

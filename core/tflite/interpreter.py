@@ -9,6 +9,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.internals import litert_api
 from fedbeam.core.lifting.flatbuffer import check_identifier, custom_ops
 from fedbeam.core.quiet import native_output_dropped
 
@@ -58,12 +59,10 @@ def allocate(interpreter: Interpreter) -> None:
 
 def ports(interpreter: Interpreter) -> tuple[list[Port], list[Port]]:
     """The inputs and the outputs of the first subgraph."""
-    signatures = interpreter._get_full_signature_list().items()
-    subgraph_of = interpreter._interpreter.GetSubgraphIndexFromSignature
-    signature: dict = next((each for key, each in signatures if subgraph_of(key) == 0), {})
+    signature = litert_api.main_signature(interpreter)
     return (
-        [_port(each, signature.get("inputs", {})) for each in interpreter.get_input_details()],
-        [_port(each, signature.get("outputs", {})) for each in interpreter.get_output_details()],
+        [_port(each, signature.inputs) for each in interpreter.get_input_details()],
+        [_port(each, signature.outputs) for each in interpreter.get_output_details()],
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.utils.naming import to_snake_case
 
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.selection import plain
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import label_forms
@@ -116,7 +116,7 @@ def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> l
 
 
 def _compiled(model: keras.Model, outputs: Sequence[str]) -> list[Any]:
-    config = model._compile_config.config if model.compiled else {}
+    config = keras_api.compile_arguments(model)
     wanted = []
     for given in filter(None, (config.get("metrics"), config.get("weighted_metrics"))):
         if not isinstance(given, dict):
@@ -162,7 +162,7 @@ def _metric(given: Any, kind: str) -> tuple[keras.Metric, bool]:
 
 
 def _snake_case(name: str) -> str:
-    return name if name.islower() else to_snake_case(name)
+    return name if name.islower() else keras_api.snake_case(name)
 
 
 def _accuracy_by_shape(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:

@@ -9,12 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedbeam.core.internals import keras_api
+
 _real: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("real", default=None)
 
 
 def allow_padding(model: keras.Model) -> None:
     """Changes each layer that allows it. For a private copy of a model."""
-    for layer in model._flatten_layers():
+    for layer in keras_api.all_layers(model):
         usual = type(layer) is keras.layers.BatchNormalization and not layer.renorm
         if usual and layer.axis == -1 and layer.compute_dtype == layer.variable_dtype == "float32":
             layer.call = functools.partial(_call, layer)

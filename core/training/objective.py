@@ -7,11 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.losses import LossFunctionWrapper
-from keras.src.random.seed_generator import global_seed_generator
 
 from fedbeam.core.errors import FedbeamError, InputError
+from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import output_losses
@@ -56,7 +54,7 @@ class Objective:
         self.model, self.encoder, self._divisors = model, encoder, divisors or {}
         self._outputs = [target.name.removeprefix("y/") for target in encoder.targets]
         self._losses = [
-            loss if isinstance(loss, keras.Loss) else LossFunctionWrapper(loss)
+            loss if isinstance(loss, keras.Loss) else keras_api.loss_from_function(loss)
             for loss in output_losses(config, model, self._outputs)
         ]
         self._loss_weights = _loss_weights(model, self._outputs)
@@ -82,7 +80,7 @@ class Objective:
     ) -> Pass:
         """`seed` is an int64[2] for this step alone. An `attacker` flips its labels."""
         with tf.init_scope():
-            generators = [*self._generators, global_seed_generator().state]
+            generators = [*self._generators, keras_api.global_seed_state()]
         state = [(self._variables[name], value) for name, value in weights.items()]
         state += [
             (v, tf.add(seed, [7919 * i, 0])) for i, v in enumerate(generators) if v.shape == (2,)
@@ -136,10 +134,10 @@ class Objective:
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
         """One output's loss, how many labels count in it, and the weight of each, if any differ."""
         loss = self._losses[index]
-        masks = [*masks, get_keras_mask(outputs)]
+        masks = [*masks, keras_api.get_mask(outputs)]
         try:
             values = loss.call(tf.cast(labels, loss.dtype), _cast(outputs, loss.dtype))
-            masks = [mask for mask in (*masks, get_keras_mask(values)) if mask is not None]
+            masks = [mask for mask in (*masks, keras_api.get_mask(values)) if mask is not None]
             weights = tf.ones_like(values)
             for mask in masks if values.shape.rank else []:
                 extra = [None] * (values.shape.rank - mask.shape.rank)
@@ -192,7 +190,7 @@ def _cast(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
 
 
 def _loss_weights(model: keras.Model, outputs: list[str]) -> list[float]:
-    given = model._compile_config.config.get("loss_weights") if model.compiled else None
+    given = keras_api.compile_arguments(model).get("loss_weights")
     if isinstance(given, dict):
         return [float(given.get(name, 1)) for name in outputs]
     return np.broadcast_to(np.array(1 if given is None else given, float), len(outputs)).tolist()

@@ -9,6 +9,7 @@ import tensorflow as tf
 from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
+from fedbeam.core.internals import keras_api
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.block_runner import CLIENT_ERRORS
 from fedbeam.core.programs.calling import Traced
@@ -54,7 +55,7 @@ def probe_model(objective: Objective, training: bool) -> ModelFacts:
     except CLIENT_ERRORS:  # Made-up values need not be valid.
         pads = False
     flops = graphs.flops(graph) / _ROWS + sum(
-        map(_recurrent_flops, objective.model._flatten_layers())
+        map(_recurrent_flops, keras_api.all_layers(objective.model))
     )
     tables = _tables(objective.model, facts["weights"])
     return ModelFacts(facts["assigned"], flops, pads, tables, facts["columns"])
@@ -102,7 +103,7 @@ def _tables(model: keras.Model, weights: Values) -> dict[str, keras.layers.Embed
     names = {id(variable): key(i) for i, variable in enumerate(model.weights)}
     placeholders = {value.op for value in weights.values()}
     tables = {}
-    for layer in model._flatten_layers():
+    for layer in keras_api.all_layers(model):
         if type(layer) is not keras.layers.Embedding or len(layer.weights) != 1:
             continue
         name = names[id(layer.weights[0])]

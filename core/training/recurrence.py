@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedbeam.core.internals import keras_api
 from fedbeam.core.programs import graphs
 
 States = list[tf.Tensor]
@@ -50,7 +51,7 @@ _SLOPES: dict[Callable[..., Any], Callable[[tf.Tensor], tf.Tensor]] = {
 
 def hoist_products(model: keras.Model) -> None:
     """Changes the loop of each recurrent layer that allows it. For a private copy of a model."""
-    for layer in model._flatten_layers():
+    for layer in keras_api.all_layers(model):
         if type(layer) not in _GATES or layer.unroll or layer.stateful:
             continue
         cell = layer.cell

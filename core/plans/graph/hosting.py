@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.internals.tensorflow_api import registered_op
 from fedbeam.core.plans.graph import datasets, graph_defs, seeding
 from fedbeam.core.plans.graph.graph_defs import MAIN, Graph
 from fedbeam.core.task.options.tf_data import keeps_read_ahead
@@ -101,13 +101,13 @@ def _eligibility_info(version: np.ndarray, names: np.ndarray, weights: np.ndarra
 
 def has_seed_attrs(op: str) -> bool:
     """Whether only a new kernel can restart the op's stream."""
-    definition = op_def_registry.get(op)
+    definition = registered_op(op)
     names = {attr.name for attr in definition.attr} if definition else set()
     return "seed2" in names and op not in seeding.TWINS and "Pool" not in op
 
 
 def _seed_input(op: str) -> int | None:
-    definition = op_def_registry.get(op)
+    definition = registered_op(op)
     names = [arg.name for arg in definition.input_arg] if definition else []
     return names.index("seed") if "seed2" in names else None
 

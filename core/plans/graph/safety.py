@@ -3,9 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
-from tensorflow.python.framework import op_def_registry
-
 from fedbeam.core.errors import InputError
+from fedbeam.core.internals.tensorflow_api import registered_op
 from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, node_name
 from fedbeam.protos.graph_pb2 import AttrValue, NodeDef
 
@@ -48,11 +47,11 @@ _CONSOLE = (b"", b"stdout", b"stderr", b"log(info)", b"log(warning)", b"log(erro
 def check_ops(graph: Graph, paths: Iterable[str], allowed: Collection[str]) -> None:
     """Raises one InputError that names every offending op. `paths` are the fed file names."""
     ops = {node.op for _, node in graph} - graph.functions.keys() - set(SERVED_OPS)
-    if unknown := sorted(op for op in ops if op_def_registry.get(op) is None):
+    if unknown := sorted(op for op in ops if registered_op(op) is None):
         raise InputError(f"the plan has ops that TensorFlow lacks: {', '.join(unknown)}")
     if MAIN in graph.functions:
         raise InputError("the plan has a function with no name")
-    if shadowed := sorted(n for n in graph.functions if n in SERVED_OPS or op_def_registry.get(n)):
+    if shadowed := sorted(n for n in graph.functions if n in SERVED_OPS or registered_op(n)):
         raise InputError(f"the plan has a function with the name of the op {shadowed[0]}")
     refused = {
         node.op
@@ -89,4 +88,4 @@ def _reaches_outside(graph: Graph, scope: str, node: NodeDef) -> bool:
         return file is None or any(file.flat)
     if _HARMFUL.fullmatch(node.op) or text("vocab_file"):
         return True
-    return op_def_registry.get(node.op).is_stateful and not _HARMLESS.fullmatch(node.op)
+    return registered_op(node.op).is_stateful and not _HARMLESS.fullmatch(node.op)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from fedbeam.core.contracts import tensors
+from fedbeam.core.internals.tensorflow_api import registered_op
 from fedbeam.core.plans.graph import hosting, safety
 from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, node_name
 from fedbeam.core.programs.block_runner import CLIENT_ERRORS, cause
@@ -24,7 +24,7 @@ def lasting_nodes(graph: Graph) -> list[tuple[str, NodeDef]]:
     """Variables, tables and the like, whose content a session keeps from one run to the next."""
 
     def lasts(op: str) -> bool:
-        definition = op_def_registry.get(op)
+        definition = registered_op(op)
         return bool(definition) and any(attr.name == "container" for attr in definition.attr)
 
     # An iterator is of no use until MakeIterator has restarted it.

@@ -4,11 +4,11 @@ import collections
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from fedbeam.core.aggregation.dense import Term
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.tensors import Spec
+from fedbeam.core.internals.tensorflow_api import registered_op
 from fedbeam.core.plans import outline
 from fedbeam.core.plans.client.routing import upload_name
 from fedbeam.core.plans.client.whole_graph import Client
@@ -65,7 +65,7 @@ class PlanProgram:
         for kind in sorted(
             {node.op for _, node in graph} - _KNOWN_EFFECTS - graph.functions.keys()
         ):
-            if getattr(op_def_registry.get(kind), "is_stateful", True):
+            if getattr(registered_op(kind), "is_stateful", True):
                 raise NotLoweredError(f"it has the stateful op {kind}")
         self._replayer.tables = lookups.build(self._replayer, self._main)
         self.decoder = Decoder(self._replayer, self._main, self.pipeline)

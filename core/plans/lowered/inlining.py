@@ -5,8 +5,7 @@ import graphlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tensorflow.python.framework import op_def_registry
-
+from fedbeam.core.internals.tensorflow_api import registered_op
 from fedbeam.core.plans.graph.graph_defs import CALLS, MAIN, Graph, data_inputs, node_name
 from fedbeam.protos.graph_pb2 import NodeDef
 
@@ -122,7 +121,7 @@ def _first_port(graph: Graph, node: NodeDef, output: str) -> int:
     """The flat position of an op's output argument, which may follow lists of tensors."""
     if node.op in graph.functions:
         return [arg.name for arg in graph.functions[node.op].signature.output_arg].index(output)
-    port, definition = 0, op_def_registry.get(node.op)
+    port, definition = 0, registered_op(node.op)
     for arg in definition.output_arg if definition else ():
         if arg.name == output:
             break

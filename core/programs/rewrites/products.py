@@ -3,8 +3,8 @@
 import functools
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla as xla_ops
 
+from fedbeam.core.internals.tensorflow_api import creation_index, optimization_barrier
 from fedbeam.core.programs.graphs import kept
 
 NARROW = 16
@@ -48,9 +48,13 @@ def _kernel_gradient(op: tf.Operation) -> tf.Tensor | None:
     for user in right.consumers():
         sibling = user.type == "MatMul" and user.get_attr("transpose_b")
         # Made just before `op`, by the same gradient function, so it cannot depend on `op`.
-        if sibling and user.outputs[0].consumers() and user._id == op._id - 1:
+        if (
+            sibling
+            and user.outputs[0].consumers()
+            and creation_index(user) == creation_index(op) - 1
+        ):
             # It reads the old kernel, which XLA would copy unless the update waited for it.
             left += 0 * user.outputs[0][0, 0]
-    left, right = xla_ops.optimization_barrier(left, right)
+    left, right = optimization_barrier(left, right)
     pairs = zip(tf.unstack(left), tf.unstack(right), strict=True)
     return functools.reduce(tf.add, (column[:, None] * row for column, row in pairs))

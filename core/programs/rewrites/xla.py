@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.core.internals import tensorflow_api
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.program import Nest
 from fedbeam.core.programs.rewrites import convolutions, pooling, products
@@ -68,7 +69,7 @@ def _reroute(old: tf.Tensor, new: tf.Tensor) -> None:
     for consumer in old.consumers():
         for index, value in enumerate(list(consumer.inputs)):
             if value is old:
-                consumer._update_input(index, new)
+                tensorflow_api.replace_input(consumer, index, new)
 
 
 def _kinds(node: Any, graph: tf.Graph) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from typing import Any
 
 from google.protobuf import message, text_format
@@ -27,8 +28,11 @@ def read_options(source: str | os.PathLike[str] | bytes | Any) -> Options:
         return source
     if isinstance(source, bytes):
         return _parse(source, "options")
-    if hasattr(source, "_to_proto"):
-        return _parse(source._to_proto().SerializeToString(), "options")
+    tf = sys.modules.get("tensorflow")  # Whoever holds a tf.data.Options has imported it.
+    if tf and isinstance(source, tf.data.Options):
+        from fedbeam.core.internals import tensorflow_api
+
+        return _parse(tensorflow_api.serialized_options(source), "options")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"options must be a mapping or the path of a file; found {source!r:.60}")
     path = os.fspath(source)

@@ -1,0 +1,76 @@
+"""The private interfaces of Keras that fedbeam uses."""
+
+from collections.abc import Callable
+from typing import IO, Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import masking
+from keras.src.losses import LossFunctionWrapper
+from keras.src.random.seed_generator import global_seed_generator
+from keras.src.saving import saving_lib
+from keras.src.utils import naming
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """A layer or model, followed by every layer inside it at any depth, each once."""
+    return layer._flatten_layers()
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `model.compile` was given, as objects. Empty for a model that was not compiled."""
+    return model._compile_config.config if model.compiled else {}
+
+
+def functional_model(model: keras.Model) -> keras.Model:
+    """The Functional model in which a built Sequential one keeps its graph; else `model`."""
+    return getattr(model, "_functional", None) or model
+
+
+def producer(tensor: keras.KerasTensor) -> keras.Operation:
+    """The layer or operation whose output this symbolic tensor is."""
+    return tensor._keras_history.operation
+
+
+def set_trainable_flag(layer: keras.Layer, trainable: bool) -> None:
+    """Sets `layer.trainable`, without passing it on to the layer's weights and inner layers."""
+    layer._trainable = trainable
+
+
+def loss_arguments(loss: keras.Loss | Callable[..., Any]) -> dict[str, Any]:
+    """The keywords, such as `from_logits`, that a built-in loss passes to its function."""
+    return getattr(loss, "_fn_kwargs", {})
+
+
+def loss_from_function(function: Callable[..., Any]) -> keras.Loss:
+    """Wraps `function(labels, outputs)` as `model.compile` does."""
+    return LossFunctionWrapper(function)
+
+
+def get_mask(tensor: tf.Tensor) -> tf.Tensor | None:
+    """The mask that a layer attached to its output, if it attached one."""
+    return masking.get_keras_mask(tensor)
+
+
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
+    masking.set_keras_mask(tensor, mask)
+
+
+def global_seed_state() -> keras.Variable:
+    """The state that `keras.random` draws from, and advances, when it is given no seed."""
+    return global_seed_generator().state
+
+
+def snake_case(name: str) -> str:
+    """A class's name as Keras spells it for an instance: TopKAccuracy gives top_k_accuracy."""
+    return naming.to_snake_case(name)
+
+
+def write_model(model: keras.Model, file: IO[bytes]) -> None:
+    """Writes the .keras format to an open file. `keras.saving.save_model` takes only paths."""
+    saving_lib.save_model(model, file)
+
+
+def read_model(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool) -> Any:
+    """The object, usually a model, in an open .keras file."""
+    return saving_lib.load_model(file, custom_objects, safe_mode=safe_mode)

@@ -1,0 +1,75 @@
+"""The private interfaces of TensorFlow that fedbeam uses. Importing this imports TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.core.framework.function_pb2 import FunctionDef as FunctionDef
+from tensorflow.core.framework.op_def_pb2 import OpDef as OpDef
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.python.framework import op_def_library, op_def_registry
+
+
+def registered_op(name: str) -> Any:
+    """The OpDef of a type of operation, such as "MatMul", or None if TensorFlow has none."""
+    return op_def_registry.get(name)
+
+
+def attr_value(value: Any, attr: OpDef.AttrDef) -> tf.compat.v1.AttrValue:
+    """A Python value, as `tf.raw_ops` takes it, in the form that a NodeDef holds it."""
+    return op_def_library.value_to_attr_value(value, attr.type, attr.name)
+
+
+def function_def(graph: tf.Graph, name: str) -> FunctionDef:
+    """A function that the graph's operations call, such as the body of a loop."""
+    return graph._get_function(name).cached_definition
+
+
+def creation_index(op: tf.Operation) -> int:
+    """A number that rises by one with each operation that is added to the graph."""
+    return op._id
+
+
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Changes a graph in place, so that the operation reads `tensor` as its input `index`."""
+    op._update_input(index, tensor)
+
+
+def call_with_captures(
+    function: tf.types.experimental.ConcreteFunction,
+    arguments: Sequence[tf.Tensor],
+    captures: Sequence[tf.Tensor],
+) -> Any:
+    """Calls a function on flat arguments, with `captures` in place of its `captured_inputs`."""
+    return function._call_flat(list(arguments), list(captures))
+
+
+def session_callable(
+    session: tf.compat.v1.Session, feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor]
+) -> Callable[..., list[Any]]:
+    """A function from the feeds' arrays to the fetches' arrays.
+
+    `Session.make_callable` goes through `Session.run` when there are feeds, which is far slower.
+    """
+    options = CallableOptions(
+        feed=[tensor.name for tensor in feeds], fetch=[tensor.name for tensor in fetches]
+    )
+    return session._make_callable_from_options(options)
+
+
+def serialized_options(options: tf.data.Options) -> bytes:
+    """The options as a binary `tensorflow.data.Options` message."""
+    return options._to_proto().SerializeToString()
+
+
+def optimization_barrier(*tensors: tf.Tensor) -> Sequence[tf.Tensor]:
+    """The same values. XLA computes them all first, and fuses nothing across this point."""
+    return xla.optimization_barrier(*tensors)
+
+
+def dynamic_update_slice(
+    tensor: tf.Tensor, update: tf.Tensor, corner: Sequence[tf.Tensor | int]
+) -> tf.Tensor:
+    """`tensor`, with `update` written from the position `corner` on. Runs only under XLA."""
+    return xla.dynamic_update_slice(tensor, update, corner)
