@@ -10,6 +10,7 @@ from fedbeam.core.lifting.graph import GraphBuilder, Value
 from fedbeam.core.lifting.layout import scalar
 from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError, direct
 
+# The builtins that take the same inputs as a TensorFlow op, and have no options.
 _SAME_INPUTS = {
     "ABS": "Abs",
     "ATAN2": "Atan2",
@@ -80,7 +81,7 @@ def activate(graph: GraphBuilder, x: Value, activation: int) -> Value:
 
 
 def fused(rule: Rule) -> Rule:
-    """A rule with one output, followed by the operator's fused activation."""
+    """Wraps a rule that has one output, to apply the operator's fused activation to it."""
 
     def with_activation(call: Call, *inputs: Value | None) -> Value:
         result = rule(call, *inputs)
@@ -107,10 +108,11 @@ def _dequantize(call: Call, x: Value) -> Value:
         return _cast(call, x)
     values = x.constant.astype(np.float32)
     if quantization:
-        along = [-1 if a == quantization.quantizedDimension else 1 for a in range(values.ndim)]
-        values = (values - quantization.zeroPoint.reshape(along)) * quantization.scale.reshape(
-            along
-        )
+        channel_shape = [
+            -1 if a == quantization.quantizedDimension else 1 for a in range(values.ndim)
+        ]
+        zero_point = quantization.zeroPoint.reshape(channel_shape)
+        values = (values - zero_point) * quantization.scale.reshape(channel_shape)
     return call.graph.constant(values, call.dtype)
 
 
@@ -146,7 +148,7 @@ def _l2_normalization(call: Call, x: Value) -> Value:
     return op("RealDiv", x, op("Maximum", norm, 1e-6))
 
 
-def _arg(op: str) -> Rule:
+def _arg_extreme(op: str) -> Rule:
     return lambda call, x, axis: call.graph.op(
         op, x, scalar(call.graph, axis), output_type=call.dtype
     )
@@ -174,8 +176,8 @@ RULES: dict[str, Rule] = {
     },
     "ADD": fused(direct("AddV2")),
     "ADD_N": lambda call, *terms: call.graph.op("AddN", terms),
-    "ARG_MAX": _arg("ArgMax"),
-    "ARG_MIN": _arg("ArgMin"),
+    "ARG_MAX": _arg_extreme("ArgMax"),
+    "ARG_MIN": _arg_extreme("ArgMin"),
     "BITCAST": direct("Bitcast", dtype="type"),
     "BUCKETIZE": _bucketize,
     "CAST": _cast,

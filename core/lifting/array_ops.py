@@ -10,9 +10,10 @@ from fedbeam.core.lifting.graph import Value
 from fedbeam.core.lifting.layout import reshape, scalar, shape_of, transpose
 from fedbeam.core.lifting.rules import Call, Rule, UnsupportedError, direct
 
-_CONSTANT_GRID = 1 << 16
-"""The most indices of a scatter that are stored, and not computed."""
+_MAX_CONSTANT_INDICES = 1 << 16
+"""A scatter with more indices than this computes them at run time."""
 
+# The builtins that take the same inputs as a TensorFlow op, and have no options.
 _SAME_INPUTS = {
     "BATCH_TO_SPACE_ND": "BatchToSpaceND",
     "BROADCAST_ARGS": "BroadcastArgs",
@@ -36,7 +37,7 @@ _SAME_INPUTS = {
 
 
 def _reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
-    """The options hold the shape where no vector is passed."""
+    """The new shape is the second input if that is a vector, or else is in the options."""
     if shape is None or shape.rank not in (None, 1):
         return reshape(call.graph, x, call.options.newShape.tolist())
     return reshape(call.graph, x, shape)
@@ -49,7 +50,7 @@ def _transpose(call: Call, x: Value, order: Value) -> Value:
 
 
 def _concatenate(call: Call, *parts: Value) -> Value:
-    return call.graph.op("ConcatV2", parts, call.options.axis) if parts[1:] else parts[0]
+    return call.graph.op("ConcatV2", parts, call.options.axis) if len(parts) > 1 else parts[0]
 
 
 def _squeeze(call: Call, x: Value) -> Value:
@@ -95,29 +96,29 @@ def _unique(call: Call, x: Value) -> list[Value]:
 
 
 def _update_slice(call: Call, x: Value, update: Value, start: Value) -> Value:
-    """A scatter over the leading axes in which the update may be smaller than `x`.
+    """DYNAMIC_UPDATE_SLICE, as a scatter over the leading axes along which the update is partial.
 
-    XLA compiles that for a start known only at run time, as it does not a strided assignment.
+    XLA can compile a scatter whose start is known only at run time, but not a strided assignment.
     """
     graph, rank = call.graph, start.dim(0)
     if rank < 0:
         raise UnsupportedError("of unknown rank")
-    partial = [a + 1 for a in range(rank) if x.dim(a) < 0 or x.dim(a) != update.dim(a)]
-    if not partial:
+    partial_depths = [a + 1 for a in range(rank) if x.dim(a) < 0 or x.dim(a) != update.dim(a)]
+    if not partial_depths:
         return update
-    depth, size = max(partial), shape_of(graph, update)
-    room = graph.op("Sub", shape_of(graph, x), size)
+    depth, size = max(partial_depths), shape_of(graph, update)
+    max_start = graph.op("Sub", shape_of(graph, x), size)
     start = graph.op(
-        "Minimum", graph.op("Maximum", graph.op("Cast", start, DstT=tf.int32), 0), room
+        "Minimum", graph.op("Maximum", graph.op("Cast", start, DstT=tf.int32), 0), max_start
     )
     leading = [update.dim(axis) for axis in range(depth)]
-    if -1 not in leading and math.prod(leading) <= _CONSTANT_GRID:
+    if -1 not in leading and math.prod(leading) <= _MAX_CONSTANT_INDICES:
         grid = graph.constant(np.moveaxis(np.indices(leading), 0, -1), tf.int32)
     else:
         sizes = graph.op("Slice", size, [0], [depth])
-        places = graph.op("Where", graph.op("Fill", sizes, graph.constant(True, tf.bool)))
+        coordinates = graph.op("Where", graph.op("Fill", sizes, graph.constant(True, tf.bool)))
         grid_shape = graph.op("ConcatV2", [sizes, [depth]], 0)
-        grid = reshape(graph, graph.op("Cast", places, DstT=tf.int32), grid_shape)
+        grid = reshape(graph, graph.op("Cast", coordinates, DstT=tf.int32), grid_shape)
     indices = graph.op("AddV2", grid, graph.op("Slice", start, [0], [depth]))
     return graph.op("TensorScatterUpdate", x, indices, update)
 

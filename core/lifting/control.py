@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 from flatbuffers import flexbuffers
 
-from fedbeam.core.lifting.flatbuffer import Shape
+from fedbeam.core.contracts.tensors import Shape
 from fedbeam.core.lifting.graph import GraphBuilder, Value, op_def, tensor_shape
 from fedbeam.core.lifting.layout import scalar
 from fedbeam.core.lifting.rules import Call, Function, Rule, UnsupportedError
@@ -27,33 +27,35 @@ def _if(call: Call, condition: Value, *arguments: Value) -> list[Value]:
 
 def loop(
     graph: GraphBuilder,
-    test: Function,
+    condition: Function,
     body: Function,
-    start: Sequence[Value],
+    initial: Sequence[Value],
     shapes: Sequence[Shape],
 ) -> list[Value]:
+    """Adds a While node, and returns the final values of its loop variables."""
     return graph.ops(
-        "While" if test.is_stateful or body.is_stateful else "StatelessWhile",
-        start,
-        cond=test.name,
+        "While" if condition.is_stateful or body.is_stateful else "StatelessWhile",
+        initial,
+        cond=condition.name,
         body=body.name,
         output_shapes=[tensor_shape(shape) for shape in shapes],
     )
 
 
-def _while(call: Call, *start: Value) -> list[Value]:
-    test = call.library.function(call.options.condSubgraphIndex, predicate=True)
+def _while(call: Call, *initial: Value) -> list[Value]:
+    condition = call.library.function(call.options.condSubgraphIndex, predicate=True)
     body = call.library.function(call.options.bodySubgraphIndex)
-    return loop(call.graph, test, body, start, [tensor.shape for tensor in call.outputs])
+    return loop(call.graph, condition, body, initial, [tensor.shape for tensor in call.outputs])
 
 
 def flex(call: Call, *inputs: Value) -> list[Value]:
-    """A TensorFlow op that the model carries as a NodeDef, whose functions name subgraphs."""
+    """The rule for a Flex op: a TensorFlow NodeDef, whose function attrs name subgraphs."""
     op, serialized = flexbuffers.GetRoot(call.options).AsVector
-    given = tf.compat.v1.NodeDef.FromString(bytes(serialized.AsStringBytes)).attr
+    carried_attrs = tf.compat.v1.NodeDef.FromString(bytes(serialized.AsStringBytes)).attr
     stateful = False
-    for attr in given.values():
-        for func in [attr.func] if attr.HasField("func") else attr.list.func:
+    for attr in carried_attrs.values():
+        references = [attr.func] if attr.HasField("func") else attr.list.func
+        for func in references:
             names = [subgraph.name for subgraph in call.library.subgraphs]
             if func.name not in names:
                 raise ValueError(f"no subgraph is named {func.name!r}")
@@ -61,7 +63,11 @@ def flex(call: Call, *inputs: Value) -> list[Value]:
             func.name, stateful = function.name, stateful or function.is_stateful
     if (definition := op_def(op.AsString)) is None:
         raise UnsupportedError
-    attrs = {attr.name: given[attr.name] for attr in definition.attr if attr.name in given}
+    attrs = {
+        attr.name: carried_attrs[attr.name]
+        for attr in definition.attr
+        if attr.name in carried_attrs
+    }
     return call.graph.add(definition, inputs, attrs, stateful=stateful)
 
 

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from fedbeam.core.contracts.tensors import Shape
 from fedbeam.core.errors import InputError
 
-Shape = tuple[int, ...] | None
-"""None for an unknown rank, and -1 for an unknown dimension."""
-
 DAMAGE = (struct.error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
-"""What following a wrong offset, index or count raises."""
+"""The exceptions that a corrupt offset, index or count can raise."""
 
 
 def _names(enum: type) -> dict[int, str]:
@@ -40,7 +38,7 @@ class Tensor:
     """The schema's QuantizationParametersT, where the tensor has a scale."""
 
     def constant(self) -> np.ndarray | None:
-        """Its value, if the file fixes it. A tensor with no elements needs no bytes for that."""
+        """Its value if it is a constant, or else None. An empty tensor counts as a constant."""
         dtype = object if self.dtype == "string" else self.dtype
         if self.content is None:
             empty = self.shape is not None and 0 in self.shape and -1 not in self.shape
@@ -75,8 +73,8 @@ class Subgraph:
     operators: list[Operator]
 
 
-class _Bounded(bytes):
-    """Refuses a slice past the end, which would otherwise give a shortened string."""
+class _BoundsCheckedBytes(bytes):
+    """Raises IndexError for a slice past the end, which would otherwise give a shortened string."""
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice) and key.stop > len(self):
@@ -107,8 +105,8 @@ def read_subgraphs(flatbuffer: bytes) -> list[Subgraph]:
     """The model's subgraphs. The first is its entry."""
     check_identifier(flatbuffer)
     try:
-        model = schema.ModelT.InitFromPackedBuf(_Bounded(flatbuffer), 0)
-        for buffer in model.buffers or ():
+        model = schema.ModelT.InitFromPackedBuf(_BoundsCheckedBytes(flatbuffer), 0)
+        for buffer in model.buffers or []:
             if buffer.offset > 1:  # Its bytes follow the flatbuffer proper.
                 buffer.data = np.frombuffer(flatbuffer, np.uint8, buffer.size, buffer.offset)
         subgraphs = [_subgraph(model, subgraph) for subgraph in model.subgraphs]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.core.contracts.tensors import Shape
 from fedbeam.core.internals.tensorflow_api import FunctionDef, OpDef, attr_value, registered_op
-from fedbeam.core.lifting.flatbuffer import Shape
 
 MAX_OUTPUTS = 1 << 20
-"""Of one op. A greater count is taken for damage."""
+"""An op that claims more outputs than this is taken to be corrupt."""
 
 _STRING, _VARIANT = tf.string.as_datatype_enum, tf.variant.as_datatype_enum
 _EXTERNAL_DATASET = OpDef(
@@ -67,9 +67,11 @@ class Value:
         return f"{self.node.name}:{self.index}"
 
     def dim(self, axis: int) -> int:
+        """The size of an axis, or -1 if it is unknown."""
         return -1 if self.shape is None else self.shape[axis]
 
     def shaped(self, shape: Shape) -> "Value":
+        """The same output with this static shape. None leaves the shape as it is."""
         return self if shape is None else dataclasses.replace(self, shape=shape)
 
 
@@ -78,13 +80,13 @@ def tensor_shape(shape: Shape) -> tf.TensorShape:
 
 
 class GraphBuilder:
-    """Nodes in the order of their making. Each stateful one waits for the one before it."""
+    """Collects nodes in order. Each stateful node gets a control edge from the previous one."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
-        self._literals: dict[tuple, Value] = {}
+        self._constants: dict[tuple, Value] = {}
         self.arguments: list[Value] = []
-        self.last_effect: Node | None = None
+        self.last_stateful: Node | None = None
 
     def argument(self, name: str, dtype: tf.DType, shape: Shape) -> Value:
         (value,) = self.ops("Placeholder", name=name, dtype=dtype, shape=tensor_shape(shape))
@@ -92,25 +94,26 @@ class GraphBuilder:
         return self.arguments[-1]
 
     def constant(self, value: Any, dtype: tf.DType) -> Value:
+        """Adds a Const node. Equal small constants share one."""
         array = np.asarray(value, dtype.as_numpy_dtype)
-        small = array.size <= 8 and dtype != tf.string
-        key = (dtype, array.shape, array.tobytes()) if small else (len(self._nodes),)
-        if key not in self._literals:
-            made = self.op("Const", value=tf.make_tensor_proto(array, dtype), dtype=dtype)
-            self._literals[key] = dataclasses.replace(made, shape=array.shape, constant=array)
-        return self._literals[key]
+        is_shared = array.size <= 8 and dtype != tf.string
+        key = (dtype, array.shape, array.tobytes()) if is_shared else (len(self._nodes),)
+        if key not in self._constants:
+            created = self.op("Const", value=tf.make_tensor_proto(array, dtype), dtype=dtype)
+            self._constants[key] = dataclasses.replace(created, shape=array.shape, constant=array)
+        return self._constants[key]
 
     def op(self, op: str, *inputs: Any, **attrs: Any) -> Value:
-        """The first output of `ops`."""
+        """Adds a node as `ops` does, and returns its first output."""
         return self.ops(op, *inputs, **attrs)[0]
 
     def ops(self, op: str, *inputs: Any, name: str = "", **attrs: Any) -> list[Value]:
         """Adds a node, called as in tf.raw_ops. Inputs that are not Values become constants."""
         definition = registered_op(op)
-        given = list(zip(definition.input_arg, inputs, strict=True))
+        pairs = list(zip(definition.input_arg, inputs, strict=True))
         groups = [
             (arg, list(values) if arg.number_attr or arg.type_list_attr else [values])
-            for arg, values in given
+            for arg, values in pairs
         ]
         for arg, values in groups:
             dtypes = [value.dtype for value in values if isinstance(value, Value)]
@@ -145,7 +148,7 @@ class GraphBuilder:
             name = f"{name or identifier(definition.name)}_{len(self._nodes)}"
         node = self._nodes[name] = Node(name, definition.name, inputs, defaults | attrs)
         if stateful or definition.is_stateful:
-            node.after, self.last_effect = self.last_effect, node
+            node.after, self.last_stateful = self.last_stateful, node
         outputs: list[Value] = []
         for arg in definition.output_arg:
             if arg.type_list_attr:
@@ -155,13 +158,15 @@ class GraphBuilder:
                 if count > MAX_OUTPUTS:
                     raise ValueError(f"{definition.name} has {count} outputs")
                 dtypes = [arg.type or node.attrs[arg.type_attr].type] * count
-            for place, dtype in enumerate(dtypes):
-                outputs.append(Value(node, len(outputs), f"{arg.name}:{place}", tf.as_dtype(dtype)))
+            for position, dtype in enumerate(dtypes):
+                outputs.append(
+                    Value(node, len(outputs), f"{arg.name}:{position}", tf.as_dtype(dtype))
+                )
         return outputs
 
     def _needed(self, results: Sequence[Value]) -> list[Node]:
         """The arguments, the stateful nodes, and whatever those or the results read."""
-        needed = {self.last_effect, *(value.node for value in (*self.arguments, *results))}
+        needed = {self.last_stateful, *(value.node for value in (*self.arguments, *results))}
         for node in reversed(self._nodes.values()):
             if node in needed:
                 needed.update((node.after, *(value.node for value in node.inputs)))
@@ -191,10 +196,10 @@ class GraphBuilder:
         for node in self._needed(results):
             if node not in arguments:
                 _write_node(function.node_def.add(), node, list(map(reference, node.inputs)))
-        if self.last_effect:
+        if self.last_stateful:
             signature.is_stateful = True
-            signature.control_output.append(self.last_effect.name)
-            function.control_ret[self.last_effect.name] = self.last_effect.name
+            signature.control_output.append(self.last_stateful.name)
+            function.control_ret[self.last_stateful.name] = self.last_stateful.name
 
 
 def _write_node(node_def: tf.compat.v1.NodeDef, node: Node, inputs: list[str]) -> None:

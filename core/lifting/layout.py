@@ -10,32 +10,36 @@ from fedbeam.core.lifting.graph import GraphBuilder, Value
 
 
 def transpose(graph: GraphBuilder, value: Value, order: Sequence[int]) -> Value:
+    """Transposes a value, folding constants and merging with a Transpose that produced it."""
     if value.constant is not None:
         return graph.constant(value.constant.transpose(order), value.dtype)
     shape = tuple(value.dim(axis) for axis in order)
-    if (earlier := _order_of(value, len(order))) is not None:
+    if (earlier := _transpose_order(value, len(order))) is not None:
         value, order = value.node.inputs[0], [earlier[axis] for axis in order]
     if list(order) != list(range(len(order))):
         value = graph.op("Transpose", value, order)
     return value.shaped(shape)
 
 
-def _order_of(value: Value, rank: int) -> list[int] | None:
-    """The order of the Transpose that made a value, given its rank."""
+def _transpose_order(value: Value, rank: int) -> list[int] | None:
+    """The permutation of the Transpose that produced a value of this rank; None if unknown."""
     if value.node.op != "Transpose":
         return None
-    order = _evaluate(value.node.inputs[1], value.node.inputs[0], rank)
+    order = _evaluate_order(value.node.inputs[1], value.node.inputs[0], rank)
     return None if order is None else (order % rank).tolist()
 
 
-def _evaluate(value: Value, ranked: Value, rank: int, depth: int = 3) -> np.ndarray | None:
-    """Follows `range(rank, 0, -1) - 1`, with which a matrix of unknown rank is transposed."""
+def _evaluate_order(value: Value, operand: Value, rank: int, depth: int = 3) -> np.ndarray | None:
+    """Evaluates a permutation that is constant, or that is computed from the rank of `operand`.
+
+    TensorFlow transposes a matrix of unknown rank with `range(rank, 0, -1) - 1`.
+    """
     node = value.node
-    if node.op == "Rank" and node.inputs[0].name == ranked.name:
+    if node.op == "Rank" and node.inputs[0].name == operand.name:
         return np.array(rank)
     if node.op not in ("Range", "Sub") or not depth:
         return value.constant
-    inputs = [_evaluate(each, ranked, rank, depth - 1) for each in node.inputs]
+    inputs = [_evaluate_order(each, operand, rank, depth - 1) for each in node.inputs]
     known: list[Any] = [each for each in inputs if each is not None]
     if len(known) < len(inputs) or any(np.abs(each).max() > rank for each in known):
         return None
@@ -44,12 +48,13 @@ def _evaluate(value: Value, ranked: Value, rank: int, depth: int = 3) -> np.ndar
 
 def untransposed(value: Value) -> tuple[Value, bool]:
     """A matrix without the Transpose that made it, and whether there was one."""
-    if _order_of(value, 2) == [1, 0]:
+    if _transpose_order(value, 2) == [1, 0]:
         return value.node.inputs[0], True
     return value, False
 
 
 def reshape(graph: GraphBuilder, value: Value, shape: Value | Sequence[int]) -> Value:
+    """Reshapes a value, folding constants and skipping a Reshape that produced it."""
     if not isinstance(shape, Value):
         shape = graph.constant(shape, tf.int32)
     wanted = None if shape.constant is None else tuple(shape.constant.ravel().tolist())
@@ -85,5 +90,5 @@ def shape_of(graph: GraphBuilder, value: Value) -> Value:
 
 
 def scalar(graph: GraphBuilder, value: Value) -> Value:
-    """TFLite takes any tensor of one element where TensorFlow wants a scalar."""
+    """Reshapes a tensor of one element to a scalar: TFLite accepts either, TensorFlow does not."""
     return reshape(graph, value, []) if value.rank else value

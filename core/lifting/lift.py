@@ -32,13 +32,15 @@ BUILTINS: dict[str, Rule] = (
     | stateful_ops.RULES
 )
 MAX_NESTING = 64
-"""Of branches, loops and dataset functions within one another."""
+"""How deep branches, loops and dataset functions may nest."""
 
 _PACKED_DTYPES = ("int2", "int4", "uint4", "float8_e4m3fn", "float8_e5m2")
 
 
 @dataclasses.dataclass(frozen=True)
 class Lifted:
+    """A TFLite model as a TensorFlow graph."""
+
     graph_def: tf.compat.v1.GraphDef
     """With its function library. Control edges keep the stateful ops in the model's order."""
     inputs: dict[str, str]
@@ -50,14 +52,25 @@ class Lifted:
 
 
 def lift(flatbuffer: bytes) -> Lifted:
-    """Runs no op. Raises one InputError that names every op that cannot be lifted."""
+    """Converts a TFLite model, Flex ops included, to a TensorFlow graph. It runs no op.
+
+    Args:
+        flatbuffer: The content of a .tflite file.
+
+    Returns:
+        The GraphDef, with the names of its input tensors, output tensors and target nodes.
+
+    Raises:
+        InputError: If the model is corrupt, or has ops that cannot be lifted. One error names all
+            such ops.
+    """
     lifter = _Lifter(read_subgraphs(flatbuffer), hashlib.sha256(flatbuffer).hexdigest()[:16])
     try:
-        lifted = lifter.entry()
+        lifted = lifter.lift_main()
     except InputError:
         raise
     except (*DAMAGE, DecodeError) as error:
-        raise damaged(f"in {lifter.place}") from error
+        raise damaged(f"in {lifter.location}") from error
     if lifter.unsupported:
         names = ", ".join(sorted(lifter.unsupported))
         raise InputError(f"the TFLite model has ops that cannot be lifted to TensorFlow: {names}")
@@ -65,28 +78,28 @@ def lift(flatbuffer: bytes) -> Lifted:
 
 
 class _Lifter:
-    """The Library that rules see."""
+    """Lifts the subgraphs of one model. It is the Library that rules are given."""
 
     def __init__(self, subgraphs: list[Subgraph], digest: str) -> None:
         self.subgraphs, self.digest = subgraphs, digest
         self.variables: dict[bytes, list[Tensor]] = collections.defaultdict(list)
         self.unsupported: set[str] = set()
-        self.place = "its inputs"
+        self.location = "its inputs"
         self._graph_def = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
         self._functions: dict[tuple[int, bool], Function] = {}
         self._depth = 0
 
-    def entry(self) -> Lifted:
+    def lift_main(self) -> Lifted:
         graph, main = GraphBuilder(), self.subgraphs[0]
         tensors = [main.tensors[index] for index in main.inputs]
         names = [identifier(tensor.name.removesuffix(":0")) for tensor in tensors]
         arguments = _arguments(graph, names, tensors)
         for subgraph in self.subgraphs:
-            self._note_variables(subgraph)
-        # A device makes an interpreter for each run, so that "once" is once in every run.
+            self._record_variables(subgraph)
+        # A device makes an interpreter for each run, so CALL_ONCE runs at the start of each.
         operators = (operator for each in self.subgraphs for operator in each.operators)
-        once = {op.options.initSubgraphIndex: None for op in operators if op.name == "CALL_ONCE"}
-        for index in once:
+        initializers = [op.options.initSubgraphIndex for op in operators if op.name == "CALL_ONCE"]
+        for index in dict.fromkeys(initializers):
             self._inline(graph, self.subgraphs[index], [])
         results = self._inline(graph, main, arguments)
         graph.write_graph(self._graph_def, results)
@@ -94,7 +107,7 @@ class _Lifter:
             self._graph_def,
             {tensor.name: value.name for tensor, value in zip(tensors, arguments, strict=True)},
             [value.name for value in results],
-            [graph.last_effect.name] if graph.last_effect else [],
+            [graph.last_stateful.name] if graph.last_stateful else [],
         )
 
     def function(self, index: int, predicate: bool = False) -> Function:
@@ -116,21 +129,22 @@ class _Lifter:
         # Functions are known by name in a whole process, so two models must not share one.
         name = f"lifted_{identifier(name)}_{len(functions)}_{self.digest}"
         graph.write_function(functions.add(signature={"name": name}), results)
-        return Function(name, graph.last_effect is not None)
+        return Function(name, graph.last_stateful is not None)
 
-    def _note_variables(self, subgraph: Subgraph) -> None:
+    def _record_variables(self, subgraph: Subgraph) -> None:
         names = {}
         for operator in subgraph.operators:
             if operator.name == "VAR_HANDLE":
                 names[operator.outputs[0]] = operator.options.sharedName or b""
             elif operator.name in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
-                handle, held = (*operator.inputs, *operator.outputs)
+                handle, accessed = (*operator.inputs, *operator.outputs)
                 if handle in names:
-                    self.variables[names[handle]].append(subgraph.tensors[held])
+                    self.variables[names[handle]].append(subgraph.tensors[accessed])
 
     def _inline(
         self, graph: GraphBuilder, subgraph: Subgraph, arguments: list[Value]
     ) -> list[Value]:
+        """Adds a subgraph's operators to `graph`, and returns the subgraph's outputs."""
         values = dict(zip(subgraph.inputs, arguments, strict=True))
 
         def read(index: int) -> Value:
@@ -139,12 +153,12 @@ class _Lifter:
             return values[index]
 
         for number, operator in enumerate(subgraph.operators):
-            self.place = f"operator {number}, {operator.name}, of subgraph {subgraph.name!r}"
+            self.location = f"operator {number}, {operator.name}, of subgraph {subgraph.name!r}"
             inputs = [None if index < 0 else subgraph.tensors[index] for index in operator.inputs]
             outputs = [subgraph.tensors[index] for index in operator.outputs]
             call = Call(graph, self, operator.options, inputs, outputs)
             try:
-                rule = _rule(operator, call)
+                rule = _find_rule(operator, call)
                 results = rule(call, *(None if i < 0 else read(i) for i in operator.inputs))
             except UnsupportedError as error:
                 self.unsupported.add(operator.name + (f" ({error})" if error.args else ""))
@@ -163,7 +177,7 @@ def _arguments(graph: GraphBuilder, names: list[str], tensors: list[Tensor]) -> 
     ]
 
 
-def _rule(operator: Operator, call: Call) -> Rule:
+def _find_rule(operator: Operator, call: Call) -> Rule:
     if not operator.is_builtin and operator.name.startswith("Flex"):
         return control.flex
     if not operator.is_builtin or operator.name not in BUILTINS:
@@ -179,7 +193,7 @@ def _rule(operator: Operator, call: Call) -> Rule:
 
 
 def _constant(graph: GraphBuilder, tensor: Tensor) -> Value:
-    """A tensor that no operator writes. A fused LSTM's state, unless given, is a scalar 0."""
+    """The value of a tensor that no operator writes. An LSTM's state defaults to a scalar 0."""
     value = tensor.constant()
     if value is None and tensor.is_variable:
         value = np.zeros(())

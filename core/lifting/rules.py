@@ -11,7 +11,7 @@ from fedbeam.core.lifting.graph import GraphBuilder, Value
 
 
 class UnsupportedError(Exception):
-    """A rule cannot lift this use of its op. The text, if any, says what about it."""
+    """A rule cannot lift this use of its op. The text, if any, names the unsupported feature."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Library(Protocol):
     variables: dict[bytes, list[Tensor]]
     """For each variable's name, the tensors that are read from it or assigned to it."""
     digest: str
-    """Of the model, to keep its variables and tables apart from another's in the same process."""
+    """A hash of the model, which keeps its variables and tables apart from other models'."""
 
     def function(self, index: int, predicate: bool = False) -> Function:
-        """A subgraph as a function. A predicate returns a scalar."""
+        """Lifts a subgraph to a function. With `predicate`, its result is reshaped to a scalar."""
 
     def define(self, name: str, graph: GraphBuilder, results: Sequence[Value]) -> Function:
-        """Any graph as a function, under a name like the one given."""
+        """Adds a graph to the library as a function, whose unique name is derived from `name`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Call:
 
     @property
     def dtype(self) -> tf.DType:
-        """That of the first output."""
+        """The dtype of the first output."""
         return tf.as_dtype(self.outputs[0].dtype)
 
 
@@ -64,6 +64,8 @@ def direct(op: str, dtype: str = "", **attrs: str) -> Rule:
 
     def rule(call: Call, *inputs: Value) -> list[Value]:
         values = {attr: getattr(call.options, option) for attr, option in attrs.items()}
-        return call.graph.ops(op, *inputs, **values, **({dtype: call.dtype} if dtype else {}))
+        if dtype:
+            values[dtype] = call.dtype
+        return call.graph.ops(op, *inputs, **values)
 
     return rule

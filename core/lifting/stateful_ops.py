@@ -11,14 +11,14 @@ from fedbeam.core.lifting.rules import Call, Rule, direct
 
 
 def _var_handle(call: Call) -> Value:
-    """TFLite's handle has no type, so that comes from what is read from it or assigned to it."""
+    """TFLite's handle has no dtype or shape, so they come from the tensors read and assigned."""
     name = call.options.sharedName or b""
-    held = call.library.variables.get(name, [])
-    shapes = [tensor_shape(tensor.shape) for tensor in held] or [tensor_shape(None)]
+    accessed = call.library.variables.get(name, [])
+    shapes = [tensor_shape(tensor.shape) for tensor in accessed] or [tensor_shape(None)]
     return call.graph.op(
         "VarHandleOp",
         shared_name=name + b"_" + call.library.digest.encode(),
-        dtype=tf.as_dtype(held[0].dtype if held else "float32"),
+        dtype=tf.as_dtype(accessed[0].dtype if accessed else "float32"),
         shape=functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes),
     )
 
@@ -38,7 +38,7 @@ def _find(call: Call, table: Value, keys: Value, default: Value) -> Value:
 
 RULES: dict[str, Rule] = {
     "ASSIGN_VARIABLE": direct("AssignVariableOp"),
-    "CALL_ONCE": lambda call: [],  # Its subgraph is lifted to the start of the entry.
+    "CALL_ONCE": lambda call: [],  # `lift` runs its subgraph before the main one.
     "HASHTABLE": _hashtable,
     "HASHTABLE_FIND": _find,
     "HASHTABLE_IMPORT": direct("LookupTableImportV2"),

@@ -14,10 +14,10 @@ from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.plans.client.eligibility import Gate
 from fedbeam.core.plans.client.routing import ClientError
 from fedbeam.core.plans.client.whole_graph import Client
-from fedbeam.core.plans.lowered.dissection import NON_FINITE, Dissection
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
 from fedbeam.core.plans.lowered.input_pipeline import InputPipeline
 from fedbeam.core.plans.lowered.lowering import Lowered
+from fedbeam.core.plans.lowered.plan_program import NON_FINITE, ClientLoop
 from fedbeam.core.plans.server.protocol import Server, Upload
 from fedbeam.core.programs import blocks
 from fedbeam.core.programs.block_runner import BlockRunner
@@ -64,7 +64,7 @@ class PlanPhase:
     @functools.cached_property
     def _pipeline(self) -> InputPipeline | None:
         try:
-            return (self.lowered or Dissection(self.client)).pipeline
+            return (self.lowered or ClientLoop(self.client)).pipeline
         except NotLoweredError:
             return None
 
@@ -108,7 +108,7 @@ class PlanPhase:
         done, sent = waiting[:0], {}
         if self.lowered and self.runner and len(waiting) and self.lowered.accepts(download):
             ran = self.lowered.run(self.runner, download, clients[waiting], seeds[waiting])
-            done, sent, sums = waiting[ran.positions], ran.sent, ran.sums
+            done, sent, sums = waiting[ran.positions], ran.uploaded, ran.sums
             outcomes.example_count[done] = ran.example_count
             outcomes.example_size_bytes[done] = ran.example_size_bytes
             outcomes.metrics[NON_FINITE][done] = ran.non_finite

@@ -1,5 +1,7 @@
 """Eligibility plans: each client decides, from its own examples, whether it may run the task."""
 
+from typing import NamedTuple
+
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -38,8 +40,13 @@ def require_eligible(answer: Contribution, task_name: str) -> None:
         )
 
 
+class _Ineligibility(NamedTuple):
+    status: int
+    message: str
+
+
 class Gate:
-    """Runs the eligibility plan of `source`, whole. Thread-safe."""
+    """Runs a task's eligibility plan on each client, before the task's own plan. Thread-safe."""
 
     def __init__(self, source: PlanSource, options: Options, store: Store, seed: int) -> None:
         settings, self._seed = source.eligibility, seed
@@ -54,36 +61,39 @@ class Gate:
             if settings.checkpoint:
                 self._download = checkpoints.read_checkpoint(settings.checkpoint)
             elif plan.phase[0].HasField("server_eligibility_phase"):
-                self._download = _context(plan, source, options, seed)
+                self._download = _run_server_phase(plan, source, options, seed)
             if settings.policies and (settings.checkpoint or self._download is None):
                 raise InputError("eligibility.policies has no effect, as no server phase runs")
-        self._repeats = not hosting.is_random(self._client.graph)
-        self._verdicts: dict[int, tuple[int, str] | None] = {}
+        self._is_deterministic = not hosting.is_random(self._client.graph)
+        self._failures: dict[int, _Ineligibility | None] = {}
 
     def screen(self, outcomes: Outcomes, round: int) -> None:
         """Fails, in place, each client that is not eligible or whose check fails."""
         keys = self._store.keys[outcomes.clients]
         seeds = randomness.client_bits(keys, self._seed, "eligibility", round) >> np.uint64(1)
         for row, client in enumerate(outcomes.clients.tolist()):
-            if verdict := self._verdict(client, int(seeds[row])):
-                outcomes.fail(row, *verdict)
+            if failure := self._check_client(client, int(seeds[row])):
+                outcomes.fail(row, *failure)
 
-    def _verdict(self, client: int, seed: int) -> tuple[int, str] | None:
-        if client in self._verdicts:
-            return self._verdicts[client]
-        verdict = None
+    def _check_client(self, client: int, seed: int) -> _Ineligibility | None:
+        """Says why a client may not run the task, or None. Caches answers that cannot change."""
+        if client in self._failures:
+            return self._failures[client]
+        failure = None
         try:
             answer = self._client.run(self._download, self._store.provider(client), seed)
             require_eligible(answer, self._task_name)
         except ClientError as error:
-            verdict = error.status, str(error)
-        if self._repeats and (not verdict or verdict[0] == FLRunnerResult.NOT_ELIGIBLE):
-            self._verdicts[client] = verdict
-        return verdict
+            failure = _Ineligibility(error.status, str(error))
+        if self._is_deterministic and (
+            not failure or failure.status == FLRunnerResult.NOT_ELIGIBLE
+        ):
+            self._failures[client] = failure
+        return failure
 
 
-def _context(plan: Plan, source: PlanSource, options: Options, seed: int) -> Tensors:
-    """What the eligibility plan's server phase writes for a population with this one task."""
+def _run_server_phase(plan: Plan, source: PlanSource, options: Options, seed: int) -> Tensors:
+    """Returns the checkpoint that the plan's server writes for a population with this one task."""
     phase, settings = plan.phase[0].server_eligibility_phase, source.eligibility
     policies = [{"name": name} for name in settings.policies]
     context = TaskEligibilityContext(

@@ -10,15 +10,15 @@ from fedbeam.core.stores.column_values import leaf_type
 from fedbeam.core.stores.store import Store
 
 
-def _of_floats(column: pa.DataType) -> pa.DataType:
+def _with_float_leaves(column: pa.DataType) -> pa.DataType:
     is_list = hasattr(column, "value_field")
-    return pa.large_list(_of_floats(column.value_type)) if is_list else pa.float32()
+    return pa.large_list(_with_float_leaves(column.value_type)) if is_list else pa.float32()
 
 
 class PlanStore(Store):
     """Serves a table's integers as floats where the plan parses floats.
 
-    A CSV or JSON file does not say which its whole numbers are. Records stay as they were.
+    A CSV or JSON file does not say whether a whole number is a float. Records are not changed.
     """
 
     def __init__(self, path: str, features: Iterable[Feature], collection: int = 0) -> None:
@@ -37,6 +37,6 @@ class PlanStore(Store):
         floats = {feature.name for feature in self._features if feature.spec.dtype.kind == "f"}
         for index, field in enumerate(table.schema):
             if field.name in floats and pa.types.is_integer(leaf_type(field.type)):
-                column = table[index].cast(_of_floats(field.type), safe=False)
+                column = table[index].cast(_with_float_leaves(field.type), safe=False)
                 table = table.set_column(index, field.name, column)
         return table, counts, unreadable

@@ -13,7 +13,7 @@ from fedbeam.protos.tensor_pb2 import DT_STRING, TensorSpecProto
 
 @dataclasses.dataclass(frozen=True)
 class Contribution:
-    """What a client that ran to the end has made and read."""
+    """The outputs of a client that ran to the end, and how much data it read."""
 
     checkpoint: Tensors | None
     """The output file, if the plan wrote one."""
@@ -24,12 +24,13 @@ class Contribution:
 
     @property
     def upload(self) -> Tensors:
-        """Both, as the server looks them up."""
-        sent = {upload_name(name): value for name, value in self.outputs.items()}
-        return (self.checkpoint or {}) | sent
+        """The checkpoint's entries and the outputs together, by the names that the server uses."""
+        outputs = {upload_name(name): value for name, value in self.outputs.items()}
+        return (self.checkpoint or {}) | outputs
 
 
 def upload_name(tensor: str) -> str:
+    """The name under which the server looks for an output tensor."""
     return tensor.removesuffix(":0")
 
 
@@ -46,7 +47,11 @@ def invalid(message: str) -> ClientError:
 
 
 def check(phase: ClientPhase, tflite: bool) -> tuple[str, str]:
-    """Returns the tensors that are fed the input path and the output path; either may be ''."""
+    """Checks the phase's router against its TensorflowSpec, as a device does. Raises ClientError.
+
+    Returns the names of the tensors that are fed the input path and the output path. Either may be
+    empty.
+    """
     spec, router = phase.tensorflow_spec, phase.WhichOneof("io_router")
     if not phase.HasField("tensorflow_spec"):
         raise invalid("the client phase has no TensorflowSpec")
@@ -78,6 +83,7 @@ def check(phase: ClientPhase, tflite: bool) -> tuple[str, str]:
 
 
 def require_names(what: str, routed: Iterable[str], specs: Iterable[TensorSpecProto]) -> None:
+    """Raises ClientError unless a router and a spec name the same tensors."""
     names, declared = sorted(set(routed) - {""}), sorted(spec.name for spec in specs)
     if names != declared:
         raise invalid(f"the router's {what} are {names}, but the spec's are {declared}")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Tensors
@@ -20,14 +21,27 @@ from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.plan_pb2 import Plan
 
-# It has a number that depends on what the process ran before.
-_DATASET_PLACE = re.compile(r"Error in user-defined function passed to .*? with iterator: \S+ ")
+# tf.data's errors start with this. It is removed, as it has a number that varies between runs.
+_ITERATOR_PREFIX = re.compile(r"Error in user-defined function passed to .*? with iterator: \S+ ")
+
+
+class _LiftedGraph(NamedTuple):
+    """A graph lifted from TFLite, and its names for what the plan feeds, fetches and runs."""
+
+    graph: Graph
+    feeds: list[str]
+    fetches: list[str]
+    targets: list[str]
 
 
 class Client:
-    """Raises ClientError where a device would fail before it reads an example. Thread-safe.
+    """Runs a plan's client graph whole, one client at a time. Thread-safe.
 
-    `graph` is the task's `plan.graph`. The attributes name tensors of `self.graph`.
+    `graph` is the task's `plan.graph`, which chooses between the GraphDef and the TFLite graph. The
+    attributes `token`, `input_path`, `output_path`, `outputs` and `targets` name tensors and nodes
+    of `self.graph`.
+
+    Raises ClientError where a device would fail before it reads an example.
     """
 
     def __init__(
@@ -44,28 +58,29 @@ class Client:
         outputs = [each.name for each in spec.output_tensor_specs]
         fed = [spec.dataset_token_tensor_name, *paths, *spec.constant_inputs]
         if tflite:
-            whole, feeds, fetches, self.targets = _lifted(plan, fed, len(outputs))
+            unpruned, feeds, fetches, self.targets = _lift_graph(plan, fed, len(outputs))
         else:
-            whole, feeds, fetches = _graph_def(plan), fed, outputs
+            unpruned, feeds, fetches = _parse_graph_def(plan), fed, outputs
             self.targets = list(spec.target_node_names)
         self.token, self.input_path, self.output_path, *constants = feeds
         self.outputs = dict(zip(outputs, fetches, strict=True))
         names = [*feeds, *fetches, *self.targets]
-        if missing := [n for n in names if n and node_name(n) not in whole.nodes[MAIN]]:
-            raise _broken(f"the client graph has no node {node_name(missing[0])!r}")
+        if missing := [n for n in names if n and node_name(n) not in unpruned.nodes[MAIN]]:
+            raise _tensorflow_error(f"the client graph has no node {node_name(missing[0])!r}")
         for name, value in zip(constants, spec.constant_inputs.values(), strict=True):
             if name:
                 graph_defs.make_constant(
-                    whole.nodes[MAIN][node_name(name)], tensors.from_proto(value)
+                    unpruned.nodes[MAIN][node_name(name)], tensors.from_proto(value)
                 )
-        self._sessions = sessions.Sessions(whole, names, feeds[1:3], options, allowed)
+        self._sessions = sessions.Sessions(unpruned, names, feeds[1:3], options, allowed)
         self.graph = self._sessions.graph
         self.restores = outline.restored(self.graph, self.input_path, self.graph.nodes[MAIN])
-        if lasting := sessions.lasting_nodes(self.graph):
+        if persistent := sessions.lasting_nodes(self.graph):
+            _, node = persistent[0]
             external_state.report(
                 options,
                 f"the client graph has state that TensorFlow would keep for the next client, such "
-                f"as the {lasting[0][1].op} {lasting[0][1].name!r}; it is cleared after each one",
+                f"as the {node.op} {node.name!r}; it is cleared after each one",
             )
 
     def run(
@@ -81,7 +96,7 @@ class Client:
                 checkpoint = session.host.files[b"output"]
         except GraphError as error:
             if meter.failure is None:
-                raise _broken(_DATASET_PLACE.sub("", str(error))) from error
+                raise _tensorflow_error(_ITERATOR_PREFIX.sub("", str(error))) from error
             status = FLRunnerResult.EXAMPLE_ITERATOR_ERROR
             if isinstance(meter.failure, datasets.CANCELLED):
                 status = FLRunnerResult.ERROR_STATUS_UNSPECIFIED
@@ -90,31 +105,34 @@ class Client:
         return Contribution(checkpoint, outputs, meter.example_count, meter.example_size_bytes)
 
 
-def _broken(message: str) -> ClientError:
+def _tensorflow_error(message: str) -> ClientError:
     return ClientError(FLRunnerResult.TENSORFLOW_ERROR, message)
 
 
-def _graph_def(plan: Plan) -> Graph:
+def _parse_graph_def(plan: Plan) -> Graph:
     if not plan.client_graph_bytes.value:
-        raise _broken("the plan has no client GraphDef, or is truncated")
+        raise _tensorflow_error("the plan has no client GraphDef, or is truncated")
     try:
         return graph_defs.parse(plan.client_graph_bytes.value, "client graph")
     except InputError as error:
-        raise _broken(str(error)) from error
+        raise _tensorflow_error(str(error)) from error
 
 
-def _lifted(
-    plan: Plan, fed: list[str], count: int
-) -> tuple[Graph, list[str], list[str], list[str]]:
-    """Inputs are bound by name, outputs by position. A feed that the model lacks becomes ''."""
+def _lift_graph(plan: Plan, fed: list[str], output_count: int) -> _LiftedGraph:
+    """Lifts the plan's TFLite graph, binding inputs by name and outputs by position.
+
+    A feed that the model lacks gets the empty name.
+    """
     if not plan.client_tflite_graph_bytes:
-        raise _broken("the plan has no TFLite graph")
+        raise _tensorflow_error("the plan has no TFLite graph")
     lifted = lift(plan.client_tflite_graph_bytes)
     inputs = {tensor_name(name): tensor for name, tensor in lifted.inputs.items()}
     if unfed := inputs.keys() - set(map(tensor_name, fed)):
-        raise _broken(f"nothing feeds the TFLite input {min(unfed)!r}")
-    if len(lifted.outputs) < count:
-        raise _broken(f"the spec has {count} outputs, and the TFLite graph {len(lifted.outputs)}")
+        raise _tensorflow_error(f"nothing feeds the TFLite input {min(unfed)!r}")
+    if len(lifted.outputs) < output_count:
+        raise _tensorflow_error(
+            f"the spec has {output_count} outputs, and the TFLite graph {len(lifted.outputs)}"
+        )
     graph = graph_defs.parse(lifted.graph_def.SerializeToString(), "TFLite graph")
     feeds = [inputs.get(tensor_name(name), "") for name in fed]
-    return graph, feeds, lifted.outputs[:count], lifted.targets
+    return _LiftedGraph(graph, feeds, lifted.outputs[:output_count], lifted.targets)

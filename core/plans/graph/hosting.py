@@ -72,7 +72,7 @@ class Host:
     def draw(self, node: int, stream: seeding.Stream, shape: np.ndarray) -> list:
         """The key and the counter at which a random op goes on."""
         key = self.seed if stream.key is None else stream.key
-        place = seeding.position(key, self._drawn[node], stream.lane)
+        place = seeding.key_and_counter(key, self._drawn[node], stream.stream_id)
         self._drawn[node] += math.prod(shape.tolist()) * seeding.COUNTS_PER_VALUE
         return place
 
@@ -103,7 +103,7 @@ def has_seed_attrs(op: str) -> bool:
     """Whether only a new kernel can restart the op's stream."""
     definition = registered_op(op)
     names = {attr.name for attr in definition.attr} if definition else set()
-    return "seed2" in names and op not in seeding.TWINS and "Pool" not in op
+    return "seed2" in names and op not in seeding.STATELESS_OPS and "Pool" not in op
 
 
 def _seed_input(op: str) -> int | None:
@@ -115,7 +115,8 @@ def _seed_input(op: str) -> int | None:
 def is_random(graph: Graph) -> bool:
     ops = {node.op for _, node in graph}
     return any(
-        op in seeding.TWINS or has_seed_attrs(op) or _seed_input(op) is not None for op in ops
+        op in seeding.STATELESS_OPS or has_seed_attrs(op) or _seed_input(op) is not None
+        for op in ops
     )
 
 
@@ -160,14 +161,14 @@ class Hosted:
         return True
 
     def _adjust(self, scope: str, node: NodeDef) -> None:
-        lane, inputs = seeding.lane(scope, node), graph_defs.data_inputs(node)
-        if node.op in seeding.TWINS:
+        stream_id, inputs = seeding.stream_id(scope, node), graph_defs.data_inputs(node)
+        if node.op in seeding.STATELESS_OPS:
             self._make_stateless(scope, node)
         elif has_seed_attrs(node.op) and seeding.stream(scope, node).key is None:
-            node.attr["seed"].i, node.attr["seed2"].i = self._host.seed, lane
+            node.attr["seed"].i, node.attr["seed2"].i = self._host.seed, stream_id
         elif (at := _seed_input(node.op)) is not None:
             seeds = self._add(scope, f"{node.name}/seeds", inputs[at : at + 2])
-            reseed = functools.partial(self._host.reseed, lane)
+            reseed = functools.partial(self._host.reseed, stream_id)
             self._call(seeds, reseed, [DT_INT64] * 2, [DT_INT64] * 2)
             node.input[at : at + 2] = [_output(scope, seeds, port) for port in (0, 1)]
         elif node.op.startswith("CacheDataset"):
@@ -185,7 +186,7 @@ class Hosted:
         shape_type = node.attr["T"].type or DT_INT32
         dtype = node.attr["Tout" if node.op == "RandomUniformInt" else "dtype"].type
         draw = functools.partial(
-            self._host.draw, seeding.lane(scope, node), seeding.stream(scope, node)
+            self._host.draw, seeding.stream_id(scope, node), seeding.stream(scope, node)
         )
         controls = [reference for reference in node.input if reference.startswith("^")]
         place = self._add(scope, f"{node.name}/place", [node.input[0], *controls])
@@ -194,7 +195,7 @@ class Hosted:
         graph_defs.make_constant(algorithm, np.array(seeding.PHILOX, np.int32))
         algorithm.input.append(f"^{place.name}")  # Keeps it in the frame of a V1 loop.
         added = [_output(scope, place, 0), _output(scope, place, 1), _output(scope, algorithm, 0)]
-        node.op, node.input[1:1] = seeding.TWINS[node.op], added
+        node.op, node.input[1:1] = seeding.STATELESS_OPS[node.op], added
         node.attr.clear()
         node.attr["dtype"].type, node.attr["Tshape"].type = dtype, shape_type
 

@@ -1,7 +1,7 @@
 """Makes a plan's random ops follow from the run's seed.
 
 TensorFlow's random kernels are Philox streams with a key and a counter. Each common op has a
-stateless twin that takes those as inputs, so a stream can be restarted for every client and
+stateless variant that takes those as inputs, so a stream can be restarted for every client and
 round. An op that the plan seeds itself keeps its own stream, and gives what a device gives.
 """
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from fedbeam.protos.graph_pb2 import NodeDef
 
-TWINS = {
+STATELESS_OPS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
-"""Each twin takes the shape, a key, a counter, PHILOX, and then the op's other inputs."""
+"""The stateless variant of each op. It takes the shape, key, counter, PHILOX, and other inputs."""
 
 PHILOX = 1
 COUNTS_PER_VALUE = 256
@@ -26,23 +26,26 @@ COUNTS_PER_VALUE = 256
 
 
 class Stream(NamedTuple):
+    """Identifies a Philox stream."""
+
     key: int | None
     """None where the run's seed is the key."""
-    lane: int
+    stream_id: int
     """The counter's high half. Its low half counts what has been drawn."""
 
 
-def lane(scope: str, node: NodeDef) -> int:
-    """A number that tells a node from the graph's others, and is never 0."""
+def stream_id(scope: str, node: NodeDef) -> int:
+    """A nonzero number that tells a node's random stream from those of the graph's other nodes."""
     name = f"{scope}/{node.name}".encode()
     return zlib.crc32(name) << 30 | zlib.adler32(name) >> 2 | 1
 
 
 def stream(scope: str, node: NodeDef) -> Stream:
+    """The stream of a random op: from the op's own seeds if it has any, or else from the run's."""
     seed, seed2 = (node.attr[name].i if name in node.attr else 0 for name in ("seed", "seed2"))
-    return Stream(seed, seed2) if seed or seed2 else Stream(None, lane(scope, node))
+    return Stream(seed, seed2) if seed or seed2 else Stream(None, stream_id(scope, node))
 
 
-def position(key: int, count: int, lane: int) -> list[np.ndarray]:
-    """A twin's key and counter."""
-    return [np.array(values, np.int64).view(np.uint64) for values in ([key], [count, lane])]
+def key_and_counter(key: int, count: int, stream_id: int) -> list[np.ndarray]:
+    """The inputs with which a stateless op continues a stream that has reached `count`."""
+    return [np.array(values, np.int64).view(np.uint64) for values in ([key], [count, stream_id])]

@@ -15,10 +15,10 @@ Seeds = tuple[int, int]
 _WORDS_AT_ONCE = 512
 
 
-def words(seeds: Seeds) -> Iterator[int]:
-    """The 32-bit words of a Philox stream, which gives four for each count."""
+def random_words(seeds: Seeds) -> Iterator[int]:
+    """Yields the 32-bit words of a Philox stream. Each step of the counter gives four."""
     for count in itertools.count(0, _WORDS_AT_ONCE // 4):
-        key, counter = seeding.position(seeds[0], count, seeds[1])
+        key, counter = seeding.key_and_counter(seeds[0], count, seeds[1])
         yield from (
             tf.raw_ops.StatelessRandomUniformFullIntV2(
                 shape=[_WORDS_AT_ONCE],
@@ -32,14 +32,18 @@ def words(seeds: Seeds) -> Iterator[int]:
         )
 
 
-def passes(seeds: Seeds, reshuffles: bool) -> Iterator[Seeds]:
-    """The seeds of each pass over a shuffled dataset."""
-    stream = words(seeds)
+def pass_seeds(seeds: Seeds, reshuffles: bool) -> Iterator[Seeds]:
+    """Yields the seeds of each pass over a shuffled dataset, as tf.data derives them."""
+    stream = random_words(seeds)
     return zip(stream, stream, strict=True) if reshuffles else itertools.repeat(seeds)
 
 
 def shuffled(source: Iterator[Element], size: int, stream: Iterator[int]) -> Iterator[Element]:
-    """Refills the buffer before each draw, and moves its first element into the gap."""
+    """Yields the elements of `source` in the order of tf.data's shuffle with a buffer of `size`.
+
+    Like tf.data, it refills the buffer before each draw, and moves the buffer's first element into
+    the gap that the draw leaves.
+    """
     buffer, first = list(itertools.islice(source, size)), 0
     while first < len(buffer):
         chosen = first + next(stream) % (len(buffer) - first)

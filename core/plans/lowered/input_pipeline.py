@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,17 @@ from fedbeam.core.plans.lowered import dataset_shuffle
 from fedbeam.core.plans.lowered.inlining import NotLoweredError, Op, OpOutput
 from fedbeam.core.programs.batches import Batches
 
-_COUNTED = {"TakeDataset": "take", "SkipDataset": "skip", "RepeatDataset": "repeat"}
+DatasetOpKind = Literal["filter", "take", "skip", "repeat", "batch", "shuffle"]
+
+_COUNTED: dict[str, DatasetOpKind] = {
+    "TakeDataset": "take",
+    "SkipDataset": "skip",
+    "RepeatDataset": "repeat",
+}
 _TRANSPARENT = ("PrefetchDataset", "OptionsDataset", "FinalizeDataset", "ModelDataset")
 _SHUFFLES = ("ShuffleDataset", "ShuffleDatasetV3")
-_FOLDED: dict[str, Any] = {"Equal": np.equal, "LogicalAnd": np.logical_and, "SelectV2": np.where}
-"""With these, tf.data works out a seeded shuffle's second seed."""
+_FOLDABLE: dict[str, Any] = {"Equal": np.equal, "LogicalAnd": np.logical_and, "SelectV2": np.where}
+"""The ops with which tf.data computes a seeded shuffle's second seed."""
 FILTER = "FilterDataset"
 DATASET_OPS = (
     "ExternalDataset",
@@ -34,10 +40,23 @@ DATASET_OPS = (
 )
 
 
+class ReadOrder(NamedTuple):
+    """The rows that clients go through."""
+
+    used: Batches
+    """The batches that they step on."""
+    read: Batches
+    """All that each one reads, as one batch. It includes rows that are skipped or dropped."""
+
+
 @dataclasses.dataclass(frozen=True)
 class DatasetOp:
-    kind: str
-    """take, skip, repeat, batch or shuffle; or filter, which stands for all and comes first."""
+    """A stage that decides which elements come, and in what order.
+
+    One "filter" stands for all of a pipeline's filters, and is its first stage.
+    """
+
+    kind: DatasetOpKind
     count: int = 0
     drop_remainder: bool = False
     stream: seeding.Stream | None = None
@@ -50,12 +69,12 @@ class DatasetOp:
 
 @dataclasses.dataclass(frozen=True)
 class InputPipeline:
-    """A map changes no element's place, so the maps are kept apart from the stages."""
+    """A plan's tf.data pipeline. Maps do not reorder elements, so they are not among `stages`."""
 
     selector: bytes
     stages: tuple[DatasetOp, ...]
     example_maps: list[Op]
-    """With the filters, in their order."""
+    """The maps and filters that come before batching, in order."""
     batch_maps: list[Op]
 
     @property
@@ -69,10 +88,13 @@ class InputPipeline:
 
     @property
     def ends(self) -> bool:
+        """False if it repeats for ever, with no `take` after that."""
         endless = False
         for stage in self.stages:
-            endless |= stage.kind == "repeat" and stage.count < 0
-            endless &= stage.kind != "take" or stage.count < 0
+            if stage.kind == "repeat" and stage.count < 0:
+                endless = True
+            elif stage.kind == "take" and stage.count >= 0:
+                endless = False
         return not endless
 
     def batches(
@@ -81,45 +103,52 @@ class InputPipeline:
         counts: np.ndarray,
         seeds: np.ndarray,
         passed: np.ndarray | None = None,
-    ) -> tuple[Batches, Batches]:
-        """What clients step on, and what they read: that also has what they skip or drop.
+    ) -> ReadOrder:
+        """Works out which rows each client steps on, and which it reads.
 
-        `passed` says of each row whether it passes the filters, where there are any.
+        Client i has `counts[i]` rows from row `starts[i]` on, and `seeds[i]` seeds its unseeded
+        shuffles. If the pipeline filters, `passed` says of each row whether it passes.
         """
         if passed is None:
-            return self._walked(starts, counts, seeds)
-        # A filter reads on until it stops at a row that passes, or just past the client's last.
+            return self._simulate_clients(starts, counts, seeds)
+        # To give one element, a filter reads on to a "stop": the next row that passes, or the place
+        # just past the client's last row. The other stages are simulated on the stops, and a stop
+        # that is read then counts as all the rows in the gap that it ends.
         rows, edges = ranges(starts, counts + 1), offsets_of(counts + 1)
         stops = np.flatnonzero(np.insert(passed[ranges(starts, counts)], counts.cumsum(), True))
         firsts = np.searchsorted(stops, edges)
-        used, read = self._walked(firsts[:-1], np.diff(firsts) - 1, seeds)
+        used, read = self._simulate_clients(firsts[:-1], np.diff(firsts) - 1, seeds)
         gaps = np.diff(stops, prepend=-1)
         begins = rows[stops - gaps + 1]
         gaps[firsts[1:] - 1] -= 1  # There is no record at a client's last stop.
         sizes = np.diff(offsets_of(gaps[read.rows])[offsets_of(read.sizes)])
-        return (
+        return ReadOrder(
             dataclasses.replace(used, rows=rows[stops[used.rows]]),
             Batches(ranges(begins[read.rows], gaps[read.rows]), sizes, read.steps),
         )
 
-    def _walked(
+    def _simulate_clients(
         self, starts: np.ndarray, counts: np.ndarray, seeds: np.ndarray
-    ) -> tuple[Batches, Batches]:
+    ) -> ReadOrder:
         if any(stage.stream and stage.stream.key is None for stage in self.stages):
-            pairs, which = zip(counts.tolist(), seeds.tolist(), strict=True), np.arange(len(counts))
-            walks = [_walk(self.stages, count, seed) for count, seed in pairs]
+            # Each client shuffles with a seed of its own. Otherwise the count decides the order.
+            pairs = zip(counts.tolist(), seeds.tolist(), strict=True)
+            inverse = np.arange(len(counts))
+            orders = [_simulate(self.stages, count, seed) for count, seed in pairs]
         else:
-            distinct, which = np.unique(counts, return_inverse=True)
-            walks = [_usual_walk(self.stages, count) for count in distinct.tolist()]
-        used, read = (_joined([walk[part] for walk in walks]).take(which) for part in (0, 1))
-        return _shifted(used, starts), _shifted(read, starts)
+            distinct, inverse = np.unique(counts, return_inverse=True)
+            orders = [_simulate_cached(self.stages, count) for count in distinct.tolist()]
+        used = _concatenate([order.used for order in orders]).take(inverse)
+        read = _concatenate([order.read for order in orders]).take(inverse)
+        return ReadOrder(_offset_rows(used, starts), _offset_rows(read, starts))
 
     def work(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The steps that clients take and the examples that they read, if all pass the filters."""
-        distinct, which = np.unique(counts, return_inverse=True)
-        walks = [_usual_walk(self.stages[self.filters :], count) for count in distinct.tolist()]
-        totals = np.array([(len(used.sizes), len(read.rows)) for used, read in walks], np.int64)
-        steps, examples = totals.reshape(-1, 2)[which].T
+        distinct, inverse = np.unique(counts, return_inverse=True)
+        stages = self.stages[1:] if self.filters else self.stages
+        orders = [_simulate_cached(stages, count) for count in distinct.tolist()]
+        totals = np.array([(len(used.sizes), len(read.rows)) for used, read in orders], np.int64)
+        steps, examples = totals.reshape(-1, 2)[inverse].T
         return steps, examples
 
 
@@ -128,29 +157,33 @@ def constant(value: OpOutput, depth: int = 4) -> np.ndarray | None:
     op = value.op
     if op.type == "Const":
         return tensors.from_proto(op.node.attr["value"].tensor)
-    if op.type not in _FOLDED or not depth:
+    if op.type not in _FOLDABLE or not depth:
         return None
     inputs = [constant(each, depth - 1) for each in op.inputs]
-    return None if any(each is None for each in inputs) else np.asarray(_FOLDED[op.type](*inputs))
+    return None if any(each is None for each in inputs) else np.asarray(_FOLDABLE[op.type](*inputs))
 
 
 def recognize(dataset: OpOutput) -> InputPipeline:
+    """Reads the pipeline that produces `dataset`. Raises NotLoweredError if it is unsupported."""
     chain = [dataset.op]
     while chain[0].type != "ExternalDataset":
         if chain[0].type not in DATASET_OPS:
             raise NotLoweredError(f"its input pipeline has {chain[0].type}")
         chain.insert(0, chain[0].inputs[0].op)
     stages: list[DatasetOp] = []
-    maps: tuple[list[Op], list[Op]] = [], []
+    example_maps: list[Op] = []
+    batch_maps: list[Op] = []
     for op in chain:
         batched = any(stage.kind == "batch" for stage in stages)
-        if op.type in outline.MAPS:
-            maps[batched].append(op)
+        if op.type in outline.MAPS and batched:
+            batch_maps.append(op)
+        elif op.type in outline.MAPS:
+            example_maps.append(op)
         elif op.type == FILTER:
             if stages and stages[-1].kind != "filter":
                 raise NotLoweredError(f"its input pipeline filters after a {stages[-1].kind}")
             stages = [DatasetOp("filter")]
-            maps[0].append(op)
+            example_maps.append(op)
         elif op.type in _COUNTED:
             stages.append(DatasetOp(_COUNTED[op.type], _argument(op, 1)))
         elif op.type in _SHUFFLES:
@@ -158,13 +191,12 @@ def recognize(dataset: OpOutput) -> InputPipeline:
         elif op.type in outline.BATCHES:
             if batched or _argument(op, 1) < 1:
                 raise NotLoweredError("its input pipeline batches twice, or by less than 1")
-            stages.append(
-                DatasetOp("batch", _argument(op, 1), len(op.inputs) > 2 and _argument(op, 2))
-            )
+            drop_remainder = _argument(op, 2) if len(op.inputs) > 2 else False
+            stages.append(DatasetOp("batch", _argument(op, 1), drop_remainder))
     kinds = [stage.kind for stage in stages]
     if "shuffle" in kinds and kinds[kinds.index("shuffle") :].count("repeat") > 1:
         raise NotLoweredError("its input pipeline repeats a shuffle twice over")
-    return InputPipeline(_argument(chain[0], 1), tuple(stages), *maps)
+    return InputPipeline(_argument(chain[0], 1), tuple(stages), example_maps, batch_maps)
 
 
 def _shuffle(op: Op) -> DatasetOp:
@@ -174,7 +206,7 @@ def _shuffle(op: Op) -> DatasetOp:
     stream = (
         seeding.Stream(seed, seed2)
         if seed or seed2
-        else seeding.Stream(None, seeding.lane(op.scope, op.node))
+        else seeding.Stream(None, seeding.stream_id(op.scope, op.node))
     )
     attr = op.node.attr.get("reshuffle_each_iteration")
     return DatasetOp("shuffle", size, stream=stream, reshuffles=attr is None or attr.b)
@@ -186,31 +218,34 @@ def require_end(pipeline: InputPipeline) -> None:
 
 
 def _argument(op: Op, position: int) -> Any:
+    """The value of one of an op's inputs, which must be a constant scalar."""
     if (value := constant(op.inputs[position])) is None:
         raise NotLoweredError(f"an argument of its {op.type} is not a constant")
     return value.item()
 
 
 @functools.lru_cache(maxsize=4096)
-def _usual_walk(stages: tuple[DatasetOp, ...], count: int) -> tuple[Batches, Batches]:
-    return _walk(stages, count, 0)
+def _simulate_cached(stages: tuple[DatasetOp, ...], count: int) -> ReadOrder:
+    return _simulate(stages, count, 0)
 
 
-def _walk(stages: tuple[DatasetOp, ...], count: int, seed: int) -> tuple[Batches, Batches]:
-    """Follows one client's iterators, which are as lazy as tf.data's.
+def _simulate(stages: tuple[DatasetOp, ...], count: int, seed: int) -> ReadOrder:
+    """Runs the stages on one client's row numbers, with iterators as lazy as tf.data's.
 
-    With a filter, `count` is of the rows that pass, and the row of that number is the client's end.
+    With a filter, `count` is the number of rows that pass, and reading row `count` stands for
+    reading on to the end of the client's data.
     """
     read: list[int] = []
-    passes = {
-        depth: dataset_shuffle.passes(
-            (seed if stream.key is None else stream.key, stream.lane), stage.reshuffles
+    shuffle_seeds = {
+        depth: dataset_shuffle.pass_seeds(
+            (seed if stream.key is None else stream.key, stream.stream_id), stage.reshuffles
         )
         for depth, stage in enumerate(stages, 1)
         if (stream := stage.stream)
     }
 
     def elements(depth: int) -> Iterator[list[int]]:
+        """Yields what the first `depth` stages give, each element as a list of its rows."""
         if not depth:
             for row in range(count):
                 read.append(row)
@@ -227,7 +262,7 @@ def _walk(stages: tuple[DatasetOp, ...], count: int, seed: int) -> tuple[Batches
             yield from itertools.islice(source, limit, None)
         elif stage.kind == "shuffle":
             yield from dataset_shuffle.shuffled(
-                source, stage.count, dataset_shuffle.words(next(passes[depth]))
+                source, stage.count, dataset_shuffle.random_words(next(shuffle_seeds[depth]))
             )
         elif stage.kind == "batch":
             while batch := [row for (row,) in itertools.islice(source, limit)]:
@@ -235,12 +270,15 @@ def _walk(stages: tuple[DatasetOp, ...], count: int, seed: int) -> tuple[Batches
                     yield batch
         elif stage.kind == "repeat":
             for _ in itertools.islice(itertools.count(), limit):
-                first = next(source := elements(depth - 1), None)
-                if first is None and limit is None:
+                source = elements(depth - 1)
+                first = next(source, None)
+                if first is not None:
+                    yield first
+                    yield from source
+                elif limit is None:  # tf.data ends an endless repeat of an empty dataset.
                     return
-                yield from itertools.chain([first] if first else [], source)
 
-    return _one_client(list(elements(len(stages)))), _one_client([read])
+    return ReadOrder(_one_client(list(elements(len(stages)))), _one_client([read]))
 
 
 def _one_client(steps: list[list[int]]) -> Batches:
@@ -248,10 +286,11 @@ def _one_client(steps: list[list[int]]) -> Batches:
     return Batches(rows, np.fromiter(map(len, steps), np.int64), np.array([len(steps)]))
 
 
-def _joined(clients: list[Batches]) -> Batches:
+def _concatenate(clients: list[Batches]) -> Batches:
     parts = [(each.rows, each.sizes, each.steps) for each in clients or [_one_client([])]]
     return Batches(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _shifted(batches: Batches, starts: np.ndarray) -> Batches:
+def _offset_rows(batches: Batches, starts: np.ndarray) -> Batches:
+    """Turns each client's own row numbers into rows of the block's arrays."""
     return dataclasses.replace(batches, rows=batches.rows + np.repeat(starts, batches.examples))

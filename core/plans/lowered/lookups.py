@@ -7,22 +7,25 @@ from fedbeam.core.plans.lowered.rebuilding import Replayer
 from fedbeam.core.programs.block_runner import cause
 
 TABLE = "HashTableV2"
-"""It cannot change once it is filled."""
-_FILLS = ("LookupTableImportV2", "InitializeTableV2")
-OPS = (TABLE, *_FILLS, "LookupTableFindV2", "LookupTableSizeV2")
+"""The kind of table that cannot change once it is filled, so that clients can share it."""
+_INITIALIZERS = ("LookupTableImportV2", "InitializeTableV2")
+OPS = (TABLE, *_INITIALIZERS, "LookupTableFindV2", "LookupTableSizeV2")
 
 
 def build(replayer: Replayer, main: Body) -> dict[Op, tf.Tensor]:
-    """The handle that stands for each of the graph's tables. Raises NotLoweredError."""
+    """Creates and fills each of the graph's tables, and returns their handles by op.
+
+    Raises NotLoweredError unless each is filled once, unconditionally.
+    """
     tables = [op for op in main.ops if op.type == TABLE]
-    fills = {op.inputs[0].op: op.inputs[1:] for op in main.ops if op.type in _FILLS}
-    nodes = replayer.graph.find([TABLE, *_FILLS])
-    if fills.keys() != set(tables) or len(nodes) != 2 * len(tables):
+    contents = {op.inputs[0].op: op.inputs[1:] for op in main.ops if op.type in _INITIALIZERS}
+    nodes = replayer.graph.find([TABLE, *_INITIALIZERS])
+    if contents.keys() != set(tables) or len(nodes) != 2 * len(tables):
         raise NotLoweredError("it does not fill each table once, outside loops, maps and branches")
-    return {table: _filled(replayer, main, fills[table]) for table in tables}
+    return {table: _create_table(replayer, main, contents[table]) for table in tables}
 
 
-def _filled(replayer: Replayer, main: Body, content: list[OpOutput]) -> tf.Tensor:
+def _create_table(replayer: Replayer, main: Body, content: list[OpOutput]) -> tf.Tensor:
     try:
         keys, values = tf.function(lambda: replayer.evaluate(main, content, {}), autograph=False)()
         handle = tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=values.dtype)

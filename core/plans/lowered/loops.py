@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from fedbeam.core.plans.lowered import rebuilding
 from fedbeam.core.plans.lowered.inlining import Body, NotLoweredError, Op, OpOutput
-from fedbeam.core.plans.lowered.rebuilding import Draws, Next, Replayer
+from fedbeam.core.plans.lowered.rebuilding import IteratorStub, RandomStreams, Replayer
 
 ITERATOR_OPS = (
     *("AnonymousIterator", "AnonymousIteratorV2", "AnonymousIteratorV3", "IteratorV2"),
@@ -14,75 +14,101 @@ ITERATOR_OPS = (
 )
 
 
-class Reduction:
-    """`inputs` are the state and then what the function captures."""
+class ReduceLoop:
+    """A ReduceDataset.
+
+    Like IteratorLoop, it has `inputs` (the initial state, and then what the function captures), and
+    `carried`, the positions of those that a step changes.
+    """
 
     def __init__(self, replayer: Replayer, op: Op) -> None:
         self.op, self._replayer = op, replayer
         self.dataset, *self.inputs = op.inputs
         self.body = replayer.body(op.function("f"))
-        self.changing = rebuilding.changed(self.body)
+        self.carried = rebuilding.carried_positions(self.body)
 
     def enter(self, values: list) -> None:
-        """Nothing needs checking."""
+        """Does nothing: a reduction has no condition to check."""
 
-    def advance(self, values: list, element: list[tf.Tensor], draws: Draws) -> list:
+    def advance(self, values: list, element: list[tf.Tensor], streams: RandomStreams) -> list:
+        """Runs one step on an element, and returns the next state."""
         count = len(self.body.results)
         arguments = [*values[:count], *element, *values[count:]]
-        return self._replayer.call(self.op.function("f"), arguments, draws)
+        return self._replayer.call(self.op.function("f"), arguments, streams)
 
-    def leave(self, values: list, draws: Draws) -> list:
+    def leave(self, values: list, streams: RandomStreams) -> list:
+        """Returns the op's results, given its inputs after the last step."""
         return values[: len(self.body.results)]
 
 
-class Iteration:
-    """A While that reads one element a turn, and that provably ends with the dataset."""
+class IteratorLoop:
+    """A While that reads one element in each iteration, and provably ends with the dataset.
 
-    def __init__(self, replayer: Replayer, main: Body, make: Op) -> None:
+    `inputs` and `carried` leave out the iterator.
+    """
+
+    def __init__(self, replayer: Replayer, main: Body, make_iterator: Op) -> None:
         self._replayer = replayer
-        self.dataset, iterator = make.inputs
-        users = [op for op in main.ops if iterator in op.inputs and op is not make]
+        self.dataset, iterator = make_iterator.inputs
+        users = [op for op in main.ops if iterator in op.inputs and op is not make_iterator]
         users = [op for op in users if op.type != "DeleteIterator"]
         if [op.type for op in users] != ["While"]:
             raise NotLoweredError("its iterator is not read by one loop alone")
         (self.op,) = users
-        self._at = self.op.inputs.index(iterator)
+        self._iterator_index = self.op.inputs.index(iterator)
         self.inputs = [value for value in self.op.inputs if value != iterator]
         self.body = replayer.body(self.op.function("body"))
-        self.changing = [i - (i > self._at) for i in rebuilding.changed(self.body) if i != self._at]
+        self.carried = [
+            index if index < self._iterator_index else index - 1
+            for index in rebuilding.carried_positions(self.body)
+            if index != self._iterator_index
+        ]
 
     def enter(self, values: list) -> None:
-        self._require(values, goes_on=True)
+        self._require_condition(values, continues=True)
 
-    def advance(self, values: list, element: list[tf.Tensor] | None, draws: Draws) -> list:
-        following = Next(element)
-        arguments = [*values[: self._at], following, *values[self._at :]]
-        results = self._replayer.call(self.op.function("body"), arguments, draws)
-        if following.reads != 1 or results.pop(self._at) is not following:
+    def advance(
+        self, values: list, element: list[tf.Tensor] | None, streams: RandomStreams
+    ) -> list:
+        iterator = IteratorStub(element)
+        arguments = [*values[: self._iterator_index], iterator, *values[self._iterator_index :]]
+        results = self._replayer.call(self.op.function("body"), arguments, streams)
+        if iterator.reads != 1 or results.pop(self._iterator_index) is not iterator:
             raise NotLoweredError("its loop does not read exactly one element a turn")
-        self._require(results, goes_on=element is not None)
+        self._require_condition(results, continues=element is not None)
         return results
 
-    def leave(self, values: list, draws: Draws) -> list:
-        """The loop's last turn finds no element."""
-        results: list[Any] = self.advance(values, None, draws)
-        return [*results[: self._at], Next(None), *results[self._at :]]
+    def leave(self, values: list, streams: RandomStreams) -> list:
+        """Runs the last iteration, which finds no element, and returns the op's results."""
+        results: list[Any] = self.advance(values, None, streams)
+        return [
+            *results[: self._iterator_index],
+            IteratorStub(None),
+            *results[self._iterator_index :],
+        ]
 
-    def _require(self, values: list, goes_on: bool) -> None:
-        arguments = [*values[: self._at], Next(None), *values[self._at :]]
+    def _require_condition(self, values: list, continues: bool) -> None:
+        """Raises NotLoweredError unless the condition is statically known to be `continues`."""
+        arguments = [
+            *values[: self._iterator_index],
+            IteratorStub(None),
+            *values[self._iterator_index :],
+        ]
         (test,) = self._replayer.call(self.op.function("cond"), arguments)
-        if tf.get_static_value(test) != goes_on:
+        if tf.get_static_value(test) != continues:
             raise NotLoweredError("its loop may end before its dataset does")
 
 
-def find(replayer: Replayer, main: Body) -> Reduction | Iteration:
-    passes = [op for op in main.ops if op.type in ("ReduceDataset", "MakeIterator")]
-    if len(passes) != 1 or len(replayer.graph.find(["ReduceDataset", "MakeIterator"])) != 1:
+def find(replayer: Replayer, main: Body) -> ReduceLoop | IteratorLoop:
+    """Finds the graph's one pass over a dataset. Raises NotLoweredError."""
+    readers = [op for op in main.ops if op.type in ("ReduceDataset", "MakeIterator")]
+    if len(readers) != 1 or len(replayer.graph.find(["ReduceDataset", "MakeIterator"])) != 1:
         raise NotLoweredError("it does not go through its examples in exactly one outer loop")
-    if passes[0].type == "ReduceDataset":
-        return Reduction(replayer, passes[0])
-    return Iteration(replayer, main, passes[0])
+    if readers[0].type == "ReduceDataset":
+        return ReduceLoop(replayer, readers[0])
+    return IteratorLoop(replayer, main, readers[0])
 
 
-def results(loop: Reduction | Iteration, values: list) -> dict[OpOutput, Any]:
+def results(loop: ReduceLoop | IteratorLoop, values: list) -> dict[OpOutput, Any]:
+    """Maps each output of the loop's op to its value."""
     return {OpOutput(loop.op, port): value for port, value in enumerate(values)}

@@ -17,23 +17,28 @@ CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2", "If", "While")
 
 
 @dataclasses.dataclass
-class Draws:
+class RandomStreams:
     """The random streams of one client. See `seeding`."""
 
     seed: tf.Tensor
     drawn: dict[int, tf.Tensor]
-    """By `seeding.lane`. Drawing updates it."""
+    """How far each stream's counter has advanced, by `seeding.stream_id`. Drawing updates it."""
 
 
 @dataclasses.dataclass
-class Next:
-    """Stands for an iterator, and for the optional that it gives. No element means its end."""
+class IteratorStub:
+    """Stands in for an iterator, and for the optional that it gives, while a loop is traced.
+
+    `element` is what it gives next: None at the end of the dataset.
+    """
 
     element: list[tf.Tensor] | None
     reads: int = 0
 
 
 class Replayer:
+    """Emits the ops of a plan's graph into the tf.function that is being traced."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.tables: dict[Op, tf.Tensor] = {}
@@ -41,18 +46,26 @@ class Replayer:
         self._bodies: dict[str, Body] = {}
 
     def body(self, function: str) -> Body:
+        """A function of the graph, flattened."""
         if function not in self._bodies:
             self._bodies[function] = inlining.of_function(self.graph, function)
         return self._bodies[function]
 
-    def call(self, function: str, arguments: Sequence[Any], draws: Draws | None = None) -> list:
+    def call(
+        self, function: str, arguments: Sequence[Any], streams: RandomStreams | None = None
+    ) -> list:
+        """Emits a call of one of the graph's functions, and returns its results."""
         body = self.body(function)
-        return self.complete(body, dict(zip(body.arguments, arguments, strict=True)), draws)
+        return self.evaluate_results(
+            body, dict(zip(body.arguments, arguments, strict=True)), streams
+        )
 
-    def complete(self, body: Body, known: dict[OpOutput, Any], draws: Draws | None = None) -> list:
-        """The body's results, with its checks."""
+    def evaluate_results(
+        self, body: Body, known: dict[OpOutput, Any], streams: RandomStreams | None = None
+    ) -> list:
+        """Emits the ops that compute a body's results, and all of the body's CHECKS."""
         return self.evaluate(
-            body, body.results, known, draws, [o for o in body.ops if o.type in CHECKS]
+            body, body.results, known, streams, [o for o in body.ops if o.type in CHECKS]
         )
 
     def evaluate(
@@ -60,28 +73,29 @@ class Replayer:
         body: Body,
         wanted: Sequence[OpOutput],
         known: dict[OpOutput, Any],
-        draws: Draws | None = None,
+        streams: RandomStreams | None = None,
         checks: Sequence[Op] = (),
     ) -> list:
+        """Emits `checks` and the ops that compute `wanted` from `known`. Returns `wanted`."""
         values = dict(known)
-        for op in body.needed([*wanted, *map(OpOutput, checks)], known):
+        for op in body.ops_needed([*wanted, *map(OpOutput, checks)], known):
             if op.type in inlining.PLACEHOLDERS and not op.inputs:
                 raise NotLoweredError(f"it computes with {op.node.name or 'an argument'}")
-            results = self._emit(op, [values[value] for value in op.inputs], draws)
+            results = self._emit(op, [values[value] for value in op.inputs], streams)
             values.update((OpOutput(op, port), result) for port, result in enumerate(results))
         return [values[value] for value in wanted]
 
-    def _emit(self, op: Op, inputs: list, draws: Draws | None) -> Sequence[Any]:
+    def _emit(self, op: Op, inputs: list, streams: RandomStreams | None) -> Sequence[Any]:
         if op.type in ("If", "StatelessIf"):
-            return self._branch(op, inputs[0], inputs[1:], draws)
-        if inputs and isinstance(inputs[0], Next):
-            return _read(op, inputs[0])
-        if any(isinstance(each, Next) for each in inputs):
+            return self._emit_if(op, inputs[0], inputs[1:], streams)
+        if inputs and isinstance(inputs[0], IteratorStub):
+            return _emit_iterator_op(op, inputs[0])
+        if any(isinstance(each, IteratorStub) for each in inputs):
             raise NotLoweredError(f"its iterator goes to {op.type}")
         if op.type in ("While", "StatelessWhile"):
-            return self._loop(op, inputs)
-        if op.type in seeding.TWINS:
-            return [_draw(op, inputs, draws)]
+            return self._emit_while(op, inputs)
+        if op.type in seeding.STATELESS_OPS:
+            return [_emit_random_op(op, inputs, streams)]
         if op in self.tables:
             return [tf.identity(self.tables[op])]
         if op.type == "LookupTableFindV2":  # TensorFlow does not infer its shape.
@@ -101,13 +115,15 @@ class Replayer:
         }
         return tf.compat.v1.get_default_graph().create_op(op.type, inputs, attrs=attrs).outputs
 
-    def _branch(self, op: Op, test: tf.Tensor, arguments: list, draws: Draws | None) -> list:
+    def _emit_if(
+        self, op: Op, test: tf.Tensor, arguments: list, streams: RandomStreams | None
+    ) -> list:
         then, otherwise = op.function("then_branch"), op.function("else_branch")
         if test.dtype != tf.bool or test.shape.rank:
             raise NotLoweredError("it branches on a tensor that is not one boolean")
-        if (decided := tf.get_static_value(test)) is not None:
-            return self.call(then if decided else otherwise, arguments, draws)
-        if any(isinstance(each, Next) for each in arguments):
+        if (static_test := tf.get_static_value(test)) is not None:
+            return self.call(then if static_test else otherwise, arguments, streams)
+        if any(isinstance(each, IteratorStub) for each in arguments):
             raise NotLoweredError("whether it reads a batch depends on the data")
         return tf.nest.flatten(
             tf.cond(
@@ -115,64 +131,69 @@ class Replayer:
             )
         )
 
-    def _loop(self, op: Op, start: list[tf.Tensor]) -> list:
-        """What the body only hands on stays outside the loop, and so keeps its shape."""
-        changing = changed(self.body(op.function("body")))
+    def _emit_while(self, op: Op, initial: list[tf.Tensor]) -> list:
+        """Emits an inner loop. Invariant tensors stay outside it, and so keep their shapes."""
+        carried = carried_positions(self.body(op.function("body")))
 
-        def whole(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            return replaced(start, changing, values)
+        def with_invariants(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            return replace_at(initial, carried, values)
 
-        def once(*values: tf.Tensor) -> list[tf.Tensor]:
-            results = self.call(op.function("body"), whole(values))
-            return [results[index] for index in changing]
+        def iterate(*values: tf.Tensor) -> list[tf.Tensor]:
+            results = self.call(op.function("body"), with_invariants(values))
+            return [results[index] for index in carried]
 
-        end = tf.while_loop(
-            lambda *values: self.call(op.function("cond"), whole(values))[0],
-            once,
-            [start[index] for index in changing],
-            shape_invariants=[tf.TensorShape(None)] * len(changing),
+        final = tf.while_loop(
+            lambda *values: self.call(op.function("cond"), with_invariants(values))[0],
+            iterate,
+            [initial[index] for index in carried],
+            shape_invariants=[tf.TensorShape(None)] * len(carried),
         )
-        return whole(tf.nest.flatten(end))
+        return with_invariants(tf.nest.flatten(final))
 
 
-def changed(body: Body) -> list[int]:
-    """The positions at which a loop's body gives back something other than its argument."""
+def carried_positions(body: Body) -> list[int]:
+    """The positions of a loop body's loop-carried values: those not returned unchanged."""
     pairs = zip(body.arguments, body.results, strict=False)
     return [index for index, (argument, result) in enumerate(pairs) if argument != result]
 
 
-def replaced(values: Sequence[Any], positions: Sequence[int], others: Sequence[Any]) -> list:
-    others_at = dict(zip(positions, others, strict=True))
-    return [others_at.get(index, value) for index, value in enumerate(values)]
+def replace_at(
+    values: Sequence[Any], positions: Sequence[int], replacements: Sequence[Any]
+) -> list:
+    by_position = dict(zip(positions, replacements, strict=True))
+    return [by_position.get(index, value) for index, value in enumerate(values)]
 
 
-def _read(op: Op, following: Next) -> Sequence[Any]:
+def _emit_iterator_op(op: Op, iterator: IteratorStub) -> Sequence[Any]:
     if op.type == "IteratorGetNextAsOptional":
-        following.reads += 1
-        return [following]
+        iterator.reads += 1
+        return [iterator]
     if op.type == "OptionalHasValue":
-        return [tf.constant(following.element is not None)]
-    if op.type == "OptionalGetValue" and following.element is not None:
-        return following.element
+        return [tf.constant(iterator.element is not None)]
+    if op.type == "OptionalGetValue" and iterator.element is not None:
+        return iterator.element
     raise NotLoweredError(f"its iterator goes to {op.type}")
 
 
-def _draw(op: Op, inputs: list[tf.Tensor], draws: Draws | None) -> tf.Tensor:
-    if draws is None:
+def _emit_random_op(op: Op, inputs: list[tf.Tensor], streams: RandomStreams | None) -> tf.Tensor:
+    """Emits the stateless variant of a random op, and advances the op's stream."""
+    if streams is None:
         raise NotLoweredError(f"it has {op.type} inside a map, a branch or an inner loop")
-    lane, stream = seeding.lane(op.scope, op.node), seeding.stream(op.scope, op.node)
+    stream_id, stream = seeding.stream_id(op.scope, op.node), seeding.stream(op.scope, op.node)
     shape, *bounds = inputs
-    drawn = draws.drawn.get(lane, tf.constant(0, tf.int64))
-    draws.drawn[lane] = drawn + tf.reduce_prod(tf.cast(shape, tf.int64)) * seeding.COUNTS_PER_VALUE
-    key = draws.seed if stream.key is None else tf.constant(stream.key, tf.int64)
+    drawn = streams.drawn.get(stream_id, tf.constant(0, tf.int64))
+    streams.drawn[stream_id] = (
+        drawn + tf.reduce_prod(tf.cast(shape, tf.int64)) * seeding.COUNTS_PER_VALUE
+    )
+    key = streams.seed if stream.key is None else tf.constant(stream.key, tf.int64)
     arguments = {
         "shape": shape,
         "key": tf.bitcast(tf.stack([key]), tf.uint64),
-        "counter": tf.bitcast(tf.stack([drawn, np.int64(stream.lane)]), tf.uint64),
+        "counter": tf.bitcast(tf.stack([drawn, np.int64(stream.stream_id)]), tf.uint64),
         "alg": seeding.PHILOX,
     }
     if bounds:
         arguments |= {"minval": bounds[0], "maxval": bounds[1]}
     else:
         arguments["dtype"] = tf.as_dtype(op.node.attr["dtype"].type)
-    return getattr(tf.raw_ops, seeding.TWINS[op.type])(**arguments)
+    return getattr(tf.raw_ops, seeding.STATELESS_OPS[op.type])(**arguments)

@@ -41,7 +41,7 @@ def _is_fresh(graph: Graph, scope: str, noise: NodeDef) -> bool:
     waiting, seen = [(scope, noise)], set()
     while waiting:
         scope, node = waiting.pop()
-        if node.op in seeding.TWINS:
+        if node.op in seeding.STATELESS_OPS:
             if seeding.stream(scope, node).key is None:
                 return True
         elif (scope, node.name) not in seen and not graph.named_functions(node):
