@@ -106,6 +106,13 @@ def test_every_kind_of_column_becomes_a_feature():
     assert Example.FromString(record) == Example.FromString(expected)
 
 
+def test_an_empty_list_is_a_feature_of_its_kind_and_a_null_is_none():
+    records = example_encoding.serialize(pa.Table.from_pylist([{"i": []}, {}], SCHEMA))
+    empty, null = records.to_pylist()
+    assert empty == Example(features={"feature": {"i": {"int64_list": {}}}}).SerializeToString()
+    assert null == Example(features={}).SerializeToString()
+
+
 def read(path):
     return [record for batch in tfrecord.read(str(path)) for record in batch.to_pylist()]
 
