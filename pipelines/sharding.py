@@ -112,7 +112,7 @@ def _ensure(
                 folders.publish(edition)
                 _announce(store, wanted, "while TensorFlow loaded")
                 return store
-        hold = folders.Hold(edition, create=True)
+        hold = folders.EditionLock(edition, create=True)
     except OSError as error:
         raise InputError(f"cannot write a store in {folder}: {error.strerror}") from error
     try:
@@ -139,7 +139,7 @@ def _announce(store: Store, made: recipe.Recipe, when: str) -> None:
 
 
 def _finished(edition: str) -> Store | None:
-    _hold = folders.Hold(edition)
+    _hold = folders.EditionLock(edition)
     if folders.read_json(edition, folders.MANIFEST) and (store := Store(edition)).is_whole():
         return store
     return None

@@ -45,7 +45,7 @@ class Shard(beam.PTransform):
         recipe = dataclasses.replace(self._recipe, files=dict.fromkeys(self._recipe.files, ()))
         split = (
             begin
-            | "Shares" >> beam.Create(pieces.shares(self._recipe))
+            | "Shares" >> beam.Create(pieces.input_splits(self._recipe))
             | "Split"
             >> beam.FlatMap(_split, recipe, scratch).with_outputs(_RECEIPTS, main="pieces")
         )
@@ -94,8 +94,8 @@ def _clean_up(edition: str, scratch: str) -> str:
     return edition
 
 
-def _split(share: pieces.Share, recipe: Recipe, scratch: str) -> Iterator[Any]:
-    for found in pieces.split(share, recipe, scratch):
+def _split(share: pieces.InputSplit, recipe: Recipe, scratch: str) -> Iterator[Any]:
+    for found in pieces.read_pieces(share, recipe, scratch):
         is_piece = isinstance(found, pieces.Piece)
         yield found if is_piece else beam.pvalue.TaggedOutput(_RECEIPTS, found)
 
@@ -120,7 +120,7 @@ def _gather(
     plans: Mapping[CollectionKey, planning.Routing],
     edition: str,
     scratch: str,
-) -> shuffling.Gathered:
+) -> shuffling.WrittenPart:
     (uri, selector, number), spills = group
     collection = CollectionKey(uri, selector)
     return shuffling.gather(collection, number, spills, plans[collection], edition, scratch)

@@ -11,27 +11,29 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.contracts.arrays import cut, ranges
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.contracts.population import RECORD, Population
-from fedbeam.core.stores.examples import Examples, aligned_empty
+from fedbeam.core.stores.examples import Examples, ReadFailure, aligned_empty
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
-Arrays = dict[str, np.ndarray]
-Decode = Callable[[pa.Table], tuple[Arrays, dict[int, str]]]
-"""Gives arrays with a row for each row, always of one shape and dtype, and each bad row's cause."""
+Decode = Callable[[pa.Table], tuple[Tensors, dict[int, str]]]
+"""Decodes a table. Returns arrays with one row for each of its rows, whose other dimensions and
+dtypes never vary, and the cause of each row that could not be decoded, by its position."""
 
 READ_BYTES = 16 << 20
-# A population that fits is loaded whole if it is this small, and a 32nd of it is asked for.
+# A population that fits the budget is loaded whole if it is stored in less than PRELOAD_BYTES,
+# once the share PRELOAD_AFTER of its clients has been asked for.
 PRELOAD_BYTES = 1 << 30
 PRELOAD_AFTER = 1 / 32
 
 
-def _like(arrays: Arrays, rows: int) -> Arrays:
+def _empty_like(arrays: Tensors, rows: int) -> Tensors:
     return {name: aligned_empty((rows, *a.shape[1:]), a.dtype) for name, a in arrays.items()}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loaded:
+class _DecodedClients:
     clients: np.ndarray
     examples: Examples
 
@@ -63,111 +65,133 @@ class ExampleCache:
         self._free_bytes = budget_bytes
         self._lock = threading.Lock()
         size = 1 if population.copied else len(population.counts)
-        self._arrays: Arrays = {}
-        self._row_bytes = self._capacity = self._used = self._kept = 0
-        self._held = np.zeros(size, bool)
+        self._arrays: Tensors = {}
+        self._row_bytes = self._capacity_rows = self._used_rows = self._cached_clients = 0
+        self._cached = np.zeros(size, bool)
         self._starts = np.zeros(size, np.int64)
         self._counts = np.zeros(size, np.int64)
         self._failed = np.zeros(size, bool)
-        self._failures: dict[int, tuple[int, str]] = {}
+        self._failures: dict[int, ReadFailure] = {}
         self._may_preload = False
         self._to_preload: collections.deque[np.ndarray] = collections.deque()
 
     def get(self, clients: np.ndarray) -> Examples:
-        """The cache's own arrays if it holds all the clients and no strings; else a copy."""
+        """Returns the clients' examples, in the order asked for.
+
+        The arrays are the cache's own if it holds all the clients and no strings, and else a copy.
+        """
         clients = np.asarray(clients, np.int64)
-        if self._population.copied:  # The first stands for all.
+        if self._population.copied:  # Every client has the first client's rows.
             clients = np.zeros_like(clients)
-        unkept = [] if self._arrays and self._held[clients].all() else self._load_missing(clients)
+        all_cached = bool(self._arrays) and self._cached[clients].all()
+        uncached = [] if all_cached else self._load_missing(clients)
         failures = {
             i: self._failures[clients[i]] for i in np.flatnonzero(self._failed[clients]).tolist()
         }
-        held = Examples(self._arrays, self._starts[clients], self._counts[clients], failures)
+        cached = Examples(self._arrays, self._starts[clients], self._counts[clients], failures)
         # TensorFlow converts every string in an array, so it is given only those that it needs.
-        if unkept or any(array.dtype.hasobject for array in self._arrays.values()):
-            return _assemble(clients, held, unkept)
-        return held
+        if uncached or any(array.dtype.hasobject for array in self._arrays.values()):
+            return _assemble(clients, cached, uncached)
+        return cached
 
     def _missing(self, clients: np.ndarray) -> np.ndarray:
-        return np.unique(clients[~self._held[clients]])
+        return np.unique(clients[~self._cached[clients]])
 
-    def _pieces(self, clients: np.ndarray) -> list[np.ndarray]:
+    def _batches(self, clients: np.ndarray) -> list[np.ndarray]:
+        """Splits clients into batches of about READ_BYTES, stored or decoded."""
         decoded = self._population.counts[clients] * self._row_bytes
         sizes = np.maximum(self._population.sizes[clients], decoded)
         return np.split(clients, cut(sizes, READ_BYTES)[1:-1])
 
-    def _load_missing(self, clients: np.ndarray) -> list[_Loaded]:
-        """Reads whoever is missing, and returns the pieces that could not be kept whole."""
+    def _load_missing(self, clients: np.ndarray) -> list[_DecodedClients]:
+        """Reads the clients that are not cached. Returns the batches that did not wholly fit."""
         with self._lock:
             if not self._arrays:
                 self._allocate()
-            asked = max(self._kept + len(self._missing(clients)), self._expected)
-            if self._may_preload and asked >= PRELOAD_AFTER * len(self._held):
+            asked = max(self._cached_clients + len(self._missing(clients)), self._expected)
+            if self._may_preload and asked >= PRELOAD_AFTER * len(self._cached):
                 self._may_preload = False
-                self._to_preload.extend(self._pieces(np.flatnonzero(~self._held)))
-        for piece in _drain(self._to_preload):
-            self._keep(self._read(piece))
-        if not len(missing := self._missing(clients)):
+                self._to_preload.extend(self._batches(np.flatnonzero(~self._cached)))
+        for batch in _drain(self._to_preload):
+            self._keep(self._read(batch))
+        missing = self._missing(clients)
+        if not len(missing):
             return []
-        pieces = map(self._read, self._pieces(missing))
-        return [piece for piece in pieces if not self._keep(piece)]
+        batches = map(self._read, self._batches(missing))
+        return [batch for batch in batches if not self._keep(batch)]
 
     def _allocate(self) -> None:
+        """Allocates arrays for as many rows as the budget allows, or for all the population's."""
         population = self._population
         arrays = self._read(np.zeros(0, np.int64)).examples.arrays
         self._row_bytes = sum(a.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
-        size = len(self._held)
+        size = len(self._cached)
         rows, stored = int(population.counts[:size].sum()), int(population.sizes[:size].sum())
         strings = sum(math.prod(a.shape[1:]) for a in arrays.values() if a.dtype.hasobject)
         string_bytes = strings * sys.getsizeof(b"") + (stored // max(rows, 1) if strings else 0)
-        self._capacity = min(rows, self._free_bytes // max(self._row_bytes + string_bytes, 1))
-        self._free_bytes -= self._capacity * self._row_bytes
-        self._may_preload = self._capacity == rows and stored < PRELOAD_BYTES
-        self._arrays = _like(arrays, self._capacity)
+        self._capacity_rows = min(rows, self._free_bytes // max(self._row_bytes + string_bytes, 1))
+        self._free_bytes -= self._capacity_rows * self._row_bytes
+        self._may_preload = self._capacity_rows == rows and stored < PRELOAD_BYTES
+        self._arrays = _empty_like(arrays, self._capacity_rows)
 
-    def _read(self, clients: np.ndarray) -> _Loaded:
+    def _read(self, clients: np.ndarray) -> _DecodedClients:
+        """Reads and decodes clients. One bad example fails its client."""
         rows = self._population.read(clients, self._columns)
         arrays, causes = self._decode(rows.table.rename_columns(self._names))
         bad = np.array(sorted(causes), np.int64)
-        owners, first = np.unique(np.searchsorted(rows.offsets, bad, "right") - 1, True)
+        owners, first = np.unique(
+            np.searchsorted(rows.offsets, bad, "right") - 1, return_index=True
+        )
         errors = {
             int(owner): f"example {row - rows.offsets[owner] + 1}: {causes[row]}"
             for owner, row in zip(owners, bad[first].tolist(), strict=True)
         } | rows.unparsable
-        failures: dict[int, tuple[int, str]] = {
-            i: (FLRunnerResult.TENSORFLOW_ERROR, why) for i, why in errors.items()
+        failures = {
+            i: ReadFailure(FLRunnerResult.TENSORFLOW_ERROR, why) for i, why in errors.items()
         }
         for i, why in rows.unreadable.items():
-            failures[i] = FLRunnerResult.EXAMPLE_ITERATOR_ERROR, why
+            failures[i] = ReadFailure(FLRunnerResult.EXAMPLE_ITERATOR_ERROR, why)
         counts = np.diff(rows.offsets)
         counts[list(failures)] = 0
-        return _Loaded(clients, Examples(arrays, rows.offsets[:-1], counts, failures))
+        return _DecodedClients(clients, Examples(arrays, rows.offsets[:-1], counts, failures))
 
-    def _keep(self, piece: _Loaded) -> bool:
+    def _keep(self, batch: _DecodedClients) -> bool:
         """Adds as many of the clients as fit. Says whether the cache now holds them all."""
-        clients, examples = piece.clients, piece.examples
+        clients, examples = batch.clients, batch.examples
         strings = [array for array in examples.arrays.values() if array.dtype.hasobject]
         string_bytes = sum(sum(map(sys.getsizeof, array.flat)) for array in strings)
         with self._lock:
             if strings and string_bytes > self._free_bytes:
                 return False
-            new = ~self._held[clients] & (examples.counts <= self._capacity - self._used)
-            for i, (status, _) in examples.failures.items():
-                new[i] &= status != FLRunnerResult.EXAMPLE_ITERATOR_ERROR  # It may pass.
-            new &= np.cumsum(examples.counts * new) <= self._capacity - self._used
-            counts = examples.counts[new]
-            _copy(examples, new, self._arrays, self._used)
-            self._starts[clients[new]] = (self._used + np.cumsum(counts) - counts) * (counts > 0)
-            self._counts[clients[new]] = counts
+            added = ~self._cached[clients] & (
+                examples.counts <= self._capacity_rows - self._used_rows
+            )
             for i, failure in examples.failures.items():
-                if new[i]:
+                if failure.status == FLRunnerResult.EXAMPLE_ITERATOR_ERROR:
+                    added[i] = False  # The next read may succeed.
+            added &= (
+                np.cumsum(np.where(added, examples.counts, 0))
+                <= self._capacity_rows - self._used_rows
+            )
+            counts = examples.counts[added]
+            _copy_rows(examples, added, self._arrays, self._used_rows)
+            self._starts[clients[added]] = _starts(counts, self._used_rows)
+            self._counts[clients[added]] = counts
+            for i, failure in examples.failures.items():
+                if added[i]:
                     self._failures[clients[i]] = failure
                     self._failed[clients[i]] = True
-            self._held[clients[new]] = True  # Last, since `get` reads without the lock.
-            self._used += int(counts.sum())
-            self._kept += len(counts)
-            self._free_bytes -= string_bytes if len(counts) else 0
-            return bool(self._held[clients].all())
+            self._cached[clients[added]] = True  # Last, since `get` reads without the lock.
+            self._used_rows += int(counts.sum())
+            self._cached_clients += len(counts)
+            if len(counts):
+                self._free_bytes -= string_bytes
+            return bool(self._cached[clients].all())
+
+
+def _starts(counts: np.ndarray, first_row: int) -> np.ndarray:
+    """Returns each client's first row, counting on from `first_row`; 0 if it has no rows."""
+    return np.where(counts > 0, first_row + np.cumsum(counts) - counts, 0)
 
 
 def _drain(queue: collections.deque[np.ndarray]) -> Iterator[np.ndarray]:
@@ -179,7 +203,7 @@ def _drain(queue: collections.deque[np.ndarray]) -> Iterator[np.ndarray]:
             return
 
 
-def _copy(source: Examples, chosen: np.ndarray, target: Arrays, start: int) -> None:
+def _copy_rows(source: Examples, chosen: np.ndarray, target: Tensors, start: int) -> None:
     """Writes the rows of the chosen clients, one after another, from row `start` on."""
     rows = ranges(source.starts[chosen], source.counts[chosen])
     in_order = (np.diff(rows) == 1).all()
@@ -191,25 +215,30 @@ def _copy(source: Examples, chosen: np.ndarray, target: Arrays, start: int) -> N
             np.take(array, rows, axis=0, out=place, mode="clip")
 
 
-def _assemble(clients: np.ndarray, held: Examples, unkept: list[_Loaded]) -> Examples:
-    """Copies the clients' rows out of the cache and out of the pieces that it had no room for."""
-    starts, counts, failures = np.zeros_like(held.starts), held.counts.copy(), dict(held.failures)
+def _assemble(clients: np.ndarray, cached: Examples, uncached: list[_DecodedClients]) -> Examples:
+    """Copies the clients' rows out of the cache and out of the batches that it had no room for."""
+    starts, counts, failures = (
+        np.zeros_like(cached.starts),
+        cached.counts.copy(),
+        dict(cached.failures),
+    )
     sources, in_cache = [], np.ones(len(clients), bool)
-    for piece in unkept:
-        where = np.flatnonzero(np.isin(clients, piece.clients))
-        found = np.searchsorted(piece.clients, clients[where])
-        in_cache[where] = False
-        counts[where] = piece.examples.counts[found]
-        for i in np.flatnonzero(np.isin(found, list(piece.examples.failures))):
-            failures[int(where[i])] = piece.examples.failures[found[i]]
-        sources.append((piece.examples, found, where))
-    sources.append((held, np.flatnonzero(in_cache), np.flatnonzero(in_cache)))
+    for batch in uncached:
+        positions = np.flatnonzero(np.isin(clients, batch.clients))
+        in_source = np.searchsorted(batch.clients, clients[positions])
+        in_cache[positions] = False
+        counts[positions] = batch.examples.counts[in_source]
+        for i in np.flatnonzero(np.isin(in_source, list(batch.examples.failures))):
+            failures[int(positions[i])] = batch.examples.failures[in_source[i]]
+        sources.append((batch.examples, in_source, positions))
+    sources.append((cached, np.flatnonzero(in_cache), np.flatnonzero(in_cache)))
     rows = int(counts.sum())
-    if not any(array.dtype.hasobject for array in held.arrays.values()):
-        rows = 4 ** (max(rows, 255).bit_length() + 1 >> 1)  # XLA compiles for each size: use few.
-    arrays, end = _like(held.arrays, rows), 0
-    for source, found, where in sources:
-        _copy(source, found, arrays, end)
-        starts[where] = (end + np.cumsum(counts[where]) - counts[where]) * (counts[where] > 0)
-        end += int(counts[where].sum())
+    if not any(array.dtype.hasobject for array in cached.arrays.values()):
+        # XLA compiles once for each size, so sizes are rounded up to a power of 4.
+        rows = 4 ** math.ceil(max(rows, 255).bit_length() / 2)
+    arrays, end = _empty_like(cached.arrays, rows), 0
+    for source, in_source, positions in sources:
+        _copy_rows(source, in_source, arrays, end)
+        starts[positions] = _starts(counts[positions], end)
+        end += int(counts[positions].sum())
     return Examples(arrays, starts, counts, failures)

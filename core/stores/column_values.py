@@ -1,4 +1,4 @@
-"""An Arrow column as a flat run of numbers, categories or tokens, with each row's share of it."""
+"""An Arrow column as a flat array of numbers, categories or tokens, with a length for each row."""
 
 import dataclasses
 import zlib
@@ -31,9 +31,9 @@ class Ragged:
         """The row of each value."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
-    def expand(self, values: pa.Array, each: np.ndarray) -> "Ragged":
-        """The same rows, with value j replaced by `each[j]` new ones."""
-        offsets = arrays.offsets_of(each)[arrays.offsets_of(self.lengths)]
+    def expand(self, values: pa.Array, counts: np.ndarray) -> "Ragged":
+        """Returns the same rows, with value j replaced by the next `counts[j]` of `values`."""
+        offsets = arrays.offsets_of(counts)[arrays.offsets_of(self.lengths)]
         return Ragged(values, np.diff(offsets), self.null)
 
 
@@ -59,6 +59,7 @@ def _lengths(lists: pa.Array) -> np.ndarray:
 
 
 def nulls(values: pa.Array) -> np.ndarray:
+    """Returns a mask of the values that are null."""
     if not values.null_count:
         return np.zeros(len(values), bool)
     return values.is_null().to_numpy(zero_copy_only=False)
@@ -75,7 +76,7 @@ def flatten(column: pa.ChunkedArray) -> Ragged:
 
 
 def usual_shape(column: pa.ChunkedArray) -> tuple[int, ...] | None:
-    """The commonest length at each depth of the lists. None where no row tells."""
+    """Returns the commonest length at each depth of the lists; None if all at a depth are empty."""
     values, shape = arrays.whole(column), []
     while arrays.is_list(values.type):
         if isinstance(values.type, pa.FixedSizeListType):
@@ -89,7 +90,10 @@ def usual_shape(column: pa.ChunkedArray) -> tuple[int, ...] | None:
 
 
 def numbers(values: pa.Array) -> np.ndarray:
-    """The values, uncopied if possible. NaN is missing; text that is no number is infinite."""
+    """Returns the values as numbers, uncopied if possible.
+
+    A missing value becomes NaN, and text that is not a number becomes infinity.
+    """
     if is_text(values.type):
         text = pc.utf8_trim_whitespace(values.cast(pa.large_string())).fill_null("")
         parsed = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, "inf").cast(pa.float64())
@@ -121,9 +125,9 @@ def symbols(flat: Ragged, method: str, fill: str | None = None) -> Ragged:
 
 def _words(text: Ragged) -> Ragged:
     split = pc.utf8_split_whitespace(text.values)
-    coded = split.flatten().dictionary_encode()
-    clean = pc.replace_substring_regex(pc.utf8_lower(coded.dictionary), _PUNCTUATION, "")
-    words = clean.take(coded.indices)
+    encoded = split.flatten().dictionary_encode()
+    clean = pc.replace_substring_regex(pc.utf8_lower(encoded.dictionary), _PUNCTUATION, "")
+    words = clean.take(encoded.indices)
     kept = pc.not_equal(words, "").to_numpy(zero_copy_only=False)
     return text.expand(words, _lengths(split)).expand(words.filter(kept), kept)
 
@@ -136,7 +140,7 @@ def _characters(text: Ragged) -> Ragged:
 
 
 def hash_to(values: pa.Array, buckets: int) -> np.ndarray:
-    """A bucket for each text. Saved models depend on it, so it must never change."""
+    """Returns each text's hash bucket. Saved models depend on it, so it must never change."""
     coded = values.fill_null("").cast(pa.large_binary()).dictionary_encode()
     sums = np.fromiter(map(zlib.crc32, coded.dictionary.to_pylist()), np.uint64)
     return (randomness.mix(sums) % np.uint64(buckets)).astype(np.int64)[coded.indices.to_numpy()]

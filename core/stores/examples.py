@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
+
+from fedbeam.core.contracts.computation import Tensors
 
 ALIGNMENT = 64
 """TensorFlow reads a writeable, contiguous array in place if its address is a multiple of this."""
@@ -20,6 +23,14 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> np.ndar
     return memory[skip : skip + size].view(dtype).reshape(shape)
 
 
+class ReadFailure(NamedTuple):
+    """Why a client's examples could not be read or decoded."""
+
+    status: int
+    """An FLRunnerResult.ErrorStatus."""
+    cause: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Examples:
     """Client i of a block has rows `starts[i]` to `starts[i] + counts[i]` of every array.
@@ -27,8 +38,8 @@ class Examples:
     The arrays may hold other clients' rows too: a cache hands out its own, uncopied.
     """
 
-    arrays: dict[str, np.ndarray]
+    arrays: Tensors
     starts: np.ndarray
     counts: np.ndarray
-    failures: dict[int, tuple[int, str]]
-    """For client i, an FLRunnerResult.ErrorStatus and its cause. Its count is 0."""
+    failures: dict[int, ReadFailure]
+    """The clients that failed, by position in the block. Their counts are 0."""

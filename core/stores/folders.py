@@ -10,7 +10,7 @@ import json
 import os
 import re
 import weakref
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
@@ -23,8 +23,45 @@ MANIFEST = "manifest.json"
 _EDITION = re.compile("[0-9a-f]{16}")
 
 
+class PartEntry(TypedDict):
+    """A file of examples in the manifest, with its size in bytes."""
+
+    name: str
+    size: int
+
+
+class CollectionEntry(TypedDict):
+    """A collection in the manifest. docs/data.md describes the keys."""
+
+    uri: str
+    selector: str | None
+    records: bool
+    copied: bool
+    schema: str
+    examples: int
+    digest: str
+    index: str
+    parts: list[PartEntry]
+
+
+class Manifest(TypedDict):
+    """The content of an edition's manifest.json."""
+
+    format: str
+    version: int
+    clients: int
+    collections: list[CollectionEntry]
+    source: dict[str, Any]
+    split: str
+
+
+def read_manifest(edition: str) -> Manifest | None:
+    """Returns an edition's manifest, or None if the edition is not finished."""
+    return cast(Manifest | None, read_json(edition, MANIFEST))
+
+
 def read_json(folder: str, name: str) -> dict[str, Any] | None:
-    """The pointer or the manifest, or None where the folder has none of ours."""
+    """Returns the pointer or the manifest, or None if it is missing or is not fedbeam's."""
     try:
         content = json.loads(files.read(files.join(folder, name)))
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -45,7 +82,7 @@ def write_json(folder: str, name: str, **content: Any) -> None:
 
 
 def current(folder: str) -> str:
-    """The edition that a store's folder points to. An edition stands for itself."""
+    """Returns the edition that a store's folder points to. Given an edition, returns it."""
     pointer = read_json(folder, POINTER)
     return files.join(folder, pointer["edition"]) if pointer and pointer["edition"] else folder
 
@@ -56,8 +93,7 @@ def claim(folder: str) -> None:
         return
     if files.stat(folder):
         raise InputError(f"{folder} is a file, and a store needs a folder")
-    found = (info.path for info in files.walk(folder))
-    others = [path for path in found if not path.endswith("/" + POINTER) or "/.draft-" not in path]
+    others = [info.path for info in files.walk(folder) if not _is_pointer_draft(info.path)]
     if others and not read_json(folder, POINTER):  # Another launch may just have claimed it.
         raise InputError(
             f"{folder} is not a store and holds other files, such as {others[0]}: "
@@ -66,18 +102,24 @@ def claim(folder: str) -> None:
     write_json(folder, POINTER, edition=None)
 
 
-class Hold:
+def _is_pointer_draft(path: str) -> bool:
+    return path.endswith("/" + POINTER) and "/.draft-" in path
+
+
+class EditionLock:
     """Keeps an edition from being deleted, for as long as this object or its process lives."""
 
     def __init__(self, edition: str, create: bool = False):
-        while not files.is_remote(edition):
+        if files.is_remote(edition):
+            return
+        while True:
             if create:
                 os.makedirs(edition, exist_ok=True)
             try:
                 descriptor = os.open(edition, os.O_RDONLY)
                 weakref.finalize(self, os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
-            except OSError:  # No such folder, or no locks; then `discard` gets none either.
+            except OSError:  # No such folder; or no locks here, so `discard` deletes nothing.
                 return
             if os.fstat(descriptor).st_nlink:  # It was not deleted during the wait.
                 return
@@ -89,13 +131,15 @@ def publish(edition: str) -> None:
     if current(folder) == edition:
         return
     write_json(folder, POINTER, edition=name)
-    for other in [] if files.is_remote(folder) else os.listdir(folder):
+    if files.is_remote(folder):
+        return
+    for other in os.listdir(folder):
         if other != name and _EDITION.fullmatch(other):
             discard(files.join(folder, other))
 
 
 def discard(edition: str) -> None:
-    """Deletes a local edition unless it is held. On gs:// nobody can tell, so it stays."""
+    """Deletes a local edition unless it is locked. On gs:// there are no locks, so it stays."""
     with contextlib.suppress(OSError), files.locked(edition, wait=False):
         files.delete(files.join(edition, MANIFEST))
         files.delete_folder(edition)

@@ -16,14 +16,15 @@ def rank(ids: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """The distinct ids, sorted by length and then by bytes, and each id's place among them."""
     encoded = arrays.whole(ids).dictionary_encode()
     distinct = encoded.dictionary
-    by = pa.table({"length": pc.binary_length(distinct), "id": distinct})
-    order = pc.sort_indices(by, [("length", "ascending"), ("id", "ascending")]).to_numpy()
+    sort_keys = pa.table({"length": pc.binary_length(distinct), "id": distinct})
+    order = pc.sort_indices(sort_keys, [("length", "ascending"), ("id", "ascending")]).to_numpy()
     places = np.empty(len(order), np.int64)
     places[order] = np.arange(len(order))
     return distinct.take(order), places[encoded.indices.to_numpy()]
 
 
 def numbered(numbers: np.ndarray) -> pa.Array:
+    """Returns the ids of clients that are named by a number."""
     return pa.array(numbers, pa.int64()).cast(pa.string())
 
 

@@ -24,13 +24,19 @@ _REMOTE_GAP = 1 << 18  # Reading this many bytes for nothing is cheaper than ano
 _REMOTE_THREADS = 10  # The size of the GCS client's connection pool.
 _MANY_READS = 32
 
-_reading = threading.Lock()
-"""Two threads that both make many small reads pass the GIL back and forth at each one."""
+_many_reads_lock = threading.Lock()
+"""Lets one thread at a time make many small reads. Two would trade the GIL at every read."""
 
-_Span = tuple[str, int, int]
+
+class _ByteRange(NamedTuple):
+    path: str
+    start: int
+    end: int
 
 
 class Page(NamedTuple):
+    """Where a page is in its file, in bytes, and its CRC-32C."""
+
     path: str
     offset: int
     length: int
@@ -74,23 +80,31 @@ def fetch(pages: Sequence[Page]) -> list[bytes | None]:
             runs.append([])
         runs[-1].append(page)
         path, end = page.path, page.offset + page.length
-    spans = [(run[0].path, run[0].offset, run[-1].offset + run[-1].length) for run in runs]
+    spans = [
+        _ByteRange(run[0].path, run[0].offset, run[-1].offset + run[-1].length) for run in runs
+    ]
+    contents: list[bytes | None] = []
+    for run, span, data in zip(runs, spans, _read_all(spans, remote), strict=True):
+        for _, offset, length, checksum in run:
+            content = data[offset - span.start : offset - span.start + length]
+            intact = content and google_crc32c.value(content) == checksum
+            contents.append(content if intact else None)
+    return contents
+
+
+def _read_all(spans: list[_ByteRange], remote: bool) -> list[bytes]:
+    """Returns each range's bytes, which are fewer or none if its file is cut short or missing."""
     if remote:
         with concurrent.futures.ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-            read = list(pool.map(_download, spans))
-    else:
-        by_file = itertools.groupby(spans, operator.itemgetter(0))
-        with _reading if len(spans) > _MANY_READS else contextlib.nullcontext():
-            read = [content for path, some in by_file for content in _read(path, list(some))]
-    return [
-        content if content and google_crc32c.value(content) == checksum else None
-        for run, (_, start, _), span in zip(runs, spans, read, strict=True)
-        for _, offset, length, checksum in run
-        for content in [span[offset - start : offset - start + length]]
-    ]
+            return list(pool.map(_download, spans))
+    contents = []
+    with _many_reads_lock if len(spans) > _MANY_READS else contextlib.nullcontext():
+        for path, file_spans in itertools.groupby(spans, operator.attrgetter("path")):
+            contents += _read(path, list(file_spans))
+    return contents
 
 
-def _read(path: str, spans: list[_Span]) -> list[bytes]:
+def _read(path: str, spans: list[_ByteRange]) -> list[bytes]:
     try:
         with files.open_read(path) as file:
             descriptor = file.fileno()
@@ -104,12 +118,16 @@ def _read(path: str, spans: list[_Span]) -> list[bytes]:
 
 def _read_span(descriptor: int, start: int, end: int) -> bytes:
     content = b""  # One call reads at most 2 GiB.
-    while start < end and (more := os.pread(descriptor, end - start, start)):
-        content, start = content + more, start + len(more)
+    while start < end:
+        chunk = os.pread(descriptor, end - start, start)
+        if not chunk:
+            break
+        content += chunk
+        start += len(chunk)
     return content
 
 
-def _download(span: _Span) -> bytes:
+def _download(span: _ByteRange) -> bytes:
     from google.api_core.exceptions import NotFound, RequestRangeNotSatisfiable
 
     path, start, end = span
@@ -120,7 +138,7 @@ def _download(span: _Span) -> bytes:
 
 
 def decode(schema: pa.Schema, contents: Sequence[bytes], names: Sequence[str]) -> pa.Table:
-    """Those columns of those pages, one page after another."""
+    """Returns the named columns of fetched pages, one page after another."""
     fields = sorted(map(schema.get_field_index, names))
     stream = b"".join([schema.serialize().to_pybytes(), *contents])
     options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
@@ -128,7 +146,7 @@ def decode(schema: pa.Schema, contents: Sequence[bytes], names: Sequence[str]) -
 
 
 def read(schema: pa.Schema, pages: Sequence[Page]) -> pa.Table:
-    """The rows of pages that a running job wrote for itself."""
+    """Reads pages that the running job wrote to its scratch folder. Damage is a RunError."""
     batches = []
     for page, content in zip(pages, fetch(pages), strict=True):
         if content is None:

@@ -20,10 +20,14 @@ TOKEN_BYTES = 16
 
 
 class ExternalDatasetIterator(Iterator[bytes]):
-    """Makes any source of records safe to share between threads.
+    """An iterator over serialized examples that is safe to share between threads.
 
-    The source is opened at the first read. Its end stays the end, and its failure stays a failure.
-    A protobuf message, such as a tf.train.Example, is serialized.
+    The source is opened at the first read. Once it has ended, every later read ends too; once it
+    has failed, every later read raises the same error.
+
+    Args:
+        open_source: Returns the examples, as bytes or as protobuf messages such as
+            tf.train.Example, which are serialized.
     """
 
     def __init__(self, open_source: Callable[[], Iterable[bytes | Message]]):
@@ -57,38 +61,76 @@ class ExternalDatasetIterator(Iterator[bytes]):
 
 
 class ExternalDataset(abc.ABC):
-    """The examples that one selector chose. Each `iter(dataset)` starts from the first."""
+    """The examples that one selector chose. Each `iter(dataset)` starts from the first.
+
+    Subclass it and write `records`, or use `from_function`.
+    """
 
     @abc.abstractmethod
     def records(self) -> Iterable[bytes | Message]:
-        """One pass over the examples. It need not be thread-safe."""
+        """Returns one pass over the examples, as bytes or messages. It need not be thread-safe."""
 
     def __iter__(self) -> ExternalDatasetIterator:
         return ExternalDatasetIterator(self.records)
 
     @staticmethod
     def from_function(records: Callable[[], Iterable[bytes | Message]]) -> "ExternalDataset":
-        """A dataset that calls `records()` for each pass."""
+        """Makes a dataset from a function.
+
+        Args:
+            records: Called at the start of each pass. Returns the examples, as bytes or messages.
+
+        Returns:
+            A dataset of those examples.
+        """
         return _DatasetFromFunction(records)
 
 
 class ExternalDatasetProvider(abc.ABC):
-    """One client's examples."""
+    """One client's examples, served to a plan by selector.
+
+    Subclass it and write `make_dataset`, or use `from_function`:
+
+        provider = ExternalDatasetProvider.from_function(lambda selector: serialized_examples)
+        first = next(iter(provider.make_dataset(b"")))
+    """
 
     @abc.abstractmethod
     def make_dataset(self, selector: bytes) -> ExternalDataset:
-        """The dataset for a selector, usually a serialized ExampleSelector; it may be empty."""
+        """Returns the examples that a selector chooses.
+
+        Args:
+            selector: The plan's selector, usually a serialized ExampleSelector. It may be empty.
+        """
 
     @staticmethod
     def from_function(
         records: Callable[[bytes], Iterable[bytes | Message]],
     ) -> "ExternalDatasetProvider":
-        """A provider that calls `records(selector)` for each pass."""
+        """Makes a provider from a function.
+
+        Args:
+            records: Called with the selector at the start of each pass. Returns the examples, as
+                bytes or protobuf messages.
+
+        Returns:
+            A provider of those examples.
+        """
         return _ProviderFromFunction(records)
 
 
 class ProtoSelectorProvider(ExternalDatasetProvider, Generic[Selector]):
-    """A provider whose selector is a message: set `selector_type` and write `select`."""
+    """A provider whose selector is a protobuf message. Set `selector_type` and write `select`:
+
+        class ByCollection(ProtoSelectorProvider[ExampleSelector]):
+            selector_type = ExampleSelector
+
+            def select(self, selector):
+                return ExternalDataset.from_function(lambda: examples[selector.collection_uri])
+
+    Attributes:
+        selector_type: The message class. A selector that does not parse as it is an InputError.
+    """
 
     selector_type: type[Selector]
 
@@ -139,6 +181,7 @@ def register(provider: ExternalDatasetProvider) -> Iterator[bytes]:
 
 
 def lookup(token: bytes) -> ExternalDatasetProvider:
+    """Returns the provider that `register` gave this token."""
     if len(token) != TOKEN_BYTES:
         raise InputError(f"a dataset token has {TOKEN_BYTES} bytes, not {len(token)}")
     if (provider := _registry.get(token)) is None:

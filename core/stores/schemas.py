@@ -13,7 +13,7 @@ CLIENT = "_client"
 
 RECORDS = pa.schema({RECORD: pa.large_binary()})
 
-DOUBT = b"fedbeam.doubt"
+AMBIGUITY = b"fedbeam.doubt"
 """Field metadata: why a column of a text file has no certain type. Using it is then an error."""
 
 UNTYPED = {b"fedbeam.untyped": b""}
@@ -29,7 +29,7 @@ def find_column(schema: pa.Schema, name: str, key: str) -> str:
     InputError if there is no such column, or several, or if its values are ambiguous.
     """
     if schema.get_field_index(name) < 0:
-        found = [other for other in schema.names if fold(other) == fold(name)]
+        found = [other for other in schema.names if fold_name(other) == fold_name(name)]
         if not found:
             hint = suggest(name, schema.names)
             raise InputError(f"{key}: the data has no column {name!r}; {hint}")
@@ -40,13 +40,15 @@ def find_column(schema: pa.Schema, name: str, key: str) -> str:
     return name
 
 
-def fold(name: str) -> str:
+def fold_name(name: str) -> str:
+    """Returns a column's name without the differences that do not count: case and outer spaces."""
     return name.strip().casefold()
 
 
 def require_certain(field: pa.Field) -> None:
-    if field.metadata and DOUBT in field.metadata:
-        raise InputError(field.metadata[DOUBT].decode())
+    """Raises InputError if the column came from a text file and its type is ambiguous."""
+    if field.metadata and AMBIGUITY in field.metadata:
+        raise InputError(field.metadata[AMBIGUITY].decode())
 
 
 def plain_table(table: pa.Table) -> pa.Table:
@@ -54,7 +56,7 @@ def plain_table(table: pa.Table) -> pa.Table:
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     fields = [
-        untyped(field.name) if is_untyped(field) else pa.field(field.name, _plain(field.type))
+        untyped(field.name) if is_untyped(field) else pa.field(field.name, _plain_type(field.type))
         for field in table.schema
     ]
     return table.cast(pa.schema(fields))
@@ -68,22 +70,22 @@ def is_untyped(field: pa.Field) -> bool:
     return field.metadata == UNTYPED
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
+def _plain_type(kind: pa.DataType) -> pa.DataType:
     types = pa.types
     if isinstance(kind, pa.BaseExtensionType):
-        return _plain(kind.storage_type)
+        return _plain_type(kind.storage_type)
     if types.is_dictionary(kind):
-        return _plain(kind.value_type)
+        return _plain_type(kind.value_type)
     if types.is_large_string(kind) or types.is_string_view(kind):
         return pa.string()
     if types.is_large_binary(kind) or types.is_binary_view(kind):
         return pa.binary()
     if types.is_fixed_size_list(kind):
-        return pa.list_(_plain(kind.value_type), kind.list_size)
+        return pa.list_(_plain_type(kind.value_type), kind.list_size)
     if arrays.is_list(kind) or types.is_list_view(kind) or types.is_large_list_view(kind):
-        return pa.list_(_plain(kind.value_type))
+        return pa.list_(_plain_type(kind.value_type))
     if types.is_struct(kind):
-        return pa.struct([(field.name, _plain(field.type)) for field in kind])
+        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
     return kind
 
 
@@ -102,35 +104,36 @@ def check_names(names: list[str], path: str) -> None:
         seen.add(name)
 
 
-def spelling(names: list[str], known: list[str]) -> list[str]:
+def respell(names: list[str], known: list[str]) -> list[str]:
     """`names` as `known` spells them, where the two differ only in letter case."""
     given = set(names)
-    folded = {fold(name): name for name in known if name not in given}
+    folded = {fold_name(name): name for name in known if name not in given}
     exact = set(known)
-    return [name if name in exact else folded.pop(fold(name), name) for name in names]
+    return [name if name in exact else folded.pop(fold_name(name), name) for name in names]
 
 
 def unify(schemas: Mapping[str, pa.Schema], sparse: bool = False) -> pa.Schema:
-    """The schema that holds every file's rows, by path. Numbers widen; other types must agree.
+    """Returns one schema for the rows of all files, given each file's schema by its path.
 
-    Only `sparse` files, whose rows name their own columns, may lack a column.
+    Numbers widen; other types must agree. A file may lack a column only if the files are `sparse`,
+    as JSON Lines are, whose rows name their own columns.
     """
     types: dict[str, tuple[pa.DataType, str]] = {}
     for path, schema in schemas.items():
-        names = spelling(schema.names, list(types))
-        if types and not sparse and (odd := set(names) ^ set(types)):
-            name, first = min(odd), next(iter(schemas))
+        names = respell(schema.names, list(types))
+        if types and not sparse and (unshared := set(names) ^ set(types)):
+            name, first = min(unshared), next(iter(schemas))
             has, lacks = (path, first) if name in names else (first, path)
             raise InputError(f"{has} has a column {name!r} and {lacks} does not")
         for name, kind in zip(names, schema.types, strict=True):
-            known, where = types.setdefault(name, (kind, path))
+            known, known_path = types.setdefault(name, (kind, path))
             if known == kind:
                 continue
             try:
-                types[name] = _widen(known, kind), path if known == pa.null() else where
+                types[name] = _widen(known, kind), path if known == pa.null() else known_path
             except (pa.ArrowTypeError, pa.ArrowInvalid):
                 raise InputError(
-                    f"column {name!r} is {known} in {where} and {kind} in {path}"
+                    f"column {name!r} is {known} in {known_path} and {kind} in {path}"
                 ) from None
     return pa.schema({name: kind for name, (kind, _) in types.items()})
 
@@ -142,7 +145,7 @@ def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:
 
 def conform(table: pa.Table, schema: pa.Schema, path: str) -> pa.Table:
     """One file's rows in the unified schema. A value that would change is an error."""
-    given = dict(zip(spelling(table.column_names, schema.names), table.columns, strict=True))
+    given = dict(zip(respell(table.column_names, schema.names), table.columns, strict=True))
     columns = []
     for field in schema:
         try:

@@ -27,32 +27,51 @@ _SLICE_BYTES = 1 << 14  # Runs with this much in each column are handed out with
 
 
 class Store:
-    """A Population on disk. It pickles as its path, and stays the same if its folder is rebuilt."""
+    """Clients' examples on disk, as `fedbeam shard`, a run or `write_store` left them.
+
+        store = Store("stores/train")
+        rows = store.read([0, 5], ["x", "y"])  # Clients by position in store.ids.
+        records = list(store.provider("alice").make_dataset(b""))
+
+    A Store pickles as its path, and goes on reading the same data if its folder is rebuilt.
+    `len(store)` is the number of clients.
+
+    Args:
+        path: The store's folder, local or on gs://.
+        collection: The position of the collection to read. `select` finds one by selector.
+
+    Attributes:
+        path: The edition that this object reads. `Store(store.path)` opens the same one.
+        schema: The examples' columns.
+        copied: Whether every client has the same rows, as under the shard policy OFF.
+        has_records: Whether the input was serialized records, and not a table.
+
+    Raises:
+        InputError: The folder is not a finished store.
+    """
 
     def __init__(self, path: str | os.PathLike[str], collection: int = 0):
         self.path = folders.current(files.absolute(path))
-        """The edition that this object reads. `Store(store.path)` opens the same one."""
-        self._hold = folders.Hold(self.path)
-        manifest = folders.read_json(self.path, folders.MANIFEST)
+        self._lock = folders.EditionLock(self.path)
+        manifest = folders.read_manifest(self.path)
         if manifest is None:
             raise InputError(f"{path} is not a finished store: `fedbeam shard` writes one")
-        self._manifest, self._number = manifest, collection
-        self._about = manifest["collections"][collection]
-        self._parts = [files.join(self.path, part["name"]) for part in self._about["parts"]]
-        self._others: dict[int, Store] = {}
-        self.schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._about["schema"])))
-        self.copied: bool = self._about["copied"]
-        self.has_records: bool = self._about["records"]
-        """Whether the input was serialized records, and not a table."""
+        self._manifest, self._collection = manifest, collection
+        self._entry = manifest["collections"][collection]
+        self._parts = [files.join(self.path, part["name"]) for part in self._entry["parts"]]
+        self._siblings: dict[int, Store] = {}
+        self.schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._entry["schema"])))
+        self.copied: bool = self._entry["copied"]
+        self.has_records: bool = self._entry["records"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.path, self._number)
+        return Store, (self.path, self._collection)
 
     def __len__(self) -> int:
         return self._manifest["clients"]
 
-    def _index(self, *names: str) -> list[pa.Array]:
-        path = files.join(self.path, self._about["index"])
+    def _read_index(self, *names: str) -> list[pa.Array]:
+        path = files.join(self.path, self._entry["index"])
         try:
             with files.open_read(path) as file:
                 table = pq.ParquetFile(file, page_checksum_verification=True).read(names)
@@ -64,36 +83,41 @@ class Store:
 
     @functools.cached_property
     def ids(self) -> pa.Array:
-        return self._index("id")[0]
+        """Each client's id, as text, sorted by length and then by bytes."""
+        return self._read_index("id")[0]
 
     @functools.cached_property
     def keys(self) -> np.ndarray:
-        return self._index("key")[0].to_numpy()
+        """A uint64 hash of each client's id, which seeds that client's random choices."""
+        return self._read_index("key")[0].to_numpy()
 
     @functools.cached_property
     def counts(self) -> np.ndarray:
-        return self._index("count")[0].to_numpy()
+        """Each client's number of examples. It may be 0."""
+        return self._read_index("count")[0].to_numpy()
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
-        return self._index("size")[0].to_numpy()
+        """The size of each client's examples, in bytes."""
+        return self._read_index("size")[0].to_numpy()
 
     @functools.cached_property
     def _places(self) -> list[np.ndarray]:
-        return [column.to_numpy() for column in self._index(*PLACE)]
+        return [column.to_numpy() for column in self._read_index(*PLACE)]
 
     @functools.cached_property
     def _errors(self) -> pa.Array:
-        return self._index("error")[0]
+        return self._read_index("error")[0]
 
     @property
     def source(self) -> dict[str, Any]:
         """What the store was made of. It is equal for equal content, whenever that was written."""
         source = self._manifest["source"]
-        digests = [each["digest"] for each in self._manifest["collections"]]
+        digests = [entry["digest"] for entry in self._manifest["collections"]]
         return source if source.get("files") else {**source, "examples": digests}
 
     def describe(self) -> dict[str, Any]:
+        """Returns the store's totals, columns and collections, as JSON values."""
         counts = self.counts if len(self) else np.zeros(1)
         return {
             "path": self.path,
@@ -102,7 +126,7 @@ class Store:
             "files": len(self.source.get("files", ())),
             "clients": len(self),
             "empty_clients": int((self.counts == 0).sum()),
-            "examples": self._about["examples"],
+            "examples": self._entry["examples"],
             "example_size_bytes": int(self.sizes.sum()),
             "examples_per_client": {
                 "min": int(counts.min()),
@@ -111,9 +135,9 @@ class Store:
             },
             "columns": {field.name: str(field.type) for field in self.schema},
             "collections": {
-                each["uri"]: each["examples"]
-                for each in self._manifest["collections"]
-                if each["uri"]
+                entry["uri"]: entry["examples"]
+                for entry in self._manifest["collections"]
+                if entry["uri"]
             },
         }
 
@@ -121,43 +145,73 @@ class Store:
         """Whether every file is there and no part is cut short. It reads no examples."""
         sizes = {os.path.basename(info.path): info.size for info in files.walk(self.path)}
         return all(
-            each["index"] in sizes
-            and all(sizes.get(part["name"], -1) >= part["size"] for part in each["parts"])
-            for each in self._manifest["collections"]
+            entry["index"] in sizes
+            and all(sizes.get(part["name"], -1) >= part["size"] for part in entry["parts"])
+            for entry in self._manifest["collections"]
         )
 
     def select(self, selector: bytes) -> "Store":
+        """Returns the collection that serves a plan's selector.
+
+        A collection stored for exactly this selector comes first, then one with its URI. A store
+        with a single collection serves any selector, unless the two have different URIs.
+
+        Args:
+            selector: A serialized ExampleSelector.
+
+        Raises:
+            InputError: No collection serves it.
+        """
         from fedbeam.protos.plan_pb2 import ExampleSelector
 
         uri = providers.parse_selector(ExampleSelector, selector).collection_uri
         collections = self._manifest["collections"]
-        for wanted in {"selector": selector.hex()}, {"selector": None, "uri": uri}:
-            for number, each in enumerate(collections):
-                if wanted.items() <= each.items():
-                    return self._other(number)
-        named = [number for number, each in enumerate(collections) if each["uri"] == uri]
+        for number, entry in enumerate(collections):
+            if entry["selector"] == selector.hex():
+                return self._open_collection(number)
+        for number, entry in enumerate(collections):
+            if entry["selector"] is None and entry["uri"] == uri:
+                return self._open_collection(number)
+        named = [number for number, entry in enumerate(collections) if entry["uri"] == uri]
         if len(named) == 1:
-            return self._other(named[0])
+            return self._open_collection(named[0])
         if len(collections) == 1 and not (uri and collections[0]["uri"]):
-            return self._other(0)
+            return self._open_collection(0)
         if named:
             raise InputError(f"the data has no examples for the plan's criteria in {uri!r}")
-        hint = suggest(uri, [each["uri"] for each in collections if each["uri"]])
+        hint = suggest(uri, [entry["uri"] for entry in collections if entry["uri"]])
         raise InputError(f"the plan reads collection {uri!r}, which the data lacks; {hint}")
 
-    def _other(self, number: int) -> "Store":
-        if number != self._number and number not in self._others:
-            self._others[number] = Store(self.path, number)
-        return self._others.get(number, self)
+    def _open_collection(self, number: int) -> "Store":
+        if number != self._collection and number not in self._siblings:
+            self._siblings[number] = Store(self.path, number)
+        return self._siblings.get(number, self)
 
     def provider(self, client: int | str) -> providers.ExternalDatasetProvider:
-        """The examples of one client, given by position or by id, as a plan reads them."""
+        """Returns one client's examples as a plan reads them: as serialized records.
+
+        Args:
+            client: The client's id, or its position in `ids`.
+
+        Raises:
+            InputError: The store has no such client.
+        """
         position = pc.index(self.ids, client).as_py() if isinstance(client, str) else client
         if not 0 <= position < len(self):
             raise InputError(f"the store has no client {client!r}")
         return _ClientProvider(self, position)
 
     def read(self, clients: np.ndarray, columns: Sequence[str]) -> ClientRows:
+        """Reads the examples of some clients.
+
+        Args:
+            clients: Positions in `ids`.
+            columns: Names from `schema`. The name "_record" gives each example serialized.
+
+        Returns:
+            The clients' rows in `table`, in the order asked for. Client i has rows `offsets[i]`
+            to `offsets[i + 1]`. A damaged client is listed in `unreadable` or `unparsable`.
+        """
         clients = np.asarray(clients, np.int64)
         fields = pa.schema(
             [self.schema.field(name) for name in dict.fromkeys(columns) if name != RECORD]
@@ -172,6 +226,7 @@ class Store:
             records = arrays.whole(table[RECORD])
             table, causes = example_parsing.parse(records, fields)
             table = table.append_column(RECORD, records)
+            # Last row first, so that a client's first bad record is the one that is reported.
             rows = np.array(sorted(causes, reverse=True), np.int64)
             owners = np.searchsorted(offsets, rows, side="right") - 1
             for row, owner in zip(rows.tolist(), owners.tolist(), strict=True):
@@ -183,34 +238,45 @@ class Store:
     def _read_stored(
         self, clients: np.ndarray, stored: pa.Schema, names: list[str]
     ) -> tuple[pa.Table, np.ndarray, dict[int, str]]:
+        """Returns the clients' stored rows, their counts, and why any could not be read."""
         counts, unreadable = self.counts[clients], {}
         if self._errors.null_count < len(self):
             errors = self._errors.take(clients)
             failed = np.flatnonzero(errors.is_valid().to_numpy(zero_copy_only=False))
             unreadable = dict(zip(failed.tolist(), errors.drop_null().to_pylist(), strict=True))
-        asked = np.flatnonzero(counts)
-        part, offset, length, checksum, page_rows, row = (v[clients[asked]] for v in self._places)
+        nonempty = np.flatnonzero(counts)
+        part, offset, length, checksum, page_rows, row = (
+            values[clients[nonempty]] for values in self._places
+        )
         page_ids = part << 40 | offset
         new_bytes = length * (np.diff(page_ids, prepend=-1) != 0)
         tables = []
         for first, last in itertools.pairwise(arrays.cut(new_bytes, _BYTES_AT_ONCE).tolist()):
-            _, one, page = np.unique(page_ids[first:last], return_index=True, return_inverse=True)
-            one += first
-            places = (values[one].tolist() for values in (offset, length, checksum))
-            paths = [self._parts[number] for number in part[one].tolist()]
+            # For each distinct page, one client on it; and for each client, its page.
+            _, page_clients, page = np.unique(
+                page_ids[first:last], return_index=True, return_inverse=True
+            )
+            page_clients += first
+            places = (values[page_clients].tolist() for values in (offset, length, checksum))
+            paths = [self._parts[number] for number in part[page_clients].tolist()]
             contents = pages.fetch(list(map(pages.Page, paths, *places)))
-            whole = np.array([content is not None for content in contents])
-            for at in np.flatnonzero(~whole[page]).tolist():
-                unreadable[int(asked[first + at])] = f"{paths[page[at]]} is missing or damaged"
-                counts[asked[first + at]] = 0
+            intact = np.array([content is not None for content in contents])
+            for client in np.flatnonzero(~intact[page]).tolist():
+                unreadable[int(nonempty[first + client])] = (
+                    f"{paths[page[client]]} is missing or damaged"
+                )
+                counts[nonempty[first + client]] = 0
             table = pages.decode(stored, list(filter(None, contents)), names)
-            starts = arrays.offsets_of(page_rows[one] * whole)[page] + row[first:last]
-            tables.append(_rows(table, starts, counts[asked[first:last]]))
+            starts = (
+                arrays.offsets_of(np.where(intact, page_rows[page_clients], 0))[page]
+                + row[first:last]
+            )
+            tables.append(_take_ranges(table, starts, counts[nonempty[first:last]]))
         return pa.concat_tables(tables or [stored.empty_table().select(names)]), counts, unreadable
 
 
-def _rows(table: pa.Table, starts: np.ndarray, counts: np.ndarray) -> pa.Table:
-    """Those ranges of rows, in few chunks."""
+def _take_ranges(table: pa.Table, starts: np.ndarray, counts: np.ndarray) -> pa.Table:
+    """Returns the rows from each start on, as many as its count, in few chunks."""
     starts, counts = starts[counts > 0], counts[counts > 0]
     if not len(starts):
         return table.schema.empty_table()

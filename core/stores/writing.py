@@ -19,11 +19,12 @@ from fedbeam.core.stores import folders, ids, pages, schemas
 from fedbeam.core.stores.readers import example_parsing
 from fedbeam.core.stores.store import PLACE, Store
 
-# A cohort's cost follows the page's size, and a scan's the number of pages times their columns.
+# Small pages make a cohort quick to read. A full scan pays for each column of each page, so wide
+# tables get larger pages.
 _PAGE_BYTES = 4096
 _PAGE_BYTES_PER_COLUMN = 512
 
-Examples: TypeAlias = pa.Table | Sequence[bytes]
+ClientExamples: TypeAlias = pa.Table | Sequence[bytes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Part:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class CollectionContents:
     """One collection, ready to commit."""
 
     uri: str
@@ -60,7 +61,9 @@ def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndar
     bounds = arrays.cut(sizes + counts, target)
     rows = starts[bounds]
     written = pages.write(edition, table, rows, durable=True)
-    offset, length, checksum = np.array([page[1:] for page in written]).T
+    offset, length, checksum = np.array(
+        [(page.offset, page.length, page.checksum) for page in written]
+    ).T
     page = np.repeat(np.arange(len(written)), np.diff(bounds))
     index = {
         "id": clients,
@@ -75,19 +78,41 @@ def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndar
     return Part(os.path.basename(written[0].path), int(offset[-1] + length[-1]), pa.table(index))
 
 
-def commit(edition: str, collections: Sequence[Contents], clients: pa.Array, **about: Any) -> None:
-    """Finishes an edition. `clients` adds ids that may have no rows; `about` joins the manifest."""
-    stored = [part.index["id"] for each in collections if not each.copied for part in each.parts]
-    population, _ = ids.rank(pa.chunked_array([*map(arrays.whole, stored), clients], pa.string()))
-    identity = {"id": population, "key": ids.keys(population)}
-    described = [_write_index(edition, each, identity) for each in collections]
+def commit(
+    edition: str,
+    collections: Sequence[CollectionContents],
+    clients: pa.Array,
+    source: dict[str, Any],
+    split: str,
+) -> None:
+    """Finishes an edition by writing its indexes and its manifest.
+
+    `clients` are ids to include even if they have no rows. `source` says what the store was made
+    of, and `split` how its examples were given to clients.
+    """
+    stored_ids = [
+        arrays.whole(part.index["id"])
+        for collection in collections
+        if not collection.copied
+        for part in collection.parts
+    ]
+    population, _ = ids.rank(pa.chunked_array([*stored_ids, clients], pa.string()))
+    keys = ids.keys(population)
+    entries = [_write_index(edition, collection, population, keys) for collection in collections]
     folders.write_json(
-        edition, folders.MANIFEST, clients=len(population), collections=described, **about
+        edition,
+        folders.MANIFEST,
+        clients=len(population),
+        collections=entries,
+        source=source,
+        split=split,
     )
 
 
-def _write_index(edition: str, contents: Contents, identity: dict[str, Any]) -> dict[str, Any]:
-    population = identity["id"]
+def _write_index(
+    edition: str, contents: CollectionContents, population: pa.Array, keys: np.ndarray
+) -> folders.CollectionEntry:
+    """Writes a collection's index, with a row for every client, and returns its manifest entry."""
     columns = {name: np.zeros(len(population), np.int64) for name in ("count", "size", *PLACE)}
     if contents.parts:
         rows = pa.concat_tables(part.index for part in contents.parts)
@@ -100,7 +125,7 @@ def _write_index(edition: str, contents: Contents, identity: dict[str, Any]) -> 
     causes = pa.array(contents.unreadable.values(), pa.string()).take(failed)
     name = f"index-{secrets.token_hex(8)}.parquet"
     with files.writing(files.join(edition, name)) as draft, pa.OSFile(draft, "wb") as file:
-        table = pa.table({**identity, **columns, "error": causes})
+        table = pa.table({"id": population, "key": keys, **columns, "error": causes})
         pq.write_table(table, file, use_dictionary=False, write_page_checksum=True)
     return {
         "uri": contents.uri,
@@ -110,7 +135,7 @@ def _write_index(edition: str, contents: Contents, identity: dict[str, Any]) -> 
         "schema": base64.b64encode(contents.schema.serialize()).decode(),
         "examples": int(columns["count"].sum()),
         "digest": pages.digest(
-            np.stack([identity["key"].view(np.int64), columns["count"], columns["checksum"]])
+            np.stack([keys.view(np.int64), columns["count"], columns["checksum"]])
         ),
         "index": name,
         "parts": [{"name": part.name, "size": part.size} for part in contents.parts],
@@ -119,36 +144,58 @@ def _write_index(edition: str, contents: Contents, identity: dict[str, Any]) -> 
 
 def write_store(
     folder: str | os.PathLike[str],
-    clients: Mapping[str, Examples],
-    collections: Mapping[str, Mapping[str, Examples]] | None = None,
+    clients: Mapping[str, ClientExamples],
+    collections: Mapping[str, Mapping[str, ClientExamples]] | None = None,
 ) -> Store:
-    """A store of examples that are in memory: for each client id, a table or serialized records.
+    """Writes a store from examples that are in memory.
 
-    `collections` holds further such mappings, by `collection_uri`.
+        store = write_store("stores/tiny", {"alice": pa.table({"x": [1.0, 2.0]})})
+
+    Args:
+        folder: A new or empty folder, or a store to replace.
+        clients: For each client id, an Arrow table or a list of serialized records.
+        collections: Further such mappings, by `collection_uri`, for plans that read several.
+
+    Returns:
+        The store, opened.
+
+    Raises:
+        InputError: The folder holds other files, or the clients' tables do not agree.
     """
     folder = files.absolute(folder)
     folders.claim(folder)
     edition = files.join(folder, secrets.token_hex(8))
-    _hold = folders.Hold(edition, create=True)
+    _lock = folders.EditionLock(edition, create=True)
     given = {"": clients, **(collections or {})}
     contents = [_write_collection(edition, uri, examples) for uri, examples in given.items()]
-    everyone = pa.array([client for each in given.values() for client in each], pa.string())
-    commit(edition, contents, everyone, source={}, split="as given")
+    client_ids = pa.array(
+        [client for examples in given.values() for client in examples], pa.string()
+    )
+    commit(edition, contents, client_ids, source={}, split="as given")
     folders.publish(edition)
     return Store(edition)
 
 
-def _write_collection(edition: str, uri: str, clients: Mapping[str, Examples]) -> Contents:
-    order, _ = ids.rank(pa.array([id for id in clients if len(clients[id])], pa.string()))
-    held = {client: clients[client] for client in order.to_pylist()}
-    tables = {id: rows for id, rows in clients.items() if isinstance(rows, pa.Table)}
+def _write_collection(
+    edition: str, uri: str, clients: Mapping[str, ClientExamples]
+) -> CollectionContents:
+    order, _ = ids.rank(
+        pa.array([client for client in clients if len(clients[client])], pa.string())
+    )
+    nonempty = {client: clients[client] for client in order.to_pylist()}
+    tables = {client: rows for client, rows in clients.items() if isinstance(rows, pa.Table)}
     if tables:
-        tables = {f"client {id!r}": schemas.plain_table(tables[id]) for id in held or tables}
+        tables = {
+            f"client {client!r}": schemas.plain_table(tables[client])
+            for client in nonempty or tables
+        }
         schema = schemas.unify({place: rows.schema for place, rows in tables.items()})
         table = pa.concat_tables(schemas.conform(tables[place], schema, place) for place in tables)
     else:
-        records = pa.array([record for rows in held.values() for record in rows], pa.large_binary())
+        records = pa.array(
+            [record for rows in nonempty.values() for record in rows], pa.large_binary()
+        )
         schema, table = example_parsing.survey(records).schema(), pa.table({RECORD: records})
-    counts = np.array([len(rows) for rows in held.values()], np.int64)
-    parts = [write_part(edition, table, order, counts)] if held else []
-    return Contents(uri, schema, not tables, parts)
+    counts = np.array([len(rows) for rows in nonempty.values()], np.int64)
+    parts = [write_part(edition, table, order, counts)] if nonempty else []
+    return CollectionContents(uri, schema, not tables, parts)

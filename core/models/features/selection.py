@@ -10,7 +10,7 @@ import pyarrow as pa
 from google.protobuf import json_format, struct_pb2
 
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.stores.schemas import find_column, fold
+from fedbeam.core.stores.schemas import find_column, fold_name
 from fedbeam.protos.task_model_pb2 import Encoding
 from fedbeam.protos.task_pb2 import Task
 
@@ -112,8 +112,8 @@ def _is_pattern(name: str, schema: pa.Schema) -> bool:
 
 
 def _named(names: Sequence[str], schema: pa.Schema) -> list[str]:
-    folded = set(map(fold, names))
-    return [column for column in schema.names if fold(column) in folded]
+    folded = set(map(fold_name, names))
+    return [column for column in schema.names if fold_name(column) in folded]
 
 
 def _expand(choice: Choice, schema: pa.Schema, key: str, taken: Sequence[str]) -> Choice:
@@ -123,7 +123,9 @@ def _expand(choice: Choice, schema: pa.Schema, key: str, taken: Sequence[str]) -
     used = {*taken, *(columns[0] for columns in found.values())}
     for pattern in sorted((name for name in names if name not in found), key=len, reverse=True):
         found[pattern] = [
-            c for c in schema.names if c not in used and fnmatchcase(fold(c), fold(pattern))
+            c
+            for c in schema.names
+            if c not in used and fnmatchcase(fold_name(c), fold_name(pattern))
         ]
         if not found[pattern]:
             raise InputError(

@@ -25,10 +25,10 @@ class PlanStore(Store):
         super().__init__(path, collection)
         self._features = list(features)
 
-    def _other(self, number: int) -> Store:
-        if number != self._number and number not in self._others:
-            self._others[number] = PlanStore(self.path, self._features, number)
-        return super()._other(number)
+    def _open_collection(self, number: int) -> Store:
+        if number != self._collection and number not in self._siblings:
+            self._siblings[number] = PlanStore(self.path, self._features, number)
+        return super()._open_collection(number)
 
     def _read_stored(
         self, clients: np.ndarray, stored: pa.Schema, names: list[str]

@@ -51,9 +51,9 @@ def _read(file: formats.File, decimal: str | None, encoding: str) -> pa.Table:
     table = text_types.apply(table, decisions)
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if name in decisions and (doubt := decisions[name].doubt):
+        if name in decisions and (ambiguity := decisions[name].ambiguity):
             # The data's remedy of reading the column as text would not help here.
-            raise InputError(doubt.partition(", or set data.types")[0])
+            raise InputError(ambiguity.partition(", or set data.types")[0])
         columns[name] = _ids(column, place) if name == ID else _numbers(column, name, place)
     return pa.table(columns)
 
@@ -61,7 +61,7 @@ def _read(file: formats.File, decimal: str | None, encoding: str) -> pa.Table:
 def _known_columns(table: pa.Table, place: str) -> pa.Table:
     known: dict[str, str] = {}
     for written in table.column_names:
-        name = "_".join(schemas.fold(written).split())
+        name = "_".join(schemas.fold_name(written).split())
         if name in known:
             raise InputError(f"{place} has two columns for {name}")
         if name == ID or name in RANGES:

@@ -20,7 +20,7 @@ from fedbeam.core.stores import schemas
 BYTES, FLOAT, INT64 = 0x0A, 0x12, 0x1A
 """The tags of a Feature's three kinds of list."""
 
-_FIRST, _SECOND = 0x0A, 0x12  # The tags of length-delimited fields 1 and 2.
+_FIELD_1, _FIELD_2 = 0x0A, 0x12  # The tags of length-delimited fields 1 and 2.
 _TYPES = {BYTES: pa.string(), FLOAT: pa.float32(), INT64: pa.int64()}
 _IS_KIND = np.isin(np.arange(256), list(_TYPES))
 _BYTES_AT_ONCE = 2 << 20
@@ -28,14 +28,16 @@ _BYTES_AT_ONCE = 2 << 20
 
 @dataclasses.dataclass
 class FeatureSurvey:
-    """What some records hold. Surveys of several pieces add up."""
+    """The features found in some records. `add` merges the surveys of several pieces."""
 
     records: collections.Counter[tuple[str, int]] = dataclasses.field(
         default_factory=collections.Counter
     )
     """How many records have each (name, kind)."""
     lists: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    """Each (name, kind) that has several values in some record."""
     binary: set[str] = dataclasses.field(default_factory=set)
+    """The features that hold bytes which are not UTF-8."""
 
     def add(self, other: "FeatureSurvey") -> None:
         self.records.update(other.records)
@@ -52,6 +54,7 @@ class FeatureSurvey:
 
 
 def survey(records: pa.Array, path: str = "the data") -> FeatureSurvey:
+    """Returns the features that the records hold. `path` names them in an error."""
     total = FeatureSurvey()
     for _, parsed in _in_batches(records):
         schemas.check_width(max(len(parsed.codes), len(total.records)), path)
@@ -68,10 +71,10 @@ def parse(records: pa.Array, schema: pa.Schema) -> tuple[pa.Table, dict[int, str
     return pa.concat_tables(tables[1:] or tables), causes
 
 
-def _in_batches(records: pa.Array) -> Iterator[tuple[int, "_Parsed"]]:
+def _in_batches(records: pa.Array) -> Iterator[tuple[int, "_FeatureIndex"]]:
     bounds = arrays.cut(np.diff(arrays.bytes_of(records)[1]), _BYTES_AT_ONCE).tolist()
     for first, last in itertools.pairwise(bounds):
-        yield first, _Parsed(records[first:last])
+        yield first, _FeatureIndex(records[first:last])
 
 
 class _Spans(NamedTuple):
@@ -82,20 +85,21 @@ class _Spans(NamedTuple):
     end: np.ndarray
 
 
-class _Parsed:
+class _FeatureIndex:
     """Where each feature of some records lies."""
 
     def __init__(self, records: pa.Array):
         self.rows = len(records)
         self.causes: dict[int, str] = {}
         self._walk(records)
-        if self._unusual.any():
+        if self._needs_rewrite.any():
             plain = records.to_pylist()
-            for row in np.flatnonzero(self._unusual).tolist():
+            for row in np.flatnonzero(self._needs_rewrite).tolist():
                 plain[row] = self._rewrite(row, plain[row])
             self._walk(pa.array(plain, pa.large_binary()))
 
     def _rewrite(self, row: int, record: bytes) -> bytes:
+        """Returns a record as protobuf writes it, or empty, with a cause, if it does not parse."""
         from fedbeam.protos.example_pb2 import Example
 
         try:
@@ -107,33 +111,38 @@ class _Parsed:
         return example.SerializeToString()
 
     def _walk(self, records: pa.Array) -> None:
+        """Locates every feature, and marks the records that protobuf must rewrite first."""
         self._data, offsets = arrays.bytes_of(records)
-        self._unusual = np.zeros(self.rows, bool)
+        self._needs_rewrite = np.zeros(self.rows, bool)
         examples = _Spans(np.arange(self.rows), offsets[:-1], offsets[1:])
-        entries, _ = self._repeated(self._repeated(examples)[0])
+        entries, _ = self._repeated_field(self._repeated_field(examples)[0])
 
         # An entry is a key and a Feature, which is empty or holds one list.
-        key_tag, keys = self._field(entries)
-        feature_tag, features = self._field(entries._replace(start=keys.end))
-        kinds, lists = self._field(features)
+        key_tag, keys = self._first_field(entries)
+        feature_tag, features = self._first_field(entries._replace(start=keys.end))
+        kinds, lists = self._first_field(features)
         empty = features.start == features.end
         lists.start[empty] = lists.end[empty] = features.end[empty]
         kinds[empty] = 0
-        usual = (key_tag == _FIRST) & (feature_tag == _SECOND) & (features.end == entries.end)
+        usual = (key_tag == _FIELD_1) & (feature_tag == _FIELD_2) & (features.end == entries.end)
         usual &= (lists.end == entries.end) & (empty | _IS_KIND[kinds])
         if not usual.all():
-            self._unusual[entries.row[~usual]] = True
-            entries, keys, lists = (_Spans(*(v[usual] for v in s)) for s in (entries, keys, lists))
+            self._needs_rewrite[entries.row[~usual]] = True
+            entries, keys, lists = (
+                _Spans(*(array[usual] for array in spans)) for spans in (entries, keys, lists)
+            )
             kinds = kinds[usual]
 
         # A list holds any number of byte strings, or all of its numbers packed in one field.
-        values, counts = self._repeated(lists)
+        values, counts = self._repeated_field(lists)
         kind = np.repeat(kinds, counts)
-        self._unusual[entries.row[(counts > 1) & (kinds != BYTES)]] = True
-        self._unusual[values.row[(kind == FLOAT) & ((values.end - values.start) & 3 > 0)]] = True
+        self._needs_rewrite[entries.row[(counts > 1) & (kinds != BYTES)]] = True
+        self._needs_rewrite[
+            values.row[(kind == FLOAT) & ((values.end - values.start) % 4 != 0)]
+        ] = True
         ints = np.flatnonzero((kind == INT64) & (values.start < values.end))
         bad = _bad_varints(self._data, values.start[ints], values.end[ints])
-        self._unusual[values.row[ints[bad]]] = True
+        self._needs_rewrite[values.row[ints[bad]]] = True
 
         names = arrays.excerpts(self._data, keys.start, keys.end).dictionary_encode()
         codes = names.indices.to_numpy()
@@ -142,27 +151,31 @@ class _Parsed:
             try:
                 self.codes[name.decode()] = code
             except UnicodeDecodeError:
-                self._unusual[keys.row[codes == code]] = True
+                self._needs_rewrite[keys.row[codes == code]] = True
         self._entry_rows, self._kinds, self._values = entries.row, kinds, values
         self._first, self._count = arrays.offsets_of(counts), counts
         self._by_name = arrays.stable_order(codes)
         self._bounds = arrays.offsets_of(np.bincount(codes))
 
-    def _field(self, messages: _Spans) -> tuple[np.ndarray, _Spans]:
+    def _first_field(self, messages: _Spans) -> tuple[np.ndarray, _Spans]:
         """The tag and the content of each message's first field, taken as length-delimited."""
-        length, start = _lengths(self._data, messages.start + 1)
+        length, start = _read_varints(self._data, messages.start + 1)
         tags = self._data.take(messages.start, mode="clip")
         return tags, _Spans(messages.row, start, start + length)
 
-    def _repeated(self, messages: _Spans) -> tuple[_Spans, np.ndarray]:
-        """The values of field 1, and how many each message has. Any other field is unusual."""
+    def _repeated_field(self, messages: _Spans) -> tuple[_Spans, np.ndarray]:
+        """Returns the values of field 1, and how many each message has.
+
+        A record with any other field is marked for rewriting.
+        """
         parent = np.flatnonzero(messages.start < messages.end)
-        rest, steps = _Spans(*(v[parent] for v in messages)), []
+        rest, steps = _Spans(*(array[parent] for array in messages)), []
         counts = np.zeros(len(messages.row), np.int64)
         while len(parent):
-            tags, found = self._field(rest)
-            if not (good := (tags == _FIRST) & (found.end <= rest.end)).all():
-                self._unusual[rest.row[~good]] = True
+            tags, found = self._first_field(rest)
+            good = (tags == _FIELD_1) & (found.end <= rest.end)
+            if not good.all():
+                self._needs_rewrite[rest.row[~good]] = True
                 found.start[~good] = found.end[~good] = rest.end[~good]
             steps.append((parent, found))
             counts[parent] = len(steps)
@@ -187,6 +200,7 @@ class _Parsed:
         return entries[self._kinds[entries] > 0]
 
     def _payloads(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns where each value of those entries starts and ends."""
         values = arrays.ranges(self._first[entries], self._count[entries])
         return self._values.start[values], self._values.end[values]
 
@@ -216,6 +230,7 @@ class _Parsed:
         return found
 
     def column(self, field: pa.Field) -> pa.Array:
+        """Returns one feature of every record, null where a record lacks it."""
         listed = pa.types.is_list(field.type)
         value_type = field.type.value_type if listed else field.type
         kind = {pa.float32(): FLOAT, pa.int64(): INT64}.get(value_type, BYTES)
@@ -228,9 +243,10 @@ class _Parsed:
         offsets = arrays.offsets_of(self._count[entries])
         if kind != BYTES:
             data, bounds = arrays.bytes_of(values)
-            numbers, bounds = (
-                (data.view("<f4"), bounds // 4) if kind == FLOAT else _ints(data, bounds)
-            )
+            if kind == FLOAT:
+                numbers, bounds = data.view("<f4"), bounds // 4
+            else:
+                numbers, bounds = _decode_packed_ints(data, bounds)
             values, offsets = pa.array(numbers), bounds[offsets]
         values, rows = values.cast(value_type), self._entry_rows[entries]
         lengths, missing = np.zeros(self.rows, np.int64), np.ones(self.rows, bool)
@@ -242,7 +258,7 @@ class _Parsed:
         return values.take(pa.array(starts[:-1], mask=lengths == 0))
 
 
-def _lengths(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _read_varints(data: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The varint at each position, huge if it runs past five bytes, and the position after it."""
     byte = data.take(at, mode="clip")
     value, after = (byte & 127).astype(np.int64), at + 1
@@ -271,11 +287,12 @@ def _bad_varints(data: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.nda
     return bad
 
 
-def _ints(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _decode_packed_ints(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Decodes packed varints, and turns byte offsets into offsets among the numbers."""
     last = np.flatnonzero(data < 128)
     numbers = data[last].astype(np.int64)
-    longer = np.flatnonzero(data[last - 1] >= 128)  # Before the first comes the last: under 128.
+    # At the first byte, index -1 wraps round to the final byte, which also ends a number.
+    longer = np.flatnonzero(data[last - 1] >= 128)
     at = last[longer] - 1
     for _ in range(9):
         numbers[longer] = numbers[longer] << 7 | data[at] & 127

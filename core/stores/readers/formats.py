@@ -41,6 +41,8 @@ _PEEK_FILES = 20
 
 @dataclasses.dataclass(frozen=True, order=True)
 class File:
+    """One input file."""
+
     path: str
     size: int
     version: tuple[int, ...]
@@ -60,15 +62,17 @@ class File:
 def find(
     patterns: Sequence[str], key: str, format: str = "", otherwise: str = "", store: str = ""
 ) -> list[File]:
-    """The files that paths, globs and folders name, sorted by path, without a store's own.
+    """Returns the files that paths, globs and folders name, sorted, except those inside `store`.
 
-    Their format is `format`, or else what each name tells, or else `otherwise`.
+    Their format is `format`, or else what each name tells, or else `otherwise`. `key` is the task's
+    key that gave the patterns, for errors.
     """
     found = {}
-    own = (store + "/",) if store and folders.read_json(store, folders.POINTER) else ()
+    is_store = store and folders.read_json(store, folders.POINTER)
+    skipped_prefixes = (store + "/",) if is_store else ()
     for pattern in patterns:
-        matched = files.match(pattern) or _below(pattern)
-        matched = [info for info in matched if not info.path.startswith(own)]
+        matched = files.match(pattern) or _files_in(pattern)
+        matched = [info for info in matched if not info.path.startswith(skipped_prefixes)]
         if not matched:
             verb = "matches" if glob.has_magic(pattern) else "at"
             raise InputError(f"{key}: no file {verb} {pattern}")
@@ -87,19 +91,25 @@ def find(
 
 
 def _folder_columns(path: str, pattern: str) -> tuple[tuple[str, str], ...]:
-    """Folders above the pattern's first wildcard are the same for all files, and do not count."""
+    """Returns the (column, value) of each `column=value` folder on the path.
+
+    Folders above the pattern's first wildcard are the same for all files, and do not count.
+    """
     fixed = re.split(r"/[^/]*[*?]", pattern)[0].count("/") + 1
     pairs = (name.partition("=") for name in path.split("/")[fixed:-1] if "=" in name)
     return tuple((name, urllib.parse.unquote(value)) for name, _, value in pairs)
 
 
 def version(info: files.FileInfo) -> tuple[int, ...]:
-    """Copying tools can restore a modification time, but not the inode's change time."""
+    """Returns numbers that change whenever the file's content may have.
+
+    They include the inode's change time, since copying tools can restore the modification time.
+    """
     changed = () if files.is_remote(info.path) else (os.stat(info.path).st_ctime_ns,)
     return info.size, info.version, *changed
 
 
-def _below(folder: str) -> list[files.FileInfo]:
+def _files_in(folder: str) -> list[files.FileInfo]:
     """A folder's files, without the hidden ones and markers such as _SUCCESS."""
     start = len(folder.rstrip("/"))
     return [info for info in files.walk(folder) if not re.search("/[._]", info.path[start:])]
@@ -147,7 +157,9 @@ def sample_parquet(file: File, row_groups: Sequence[int] | None = None) -> pa.Ta
 def _sample(parquet: pq.ParquetFile, file: File, row_groups: Sequence[int] | None) -> pa.Table:
     schemas.check_names(parquet.schema_arrow.names, file.path)
     batch = next(parquet.iter_batches(_SAMPLE_ROWS, row_groups), None)
-    table = _plain(pa.Table.from_batches([batch] if batch else [], parquet.schema_arrow), file)
+    table = _tidy_parquet(
+        pa.Table.from_batches([batch] if batch else [], parquet.schema_arrow), file
+    )
     schemas.check_names(table.column_names, file.path)
     return table
 
@@ -162,11 +174,12 @@ def read_parquet(
             return
         rows = max(1, _BATCH_BYTES * sample.num_rows // max(sample.nbytes, sample.num_rows, 1))
         for batch in parquet.iter_batches(rows, row_groups, columns):
-            table = _plain(pa.Table.from_batches([batch]), file)
+            table = _tidy_parquet(pa.Table.from_batches([batch]), file)
             yield table.select(columns or table.column_names)
 
 
-def _plain(table: pa.Table, file: File) -> pa.Table:
+def _tidy_parquet(table: pa.Table, file: File) -> pa.Table:
+    """Adds the columns that folder names give, drops pandas's index, and simplifies the types."""
     for name, value in file.folder_columns:
         if name not in table.column_names:
             cell = pa.scalar(None if value == "__HIVE_DEFAULT_PARTITION__" else value, pa.string())
@@ -186,18 +199,20 @@ def _read_dataset(path: str) -> Iterator[tuple[bytes | None, pa.Table]]:
     for number, client in enumerate(dataset.client_data, 1):
         if not client.client_id:
             raise InputError(f"{path}: client {number:,} of the Dataset proto has no client_id")
-        chosen = [(s.selector.SerializeToString(), s.example) for s in client.selected_example]
-        for selector, examples in [(None, client.example), *chosen][
-            bool(chosen and not client.example) :
-        ]:
+        chosen: list[tuple[bytes | None, Sequence[bytes]]] = [
+            (s.selector.SerializeToString(), s.example) for s in client.selected_example
+        ]
+        if client.example or not chosen:
+            chosen.insert(0, (None, client.example))
+        for selector, examples in chosen:
             clients, records = groups.setdefault(selector, ([], []))
             records.extend(examples or [None])
             clients.extend([client.client_id] * (len(examples) or 1))
     for selector, (clients, records) in groups.items():
-        yield selector, owned_records(clients, records)
+        yield selector, records_with_clients(clients, records)
 
 
-def owned_records(clients: Sequence[str], records: Sequence[bytes | None]) -> pa.Table:
+def records_with_clients(clients: Sequence[str], records: Sequence[bytes | None]) -> pa.Table:
     owners = pa.array(clients, pa.string())
     return pa.table({RECORD: pa.array(records, pa.large_binary()), schemas.CLIENT: owners})
 
@@ -209,30 +224,28 @@ def peek_schema(data: Data) -> pa.Schema | None:
     these are known only for small inputs.
     """
     if not data.files:
-        return (
-            Store(data.store).schema
-            if data.store and not data.provider and not data.collections
-            else None
-        )
+        if data.store and not data.provider and not data.collections:
+            return Store(data.store).schema
+        return None
     found = find(data.files, "data.files", data.format, store=data.store)
-    first = max(found[:_PEEK_FILES], key=lambda file: file.size)
+    largest = max(found[:_PEEK_FILES], key=lambda file: file.size)
     small = len(found) <= _PEEK_FILES and sum(file.size for file in found) <= _PEEK_BYTES
-    if first.format == "parquet":
-        table = sample_parquet(first)
-    elif first.format == "csv":
+    if largest.format == "parquet":
+        table = sample_parquet(largest)
+    elif largest.format == "csv":
         try:
-            table = next(text_files.read_csv(first.path, data, head=True), None)
+            table = next(text_files.read_csv(largest.path, data, head=True), None)
         except InputError:  # The first lines may end within quotes. Sharding reports a real fault.
             return None
     elif small and all(file.format == "tfrecord" for file in found):
         records = [batch for file in found for batch in tfrecord.read(file.path)]
         return example_parsing.survey(pa.concat_arrays(records)).schema() if records else None
-    elif small and len(found) == 1 and first.format == "jsonl":
-        table = next((table for _, table in read(first, data)), None)
+    elif small and len(found) == 1 and largest.format == "jsonl":
+        table = next((table for _, table in read(largest, data)), None)
     else:
         return None
     if table is None or not table.num_rows:
         return None
-    schema = text_types.schema_of(table, first.path, data, [data.partition.column])
+    schema = text_types.schema_of(table, largest.path, data, [data.partition.column])
     settled = all(field.type != pa.null() and not field.metadata for field in schema)
     return schema if settled else None

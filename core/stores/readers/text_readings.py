@@ -19,9 +19,9 @@ _MISSING = pa.array(MISSING)
 _SPACE = " '\u00a0\u202f\u2019"
 _SIGN = "[-+\u2212]?"
 _INT64_DIGITS = 19
-_FEW = 256
-_SHORT = 64
-"""Characters. Python's patterns backtrack, so they get no longer value."""
+_PYTHON_MAX_FORMS = 256
+_PYTHON_MAX_CHARACTERS = 64
+"""Python's patterns backtrack, so longer values are left to Arrow."""
 
 _TIME = r"([ T]\d\d?:\d\d(:\d\d(\.\d+)?)? ?([AaPp][Mm]|Z|UTC|[-+]\d\d(:?\d\d)?)?)?"
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
@@ -44,37 +44,41 @@ _SERIAL_OF_1970 = 25_569
 
 
 class Cells:
-    """A column's cells, by their forms, so that patterns are tried on a few and not on all.
+    """A column's cells, grouped by form, so that a pattern is tried on one cell of each form.
 
-    Two cells have one form if they differ only in digits, other than zeros that begin a number.
-    No pattern here tells such cells apart.
+    Two cells have the same form if they differ only in digits, other than zeros that begin a
+    number: "12.5" and "98.1" do. No pattern here tells such cells apart.
     """
 
     def __init__(self, cells: pa.Array):
         self._cells = cells = cells.fill_null("") if cells.null_count else cells
         data, offsets = arrays.bytes_of(cells)
         digits = data - ord("0") < 10
-        follows = np.concatenate([[False], digits])
-        follows[offsets] = False
-        ones = digits & (follows[:-1] | (data != ord("0")))
-        forms = arrays.binary(data + ones * (ord("1") - data), offsets).dictionary_encode()
+        follows_digit = np.concatenate([[False], digits])
+        follows_digit[offsets] = False
+        becomes_one = digits & (follows_digit[:-1] | (data != ord("0")))
+        # Those digits become "1". Arithmetic on the mask does it without a branch for each byte.
+        forms = arrays.binary(data + becomes_one * (ord("1") - data), offsets).dictionary_encode()
         codes = forms.indices.to_numpy()  # They count up, in the order of first appearance.
         rows = np.maximum.accumulate(codes).searchsorted(
             np.arange(len(forms.dictionary), dtype="i")
         )
         firsts = cells.take(rows)
         present = ~pc.is_in(firsts, _MISSING).to_numpy(zero_copy_only=False)
-        self._rows, self._counts = rows[present], np.bincount(codes)[present]
-        self._firsts = firsts if present.all() else firsts.filter(present)
-        few = self._firsts[:_FEW].to_pylist()
-        self._few = list(itertools.takewhile(lambda value: len(value) <= _SHORT, few))
+        self._first_rows, self._counts = rows[present], np.bincount(codes)[present]
+        self._forms = firsts if present.all() else firsts.filter(present)
+        leading = self._forms[:_PYTHON_MAX_FORMS].to_pylist()
+        self._python_forms = list(
+            itertools.takewhile(lambda value: len(value) <= _PYTHON_MAX_CHARACTERS, leading)
+        )
 
     def __len__(self) -> int:
-        """Without those that are missing, which the other methods pass over too."""
+        """Returns the number of cells that are not missing. The other methods skip those too."""
         return int(self._counts.sum())
 
     def count(self, pattern: str) -> int:
-        matches = pc.match_substring_regex(self._firsts, pattern).to_numpy(zero_copy_only=False)
+        """Returns the number of cells that match."""
+        matches = pc.match_substring_regex(self._forms, pattern).to_numpy(zero_copy_only=False)
         return int(self._counts[matches].sum())
 
     def first(self, pattern: str, matching: bool = True) -> int | None:
@@ -83,13 +87,13 @@ class Cells:
         Python tries the first few forms, since Arrow compiles the pattern at each call.
         """
         search = _compiled(pattern).search
-        for at, value in enumerate(self._few):
+        for at, value in enumerate(self._python_forms):
             if bool(search(value)) == matching:
-                return int(self._rows[at])
-        if len(self._few) == len(self._rows):
+                return int(self._first_rows[at])
+        if len(self._python_forms) == len(self._first_rows):
             return None
-        at = pc.index(pc.match_substring_regex(self._firsts, pattern), matching).as_py()
-        return int(self._rows[at]) if at >= 0 else None
+        at = pc.index(pc.match_substring_regex(self._forms, pattern), matching).as_py()
+        return int(self._first_rows[at]) if at >= 0 else None
 
     def misfit(self, reading: "Reading") -> int | None:
         """A row that cannot be read in that way, if there is one."""
@@ -111,12 +115,14 @@ class Cells:
 
 @functools.cache
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """With Arrow's meaning: its `$` does not match before a last line break."""
+    """Compiles a pattern to mean what it does in Arrow, whose `$` matches only at the very end."""
     return re.compile(re.sub(r"\$$", r"\\Z", pattern), re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
+    """One way to read a column's text as typed values."""
+
     kind: str
     """The word for it in `data.types`."""
     convention: str
@@ -133,7 +139,7 @@ def without_missing(cells: pa.Array) -> pa.Array:
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
-def _number(kind: str, convention: str) -> Reading:
+def _number_reading(kind: str, convention: str) -> Reading:
     mark, group = (".", ",") if convention == "point" else (",", ".")
     digits = rf"(\d+|[1-9]\d{{0,2}}([{group}{_SPACE}]\d{{3}})+)"
     if kind == "number":
@@ -151,8 +157,8 @@ def _number(kind: str, convention: str) -> Reading:
     return Reading(kind, convention, target, _SIGN + digits, parse)
 
 
-def _list(number: str, target: pa.DataType) -> Reading:
-    """As Python and JSON print a list of numbers, or with spaces alone as NumPy does."""
+def _list_reading(number: str, target: pa.DataType) -> Reading:
+    """Reads lists of numbers as Python and JSON print them, or as NumPy does, without commas."""
 
     def parse(values: pa.Array) -> pa.Array:
         inner = pc.utf8_trim_whitespace(pc.replace_substring(pc.utf8_trim(values, "[]"), ",", " "))
@@ -164,7 +170,7 @@ def _list(number: str, target: pa.DataType) -> Reading:
     return Reading("list", "", pa.list_(target), rf"\[\s*({items})?\s*\]", parse)
 
 
-def _date(kind: str, convention: str) -> Reading:
+def _date_reading(kind: str, convention: str) -> Reading:
     order = ("%d", "%m") if convention == "day_first" else ("%m", "%d")
     days = [mark.join([*order, year]) for mark in "/-." for year in ("%y", "%Y")]
     names = itertools.product(" -", ("%b", "%B"), ("%y", "%Y"))
@@ -172,12 +178,16 @@ def _date(kind: str, convention: str) -> Reading:
     days += ["%b %d, %Y", "%B %d, %Y"]
     formats = [day + clock for clock in (_CLOCKS if kind == "timestamp" else [""]) for day in days]
     target = pa.date32() if kind == "date" else pa.timestamp("us")
-    pattern = f"({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST})" + _TIME * (kind == "timestamp")
-    return Reading(kind, convention, target, pattern, functools.partial(_dates, formats, target))
+    pattern = f"({_YEAR_FIRST}|{_WITH_MONTH_NAME}|{_YEAR_LAST})"
+    if kind == "timestamp":
+        pattern += _TIME
+    return Reading(
+        kind, convention, target, pattern, functools.partial(_parse_dates, formats, target)
+    )
 
 
-def _dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Array:
-    """A time with an offset becomes UTC."""
+def _parse_dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Array:
+    """Parses dates or times, with null where no format fits. A time with an offset becomes UTC."""
     try:
         return values.cast(target)  # ISO 8601, which needs no list of formats.
     except pa.ArrowInvalid:
@@ -193,8 +203,8 @@ def _dates(formats: list[str], target: pa.DataType, values: pa.Array) -> pa.Arra
     return parsed.column(0).combine_chunks().cast(target).take(encoded.indices)
 
 
-def _serial(kind: str) -> Reading:
-    """Five digits span 1927 to 2173. A fraction is the time of day, taken to the second."""
+def _serial_reading(kind: str) -> Reading:
+    """Reads a spreadsheet's day numbers. Five digits span 1927 to 2173; a fraction is the time."""
     target = pa.date32() if kind == "date" else pa.timestamp("us")
 
     def parse(values: pa.Array) -> pa.Array:
@@ -202,21 +212,22 @@ def _serial(kind: str) -> Reading:
         seconds = pc.round(pc.multiply(days, 86_400)).cast(pa.int64())
         return seconds.cast(pa.timestamp("s")).cast(target)
 
-    return Reading(kind, SERIAL, target, r"[1-9]\d{4}" + r"([.,]\d+)?" * (kind != "date"), parse)
+    pattern = r"[1-9]\d{4}" if kind == "date" else r"[1-9]\d{4}([.,]\d+)?"
+    return Reading(kind, SERIAL, target, pattern, parse)
 
 
 READINGS = [
     Reading("boolean", "", pa.bool_(), "(?i:true|false)", lambda values: values.cast(pa.bool_())),
-    *(_number(kind, mark) for mark in ("point", "comma") for kind in ("integer", "number")),
+    *(_number_reading(kind, mark) for mark in ("point", "comma") for kind in ("integer", "number")),
     *(
-        _date(kind, order)
+        _date_reading(kind, order)
         for order in ("day_first", "month_first")
         for kind in ("date", "timestamp")
     ),
-    _list(r"-?\d{1,18}", pa.int64()),
-    _list(r"-?(\d+(\.\d*)?([eE][-+]?\d+)?|nan|NaN|inf)", pa.float64()),
-    _serial("date"),
-    _serial("timestamp"),
+    _list_reading(r"-?\d{1,18}", pa.int64()),
+    _list_reading(r"-?(\d+(\.\d*)?([eE][-+]?\d+)?|nan|NaN|inf)", pa.float64()),
+    _serial_reading("date"),
+    _serial_reading("timestamp"),
 ]
 """Within a convention, the narrower reading comes first."""
 

@@ -1,10 +1,11 @@
 """Decides the type of each column of text files, from all of its values in all files.
 
 Nothing is guessed. A column that can be read in two ways, or that holds numbers with a few other
-values among them, stays text and carries a doubt, which is an error for any task that uses it.
+values among them, stays text and is marked as ambiguous: a task that uses it gets an error.
 """
 
 import dataclasses
+import enum
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -24,17 +25,22 @@ _NUMBERS = ("integer", "number")
 _NAMES_A_DATE = re.compile(
     r"(?i:(?<![a-z])(date|day|datetime|timestamp))$|[a-z]Date$|(?i:^date[_ ])"
 )
-_SERIALS = [at for at, reading in enumerate(READINGS) if reading.convention == SERIAL]
-_SIGNS = {
-    "code": text_readings.CODE,
-    "mark": text_readings.AMBIGUOUS_NUMBER,
-    "comma": ",",
-    "order": text_readings.AMBIGUOUS_DATE,
-}
+_SERIALS = [index for index, reading in enumerate(READINGS) if reading.convention == SERIAL]
+
+
+class Clue(enum.Enum):
+    """A kind of cell that bears on a column's type. The value is the pattern that finds it."""
+
+    CODE = text_readings.CODE
+    POINT_OR_COMMA = text_readings.AMBIGUOUS_NUMBER
+    COMMA = ","
+    YEAR_LAST = text_readings.AMBIGUOUS_DATE
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
+    """A cell's text and where it is, for messages."""
+
     value: str
     place: str
 
@@ -44,53 +50,62 @@ class Cell:
 
 @dataclasses.dataclass
 class ColumnSurvey:
-    """What some cells of a column allow. Surveys of several pieces add up."""
+    """Which readings some cells of a column allow. `add` merges the surveys of several pieces."""
 
     values: int = 0
-    typed: int = 0
+    """How many cells are not missing."""
+    typed_values: int = 0
     """How many of the values look like a number or a date."""
     blank: bool = True
-    placeholders: bool = False
-    """Whether a missing value is anywhere spelled out."""
+    """Whether every cell is empty."""
+    has_placeholders: bool = False
+    """Whether a missing value is anywhere spelled out, such as "NA"."""
     semicolons: bool = False
+    """Whether a file's separator is a semicolon, which suggests decimal commas."""
     misfits: dict[int, Cell] = dataclasses.field(default_factory=dict)
     """For each of READINGS that is ruled out, the first cell that rules it out."""
-    signs: dict[str, Cell] = dataclasses.field(default_factory=dict)
-    first_rows: dict[int, int] = dataclasses.field(default_factory=dict)
-    """How many values each ruled-out reading got through."""
+    clues: dict[Clue, Cell] = dataclasses.field(default_factory=dict)
+    """The first cell of each kind that was found."""
+    misfit_rows: dict[int, int] = dataclasses.field(default_factory=dict)
+    """For each of `misfits`, how many values came before it."""
 
     def add(self, later: "ColumnSurvey") -> None:
-        reached = {at: self.values + rows for at, rows in later.first_rows.items()}
-        self.first_rows = reached | self.first_rows
-        self.misfits, self.signs = later.misfits | self.misfits, later.signs | self.signs
+        reached = {index: self.values + rows for index, rows in later.misfit_rows.items()}
+        self.misfit_rows = reached | self.misfit_rows
+        self.misfits, self.clues = later.misfits | self.misfits, later.clues | self.clues
         self.values += later.values
-        self.typed += later.typed
+        self.typed_values += later.typed_values
         self.blank &= later.blank
-        self.placeholders |= later.placeholders
+        self.has_placeholders |= later.has_placeholders
         self.semicolons |= later.semicolons
 
 
 @dataclasses.dataclass(frozen=True)
-class Decision:
+class TypeDecision:
+    """The type chosen for a column, and how its text is converted."""
+
     type: pa.DataType
     reading: int | None = None
-    doubt: str | None = None
-    placeholders: bool = True
+    """A position in READINGS, or None if the column stays text."""
+    ambiguity: str | None = None
+    """The error to give a task that uses the column, if its type could not be decided."""
+    has_placeholders: bool = True
 
     def apply(self, column: pa.ChunkedArray) -> pa.Array:
         cells = arrays.whole(column)
         if self.reading is not None:
-            values = text_readings.without_missing(cells) if self.placeholders else cells
+            values = text_readings.without_missing(cells) if self.has_placeholders else cells
             return READINGS[self.reading].parse(values)
         return pa.nulls(len(cells)) if self.type == pa.null() else cells
 
 
 def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int = 0) -> ColumnSurvey:
-    """`locate` says where a row is, counting the `done` rows that precede the table."""
+    """Surveys one column. `locate` says where a row is, counting `done` rows before the table."""
     column = arrays.whole(table[name])
     cells = text_readings.Cells(column)
-    found = ColumnSurvey(values := len(cells), values, blank=column.null_count == len(column))
-    found.placeholders = values + column.null_count < len(column)
+    values = len(cells)
+    found = ColumnSurvey(values=values, typed_values=values, blank=column.null_count == len(column))
+    found.has_placeholders = values + column.null_count < len(column)
     found.semicolons = text_files.SEMICOLONS in (table.schema.metadata or {})
     if not values:
         return found
@@ -100,38 +115,47 @@ def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int =
         return Cell(column[row].as_py(), locate(done + row))
 
     kinds = set()
-    for at, reading in enumerate(READINGS):
+    for index, reading in enumerate(READINGS):
         if (row := cells.misfit(reading)) is not None:
-            found.misfits[at], found.first_rows[at] = cell(row), row
-        elif at not in _SERIALS:
+            found.misfits[index], found.misfit_rows[index] = cell(row), row
+        elif index not in _SERIALS:
             kinds.add(reading.kind)
     if not kinds:
-        found.typed = cells.count(text_readings.LOOKS_TYPED)
-    signs = ["order"] if "timestamp" in kinds else ["mark", "comma", "code"] if found.typed else []
-    for sign in signs:
-        if (row := cells.first(_SIGNS[sign])) is not None:
-            found.signs[sign] = cell(row)
+        found.typed_values = cells.count(text_readings.LOOKS_TYPED)
+    clues = []
+    if "timestamp" in kinds:
+        clues = [Clue.YEAR_LAST]
+    elif found.typed_values:
+        clues = [Clue.POINT_OR_COMMA, Clue.COMMA, Clue.CODE]
+    for clue in clues:
+        if (row := cells.first(clue.value)) is not None:
+            found.clues[clue] = cell(row)
     return found
 
 
 def decide(
     columns: Mapping[str, ColumnSurvey], data: Data, as_text: Iterable[str] = ()
-) -> dict[str, Decision]:
+) -> dict[str, TypeDecision]:
     """Each column's type. `data.types` overrules it, and the columns in `as_text` stay text."""
-    kinds = {schemas.fold(name): kind.lower() for name, kind in data.types.items()}
-    kinds |= {schemas.fold(name): "text" for name in as_text}
+    kinds = {schemas.fold_name(name): kind.lower() for name, kind in data.types.items()}
+    kinds |= {schemas.fold_name(name): "text" for name in as_text}
     # A column that only one convention fits tells which one the files follow.
-    fitting = ({READINGS[at].convention for at in _fits(each, data)} for each in columns.values())
-    shown = {convention for found in fitting if len(found) == 1 for convention in found}
+    fitting = (
+        {READINGS[index].convention for index in _fitting_readings(column, data)}
+        for column in columns.values()
+    )
+    evident_conventions = {
+        convention for found in fitting if len(found) == 1 for convention in found
+    }
     return {
-        name: _decide(name, column, kinds.get(schemas.fold(name)), data, shown)
+        name: _decide(name, column, kinds.get(schemas.fold_name(name)), data, evident_conventions)
         for name, column in columns.items()
     }
 
 
-def apply(table: pa.Table, decisions: Mapping[str, Decision]) -> pa.Table:
+def apply(table: pa.Table, decisions: Mapping[str, TypeDecision]) -> pa.Table:
     """The table with each untyped column in its decided type."""
-    names = schemas.spelling(table.column_names, list(decisions))
+    names = schemas.respell(table.column_names, list(decisions))
     columns = [
         decisions[name].apply(column) if schemas.is_untyped(field) else column
         for name, field, column in zip(names, table.schema, table.columns, strict=True)
@@ -139,21 +163,24 @@ def apply(table: pa.Table, decisions: Mapping[str, Decision]) -> pa.Table:
     return pa.table(columns, names=table.column_names)
 
 
-def decided(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Schema:
+def decided_schema(schema: pa.Schema, decisions: Mapping[str, TypeDecision]) -> pa.Schema:
     """The schema of what `apply` gives."""
-    names = schemas.spelling(schema.names, list(decisions))
+    names = schemas.respell(schema.names, list(decisions))
     return pa.schema(
         (field.name, decisions[name].type if schemas.is_untyped(field) else field.type)
         for name, field in zip(names, schema, strict=True)
     )
 
 
-def with_doubts(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Schema:
-    names = schemas.spelling(list(decisions), schema.names)
-    doubts = {name: each.doubt for name, each in zip(names, decisions.values(), strict=True)}
+def with_ambiguities(schema: pa.Schema, decisions: Mapping[str, TypeDecision]) -> pa.Schema:
+    """Returns the schema with each ambiguous column's error in that field's metadata."""
+    names = schemas.respell(list(decisions), schema.names)
+    ambiguities = {
+        name: decision.ambiguity for name, decision in zip(names, decisions.values(), strict=True)
+    }
     return pa.schema(
-        field.with_metadata({schemas.DOUBT: doubts[field.name]})
-        if doubts.get(field.name)
+        field.with_metadata({schemas.AMBIGUITY: ambiguities[field.name]})
+        if ambiguities.get(field.name)
         else field
         for field in schema
     )
@@ -161,7 +188,7 @@ def with_doubts(schema: pa.Schema, decisions: Mapping[str, Decision]) -> pa.Sche
 
 def decide_table(
     table: pa.Table, path: str, data: Data, as_text: Iterable[str]
-) -> dict[str, Decision]:
+) -> dict[str, TypeDecision]:
     """Surveys and decides, for one table in memory."""
     surveys = {
         field.name: survey(table, field.name, lambda row: f"{path}, row {row + 1:,}")
@@ -173,78 +200,92 @@ def decide_table(
 
 def schema_of(table: pa.Table, path: str, data: Data, as_text: Iterable[str]) -> pa.Schema:
     decisions = decide_table(table, path, data, as_text)
-    return with_doubts(decided(table.schema, decisions), decisions)
+    return with_ambiguities(decided_schema(table.schema, decisions), decisions)
 
 
-def _allowed(data: Data, kind: str | None = None) -> list[int]:
-    """Only a `kind` makes dates of numbers."""
-    chosen = {"point": data.decimal, "comma": data.decimal, "": "", SERIAL: "" if kind else "no"}
-    return [
-        at
-        for at, reading in enumerate(READINGS)
-        if kind in (None, reading.kind)
-        and chosen.get(reading.convention, data.date_order) in ("", reading.convention)
-    ]
+def _allowed_readings(data: Data, kind: str | None = None) -> list[int]:
+    """Returns the positions in READINGS that the task's settings and the column's `kind` allow."""
+
+    def is_allowed(reading: text_readings.Reading) -> bool:
+        if kind not in (None, reading.kind):
+            return False
+        if reading.convention == SERIAL:  # Numbers are read as dates only on request.
+            return bool(kind)
+        if reading.convention in ("point", "comma"):
+            return data.decimal in ("", reading.convention)
+        return not reading.convention or data.date_order in ("", reading.convention)
+
+    return [index for index, reading in enumerate(READINGS) if is_allowed(reading)]
 
 
-def _fits(column: ColumnSurvey, data: Data, kind: str | None = None) -> list[int]:
-    return [at for at in _allowed(data, kind) if at not in column.misfits]
+def _fitting_readings(column: ColumnSurvey, data: Data, kind: str | None = None) -> list[int]:
+    return [index for index in _allowed_readings(data, kind) if index not in column.misfits]
 
 
 def _decide(
-    name: str, column: ColumnSurvey, kind: str | None, data: Data, shown: set[str]
-) -> Decision:
+    name: str, column: ColumnSurvey, kind: str | None, data: Data, evident_conventions: set[str]
+) -> TypeDecision:
     text = pa.string()
-    fits = _fits(column, data, kind)
+    fits = _fitting_readings(column, data, kind)
     if kind == "text" or (not kind and not column.values):
-        return Decision(pa.null() if column.blank else text)
+        return TypeDecision(pa.null() if column.blank else text)
     if not fits:
-        misfit = column.misfits[max(_allowed(data, kind), key=column.first_rows.__getitem__)]
+        furthest = max(_allowed_readings(data, kind), key=lambda index: column.misfit_rows[index])
+        misfit = column.misfits[furthest]
         if kind:
             raise InputError(f"data.types.{name} is {kind}, but the column holds {misfit}")
-        if 2 * column.typed <= column.values or "code" in column.signs:
-            return Decision(text)
-        return Decision(
+        if 2 * column.typed_values <= column.values or Clue.CODE in column.clues:
+            return TypeDecision(text)
+        return TypeDecision(
             text,
-            doubt=f"column {name!r} looks like numbers or dates, but {misfit} cannot be read as "
-            f"one: correct it, or set data.types.{name} to text",
+            ambiguity=f"column {name!r} looks like numbers or dates, but {misfit} cannot be read "
+            f"as one: correct it, or set data.types.{name} to text",
         )
-    serial = [READINGS[at].kind for at in _SERIALS if at not in column.misfits]
+    serial = [READINGS[index].kind for index in _SERIALS if index not in column.misfits]
     if not kind and serial and _NAMES_A_DATE.search(name):
-        return Decision(
+        return TypeDecision(
             text,
-            doubt=f"column {name!r}: {column.misfits[0]} may be a spreadsheet's number for a date; "
-            f"set data.types.{name} to {serial[0]}, or else to {READINGS[fits[0]].kind}",
+            ambiguity=f"column {name!r}: {column.misfits[0]} may be a spreadsheet's number for "
+            f"a date; set data.types.{name} to {serial[0]}, or else to {READINGS[fits[0]].kind}",
         )
     # The narrowest reading in each convention that fits.
-    choices = {READINGS[at].convention: at for at in reversed(fits)}
+    choices = {READINGS[index].convention: index for index in reversed(fits)}
     numbers = READINGS[fits[0]].kind in _NUMBERS
     if not kind and numbers and _holds_codes(column, READINGS[fits[0]].kind):
-        return Decision(text)
+        return TypeDecision(text)
     chosen = fits[0]
-    if len(choices) > 1 and (example := column.signs.get("mark" if numbers else "order")):
-        convention = _convention(column, set(choices) & shown, numbers)
+    example = column.clues.get(Clue.POINT_OR_COMMA if numbers else Clue.YEAR_LAST)
+    if len(choices) > 1 and example:
+        convention = _infer_convention(column, set(choices) & evident_conventions, numbers)
         if not convention:
             key = (
                 "decimal to point or comma" if numbers else "date_order to day_first or month_first"
             )
-            doubt = f"column {name!r}: {example} can be read in two ways; set data.{key}"
-            return Decision(text, doubt=doubt)
+            ambiguity = f"column {name!r}: {example} can be read in two ways; set data.{key}"
+            return TypeDecision(text, ambiguity=ambiguity)
         chosen = choices[convention]
-    return Decision(READINGS[chosen].type, chosen, placeholders=column.placeholders)
+    return TypeDecision(READINGS[chosen].type, chosen, has_placeholders=column.has_placeholders)
 
 
 def _holds_codes(column: ColumnSurvey, kind: str) -> bool:
-    code = column.signs.get("code")
-    if not code or "mark" in column.signs:
+    """Says whether the digits are identifiers, such as postcodes, which must stay text."""
+    code = column.clues.get(Clue.CODE)
+    if not code or Clue.POINT_OR_COMMA in column.clues:
         return False
     return code.value.startswith("0") or kind != "integer"
 
 
-def _convention(column: ColumnSurvey, shown: set[str], numbers: bool) -> str | None:
+def _infer_convention(
+    column: ColumnSurvey, evident_conventions: set[str], numbers: bool
+) -> str | None:
     """The convention that the other columns, or the file's separator, leave beyond doubt."""
-    if len(shown) == 1 and (column.semicolons or shown != {"comma"}):
-        return next(iter(shown))
-    if numbers and not shown and not column.semicolons and "comma" not in column.signs:
+    if len(evident_conventions) == 1 and (column.semicolons or evident_conventions != {"comma"}):
+        return next(iter(evident_conventions))
+    if (
+        numbers
+        and not evident_conventions
+        and not column.semicolons
+        and Clue.COMMA not in column.clues
+    ):
         return "point"
     return None

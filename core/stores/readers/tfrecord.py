@@ -7,7 +7,7 @@ import gzip
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import google_crc32c
 import numpy as np
@@ -24,6 +24,8 @@ _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 _GZIP_MAGIC = b"\x1f\x8b"
 
+_Checksum = TypeVar("_Checksum", int, np.ndarray)
+
 
 def read(path: str) -> Iterator[pa.Array]:
     """The records, a batch at a time. A cut or corrupt file is an InputError."""
@@ -38,7 +40,8 @@ def read(path: str) -> Iterator[pa.Array]:
             raise InputError(f"{path} is cut short or corrupt: {error}") from error
 
 
-def mask(checksum: Any) -> Any:
+def mask(checksum: _Checksum) -> _Checksum:
+    """Returns a CRC-32C, or an array of them, in the masked form that TFRecord stores."""
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -48,25 +51,31 @@ def _is_header(header: bytes) -> bool:
 
 
 def _batches(file: IO[bytes] | gzip.GzipFile, path: str) -> Iterator[pa.Array]:
-    rest, done, wanted = b"", 0, 0
-    while block := file.read(max(_BYTES_AT_ONCE, wanted)):
-        data = rest + block
+    unparsed, records_read, next_record_bytes = b"", 0, 0
+    while block := file.read(max(_BYTES_AT_ONCE, next_record_bytes)):
+        data = unparsed + block
         bounds, checksums = _frames(data)
         starts, ends = bounds[:-1] + _HEADER.size, bounds[1:] - _FOOTER_BYTES
         stated = np.frombuffer(data, np.uint8)[ends[:, None] + np.arange(_FOOTER_BYTES)]
         corrupt = np.flatnonzero(stated.view("<u4").ravel() != mask(checksums))
         if len(corrupt):
-            raise _corrupt(path, done + corrupt[0])
-        done, rest, wanted = done + len(starts), data[bounds[-1] :], 0
-        if len(rest) >= _HEADER.size:
-            if not _is_header(rest[: _HEADER.size]):
-                raise _corrupt(path, done)
-            if (wanted := _HEADER.unpack_from(rest)[0]) > MAX_RECORD_BYTES:
-                raise InputError(f"{path}: record {done + 1:,} is larger than the limit of 1 GiB")
+            raise _corrupt(path, records_read + corrupt[0])
+        records_read, unparsed, next_record_bytes = (
+            records_read + len(starts),
+            data[bounds[-1] :],
+            0,
+        )
+        if len(unparsed) >= _HEADER.size:
+            if not _is_header(unparsed[: _HEADER.size]):
+                raise _corrupt(path, records_read)
+            if (next_record_bytes := _HEADER.unpack_from(unparsed)[0]) > MAX_RECORD_BYTES:
+                raise InputError(
+                    f"{path}: record {records_read + 1:,} is larger than the limit of 1 GiB"
+                )
         if len(starts):
             yield arrays.excerpts(data, starts, ends)
-    if rest:
-        raise InputError(f"{path} is cut short, in record {done + 1:,}")
+    if unparsed:
+        raise InputError(f"{path} is cut short, in record {records_read + 1:,}")
 
 
 def _frames(data: bytes) -> tuple[np.ndarray, np.ndarray]:
@@ -75,10 +84,15 @@ def _frames(data: bytes) -> tuple[np.ndarray, np.ndarray]:
     A wrong length makes that checksum wrong, so the length's own needs no check here.
     """
     unpack, crc, size = _HEADER.unpack_from, google_crc32c.value, len(data)
-    bounds, checksums, at = [0], [], 0
-    while at + 16 <= size and (end := at + 16 + unpack(data, at)[0]) <= size:
-        checksums.append(crc(data[at + 12 : end - 4]))
-        bounds.append(at := end)
+    header, overhead = _HEADER.size, _HEADER.size + _FOOTER_BYTES
+    bounds, checksums, start = [0], [], 0
+    while start + overhead <= size:
+        end = start + overhead + unpack(data, start)[0]
+        if end > size:
+            break
+        checksums.append(crc(data[start + header : end - _FOOTER_BYTES]))
+        bounds.append(end)
+        start = end
     return np.array(bounds, np.int64), np.array(checksums, np.int64)
 
 

@@ -12,55 +12,55 @@ SMALL_INPUT_BYTES = 256 << 20
 SMALL_INPUT_FILES = 1000
 
 _MAX_THREADS = 4
-"""Each holds a piece, or a part, in memory."""
+"""Bounds the memory used: each thread holds one piece or one part."""
 
 
 def is_small(recipe: Recipe) -> bool:
     if recipe.provider:
         return recipe.provider.shares == 1
-    sizes = [file.size for some in recipe.files.values() for file in some]
+    sizes = [file.size for listed in recipe.files.values() for file in listed]
     return len(sizes) <= SMALL_INPUT_FILES and sum(sizes) <= SMALL_INPUT_BYTES
 
 
 def build(edition: str, recipe: Recipe, scratch: str) -> str:
-    """Gives the store that `transforms.shard.Shard` gives when it fans out."""
+    """Builds the edition and returns it. It equals what `transforms.shard.Shard` builds."""
     pool = ThreadPoolExecutor(min(cores(), _MAX_THREADS), "shard")
     try:
-        surveys, receipts = _read(recipe, scratch, pool)
-        plans = {key: planning.plan(some, recipe) for key, some in surveys.items()}
+        surveys, summaries = _read(recipe, scratch, pool)
+        plans = {key: planning.plan(found, recipe) for key, found in surveys.items()}
         parts = [
             part
             for key, plan in plans.items()
             for part in _shuffle(surveys[key], plan, edition, scratch, pool)
         ]
     finally:
-        pool.shutdown(cancel_futures=True)  # A share stops too, as it hands in its next piece.
-    return shuffling.finish(edition, recipe, plans, parts, receipts)
+        pool.shutdown(cancel_futures=True)  # A running split stops when it submits its next piece.
+    return shuffling.finish(edition, recipe, plans, parts, summaries)
 
 
 def _read(
     recipe: Recipe, scratch: str, pool: ThreadPoolExecutor
-) -> tuple[dict[pieces.CollectionKey, list[PieceSurvey]], list[pieces.Receipt]]:
-    """Splits the shares side by side, and surveys each piece while the next is being read."""
+) -> tuple[dict[pieces.CollectionKey, list[PieceSurvey]], list[pieces.SplitSummary]]:
+    """Cuts the input splits into pieces in parallel, and surveys each while the next is read."""
 
-    def split(share: pieces.Share) -> list[Future[PieceSurvey] | pieces.Receipt]:
+    def read_split(split: pieces.InputSplit) -> list[Future[PieceSurvey] | pieces.SplitSummary]:
         return [
-            pool.submit(surveying.survey, found, recipe)
-            if isinstance(found, pieces.Piece)
-            else found
-            for found in pieces.split(share, recipe, scratch)
+            pool.submit(surveying.survey, item, recipe) if isinstance(item, pieces.Piece) else item
+            for item in pieces.read_pieces(split, recipe, scratch)
         ]
 
-    shares = pieces.shares(recipe)
-    surveys, receipts = collections.defaultdict(list), []
-    # A provider stays on the caller's thread.
-    for some in map(split, shares) if recipe.provider else pool.map(split, shares):
-        for found in some:
-            if isinstance(found, Future):
-                surveys[found.result().piece.collection].append(found.result())
+    splits = pieces.input_splits(recipe)
+    # A provider is the user's code, and stays on the caller's thread.
+    results = map(read_split, splits) if recipe.provider else pool.map(read_split, splits)
+    surveys, summaries = collections.defaultdict(list), []
+    for items in results:
+        for item in items:
+            if isinstance(item, Future):
+                survey = item.result()
+                surveys[survey.piece.collection].append(survey)
             else:
-                receipts.append(found)
-    return surveys, receipts
+                summaries.append(item)
+    return surveys, summaries
 
 
 def _shuffle(
@@ -69,11 +69,16 @@ def _shuffle(
     edition: str,
     scratch: str,
     pool: ThreadPoolExecutor,
-) -> list[shuffling.Gathered]:
+) -> list[shuffling.WrittenPart]:
+    """Scatters one collection's rows by part, and writes each part."""
     spills, key = collections.defaultdict(list), surveys[0].piece.collection
-    for some in pool.map(lambda survey: list(shuffling.scatter(survey, plan, scratch)), surveys):
-        for number, spill in some:
+    for scattered in pool.map(
+        lambda survey: list(shuffling.scatter(survey, plan, scratch)), surveys
+    ):
+        for number, spill in scattered:
             spills[number].append(spill)
     return list(
-        pool.map(lambda n: shuffling.gather(key, n, spills[n], plan, edition, scratch), spills)
+        pool.map(
+            lambda part: shuffling.gather(key, part, spills[part], plan, edition, scratch), spills
+        )
     )

@@ -24,18 +24,18 @@ from fedbeam.core.stores.recipe import Recipe
 
 PIECE_BYTES = 32 << 20
 
-_FILES_IN_A_SHARE = 1000
+_MAX_FILES_PER_SPLIT = 1000
 
 
 class CollectionKey(NamedTuple):
-    """Names a collection."""
+    """Identifies a collection: by its URI, and by the whole selector if the input gave one."""
 
     uri: str
     selector: bytes | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class InputSplit:
     """The input that one worker cuts into pieces: some files, or some of a provider's clients."""
 
     uri: str
@@ -48,6 +48,7 @@ class Span(NamedTuple):
     """Consecutive rows of one file."""
 
     number: int
+    """The file's position in its collection."""
     file: formats.File
     first_row: int
     rows: int
@@ -55,12 +56,14 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
+    """Rows of the input that one worker reads: Parquet row groups, or a page in scratch."""
+
     collection: CollectionKey
     spans: Sequence[Span]
     row_groups: Sequence[int] = ()
     page: pages.Page | None = None
     schema: pa.Schema | None = None
-    """That of the page."""
+    """The page's schema, if there is a page."""
 
     @property
     def position(self) -> tuple[int, int]:
@@ -89,49 +92,59 @@ class Piece:
 
 
 @dataclasses.dataclass
-class Receipt:
-    """What a share holds besides rows."""
+class SplitSummary:
+    """What reading an input split found besides its rows."""
 
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Each file's CRC-32C, by path."""
     clients: list[str] = dataclasses.field(default_factory=list)
-    """Those that the input names, though they may have no rows."""
+    """The clients that the input names, though they may have no rows."""
     unreadable: dict[CollectionKey, dict[str, str]] = dataclasses.field(default_factory=dict)
-    """It has an entry for every collection that the share mentions."""
+    """For every collection in the split, why any client could not be read, by client id."""
 
 
-def shares(recipe: Recipe) -> list[Share]:
-    found = (
-        [Share("", number) for number in range(recipe.provider.shares)] if recipe.provider else []
+def input_splits(recipe: Recipe) -> list[InputSplit]:
+    """Divides the input into splits of about PIECE_BYTES, which are read independently."""
+    splits = (
+        [InputSplit("", number) for number in range(recipe.provider.shares)]
+        if recipe.provider
+        else []
     )
     for uri, listed in recipe.files.items():
-        sizes = np.array([file.size for file in listed]) + PIECE_BYTES // _FILES_IN_A_SHARE
+        sizes = np.array([file.size for file in listed]) + PIECE_BYTES // _MAX_FILES_PER_SPLIT
         bounds = arrays.cut(sizes, PIECE_BYTES).tolist()
-        found += [Share(uri, a, listed[a:b]) for a, b in itertools.pairwise(bounds)]
-    return found
+        splits += [
+            InputSplit(uri, first, listed[first:end]) for first, end in itertools.pairwise(bounds)
+        ]
+    return splits
 
 
-def split(share: Share, recipe: Recipe, scratch: str) -> Iterator[Piece | Receipt]:
-    """The share's pieces, and then its receipt."""
-    stage = _PieceWriter(scratch)
+def read_pieces(
+    input_split: InputSplit, recipe: Recipe, scratch: str
+) -> Iterator[Piece | SplitSummary]:
+    """Yields the split's pieces, and then its summary."""
+    writer = _PieceWriter(scratch)
     if recipe.provider:
-        yield from _drain(share.first, recipe.provider, stage)
-    for number, file in enumerate(share.files, share.first):
+        yield from _provider_pieces(input_split.first, recipe.provider, writer)
+    for number, file in enumerate(input_split.files, input_split.first):
         try:
-            stage.receipt.checksums[file.path] = _checksum(file.path)
+            writer.summary.checksums[file.path] = _checksum(file.path)
         except OSError as error:
             raise InputError(f"cannot read {file.path}: {error.strerror}") from error
         if file.format == "parquet" and file.size > PIECE_BYTES // 32:
-            yield from stage.flush()
-            yield from _row_groups(CollectionKey(share.uri), number, file)
+            yield from writer.flush()
+            yield from _row_group_pieces(CollectionKey(input_split.uri), number, file)
             continue
         for selector, table in formats.read(file, recipe.data):
             if selector is None or recipe.scheme != "test":
-                yield from stage.add(_key(share.uri, selector), number, file, table)
-    yield from stage.flush()
-    yield stage.receipt
+                yield from writer.add(
+                    _collection_key(input_split.uri, selector), number, file, table
+                )
+    yield from writer.flush()
+    yield writer.summary
 
 
-def _key(uri: str, selector: bytes | None) -> CollectionKey:
+def _collection_key(uri: str, selector: bytes | None) -> CollectionKey:
     if selector is None:
         return CollectionKey(uri)
     from fedbeam.protos.plan_pb2 import ExampleSelector
@@ -153,7 +166,9 @@ def _checksum(path: str) -> str:
     return checksum.digest().hex()
 
 
-def _row_groups(collection: CollectionKey, number: int, file: formats.File) -> Iterator[Piece]:
+def _row_group_pieces(
+    collection: CollectionKey, number: int, file: formats.File
+) -> Iterator[Piece]:
     with formats.open_parquet(file.path) as parquet:
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
     starts = arrays.offsets_of(np.array([group.num_rows for group in groups], np.int64)).tolist()
@@ -164,13 +179,16 @@ def _row_groups(collection: CollectionKey, number: int, file: formats.File) -> I
             yield Piece(collection, [span], list(range(first, last)))
 
 
-def _drain(number: int, source: draining.ProviderSource, stage: "_PieceWriter") -> Iterator[Piece]:
+def _provider_pieces(
+    number: int, source: draining.ProviderSource, writer: "_PieceWriter"
+) -> Iterator[Piece]:
+    """Reads one split of a provider's clients, for each selector."""
     mapping = draining.Providers(source)
     file = formats.File(draining.KEY, 0, (), "dataset")
-    stage.receipt.clients = clients = mapping.ids[number :: source.shares]
+    writer.summary.clients = clients = mapping.ids[number :: source.shares]
     for selector in source.selectors:
-        key = _key("", selector)
-        unreadable = stage.receipt.unreadable.setdefault(key, {})
+        key = _collection_key("", selector)
+        unreadable = writer.summary.unreadable.setdefault(key, {})
         owners: list[str] = []
         records: list[bytes] = []
         size = 0
@@ -183,7 +201,9 @@ def _drain(number: int, source: draining.ProviderSource, stage: "_PieceWriter") 
                 records += found
                 size += sum(map(len, found)) + 64 * len(found)
             if size >= PIECE_BYTES // 4 or client == clients[-1]:
-                yield from stage.add(key, number, file, formats.owned_records(owners, records))
+                yield from writer.add(
+                    key, number, file, formats.records_with_clients(owners, records)
+                )
                 owners, records, size = [], [], 0
 
 
@@ -191,7 +211,7 @@ class _PieceWriter:
     """Gathers batches that have one schema, and writes them as a piece."""
 
     def __init__(self, scratch: str):
-        self.receipt = Receipt()
+        self.summary = SplitSummary()
         self._scratch = scratch
         self._rows_before: dict[tuple[CollectionKey, int], int] = {}
         self._key = CollectionKey("")
@@ -202,9 +222,9 @@ class _PieceWriter:
     def add(
         self, key: CollectionKey, number: int, file: formats.File, table: pa.Table
     ) -> Iterator[Piece]:
-        self.receipt.unreadable.setdefault(key, {})
+        self.summary.unreadable.setdefault(key, {})
         if file.format == "dataset" and table[RECORD].null_count:
-            self.receipt.clients += (
+            self.summary.clients += (
                 table[schemas.CLIENT].filter(table[RECORD].is_null()).to_pylist()
             )
             table = table.drop_null()

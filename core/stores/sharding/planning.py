@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -24,18 +25,23 @@ MAX_PARTS = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
+    """The plan for one collection: its schema, and the client and the part of each row."""
+
     recipe: Recipe
     schema: pa.Schema
     records: bool
-    decisions: dict[str, text_types.Decision]
+    """Whether the rows are serialized records, and not a table."""
+    decisions: dict[str, text_types.TypeDecision]
     rows: int
     splitters: pa.Array
     """The least client id of each part but the first."""
     rows_before: dict[tuple[int, int], int]
-    """By the position of a piece."""
+    """How many rows precede each piece, by the piece's position."""
     labels: pa.Array
     labels_before: dict[tuple[int, int], np.ndarray]
-    deal: partitions.Deal | None
+    """How many examples of each of `labels` precede each piece, by the piece's position."""
+    assignment: partitions.Assignment | None
+    """The random partition, if the scheme is one."""
 
     @property
     def routed_schema(self) -> pa.Schema:
@@ -44,11 +50,11 @@ class Routing:
 
     def route(self, survey: PieceSurvey) -> Iterator[pa.Table]:
         """A piece's rows in the store's schema, with their clients' ids in a last column."""
-        piece, done = survey.piece, 0
-        seen = self.labels_before[piece.position].copy()
+        piece, rows_read = survey.piece, 0
+        labels_seen = self.labels_before[piece.position].copy()
         for table in piece.tables():
-            clients = self._clients(table, survey, done, seen)
-            done += table.num_rows
+            clients = self._clients(table, survey, rows_read, labels_seen)
+            rows_read += table.num_rows
             if not self.records:
                 typed = text_types.apply(table, self.decisions)
                 table = schemas.conform(typed, self.schema, piece.spans[0].file.path)
@@ -56,34 +62,37 @@ class Routing:
             yield pa.table([*columns, clients], schema=self.routed_schema)
 
     def _clients(
-        self, table: pa.Table, survey: PieceSurvey, done: int, seen: np.ndarray
+        self, table: pa.Table, survey: PieceSurvey, rows_read: int, labels_seen: np.ndarray
     ) -> pa.Array:
+        """Returns each row's client id, and adds the rows' labels to `labels_seen`."""
         recipe, spans = self.recipe, survey.piece.spans
         if recipe.scheme in ("column", "named"):
-            return surveying.keys(table, recipe, survey, done)
-        rows = done + np.arange(table.num_rows)
+            return surveying.partition_keys(table, recipe, survey, rows_read)
+        rows = rows_read + np.arange(table.num_rows)
         if recipe.scheme in ("by_file", "FILE"):
             span_of = np.searchsorted(np.cumsum([span.rows for span in spans]), rows, side="right")
             if recipe.scheme == "by_file":
                 return pa.array([span.file.stem for span in spans]).take(span_of)
-            return ids.numbered(np.array([s.number for s in spans]) % recipe.clients).take(span_of)
+            return ids.numbered(np.array([span.number for span in spans]) % recipe.clients).take(
+                span_of
+            )
         rows += self.rows_before[survey.piece.position]
-        if self.deal and recipe.column:
-            found = surveying.keys(table, recipe, survey, done)
+        if self.assignment and recipe.column:
+            found = surveying.partition_keys(table, recipe, survey, rows_read)
             labels = pc.index_in(found, self.labels).to_numpy()
-            counts = np.bincount(labels, minlength=len(seen))
-            rows[arrays.stable_order(labels)] = arrays.ranges(seen, counts)
-            seen += counts
-            return ids.numbered(self.deal.clients(labels, rows))
-        if self.deal:
-            return ids.numbered(self.deal.clients(np.zeros_like(rows), rows))
+            counts = np.bincount(labels, minlength=len(labels_seen))
+            rows[arrays.stable_order(labels)] = arrays.ranges(labels_seen, counts)
+            labels_seen += counts
+            return ids.numbered(self.assignment.clients(labels, rows))
+        if self.assignment:
+            return ids.numbered(self.assignment.clients(np.zeros_like(rows), rows))
         if recipe.scheme == "test":
             return ids.numbered(rows // TEST_PIECE)
         return ids.numbered(rows % (recipe.clients if recipe.scheme == "DATA" else 1))
 
 
 def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
-    """The order of the surveys does not matter, nor do duplicates."""
+    """Plans a collection from its pieces' surveys, which may come in any order, and repeat."""
     by_position = {survey.piece.position: survey for survey in surveys}
     positions = sorted(by_position)
     ordered = [by_position[position] for position in positions]
@@ -91,17 +100,19 @@ def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
     schema, decisions = (_features(ordered), {}) if records else _columns(ordered, recipe)
     starts = list(itertools.accumulate((survey.piece.rows for survey in ordered), initial=0))
 
-    labels, _ = ids.rank(pa.array({name for each in ordered for name in each.labels}, pa.string()))
+    labels, _ = ids.rank(
+        pa.array({name for survey in ordered for name in survey.labels}, pa.string())
+    )
     totals, labels_before = np.zeros(len(labels), np.int64), {}
     for position, survey in zip(positions, ordered, strict=True):
         labels_before[position] = totals.copy()
         places = pc.index_in(pa.array(list(survey.labels), pa.string()), labels).to_numpy()
         totals[places] += np.array(list(survey.labels.values()), np.int64)
-    deal = None
+    assignment = None
     if recipe.scheme in RANDOM:
         options = getattr(recipe.data.partition, recipe.scheme)
         totals = totals if recipe.column else np.array(starts[-1:])
-        deal = partitions.draw(recipe.scheme, options, totals, recipe.seed)
+        assignment = partitions.draw(recipe.scheme, options, totals, recipe.seed)
     return Routing(
         recipe=recipe,
         schema=schema,
@@ -112,7 +123,7 @@ def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
         rows_before=dict(zip(positions, starts, strict=False)),
         labels=labels,
         labels_before=labels_before,
-        deal=deal,
+        assignment=assignment,
     )
 
 
@@ -126,15 +137,15 @@ def _features(surveys: list[PieceSurvey]) -> pa.Schema:
 
 def _columns(
     surveys: list[PieceSurvey], recipe: Recipe
-) -> tuple[pa.Schema, dict[str, text_types.Decision]]:
+) -> tuple[pa.Schema, dict[str, text_types.TypeDecision]]:
     cells: dict[str, text_types.ColumnSurvey] = collections.defaultdict(text_types.ColumnSurvey)
     for survey in surveys:
-        names = schemas.spelling(list(survey.cells), list(cells))
+        names = schemas.respell(list(survey.cells), list(cells))
         for name, column in zip(names, survey.cells.values(), strict=True):
             cells[name].add(column)
     decisions = text_types.decide(cells, recipe.data, [recipe.data.partition.column])
     by_path = {
-        survey.piece.spans[0].file.path: text_types.decided(survey.schema, decisions)
+        survey.piece.spans[0].file.path: text_types.decided_schema(survey.schema, decisions)
         for survey in surveys
     }
     sparse = all(survey.piece.spans[0].file.format == "jsonl" for survey in surveys)
@@ -142,19 +153,20 @@ def _columns(
     if recipe.scheme != "test" and len(recipe.files) < 2:
         for name in recipe.data.types:
             schemas.find_column(schema, name, "data.types")
-    return text_types.with_doubts(schema, decisions), decisions
+    return text_types.with_ambiguities(schema, decisions), decisions
 
 
 def _splitters(surveys: list[PieceSurvey], recipe: Recipe, rows: int) -> pa.Array:
     """Cuts the sorted client ids into ranges that hold about PART_BYTES each."""
-    size = sum(survey.size for survey in surveys) + 32 * rows  # An id, and places while sorting.
-    parts = 1 if size <= ONE_PART_BYTES else min(-(-size // PART_BYTES), MAX_PARTS)
+    # Each row also needs room for its client's id, and for its position while sorting.
+    size = sum(survey.size for survey in surveys) + 32 * rows
+    parts = 1 if size <= ONE_PART_BYTES else min(math.ceil(size / PART_BYTES), MAX_PARTS)
     cuts = np.arange(1, 1 if recipe.scheme == "OFF" else parts) / parts
     if recipe.scheme not in ("column", "named", "by_file"):
-        clients = recipe.clients or -(-rows // TEST_PIECE)
+        clients = recipe.clients or math.ceil(rows / TEST_PIECE)
         return ids.numbered(np.unique((cuts * clients).astype(np.int64)))
     distinct, places = ids.rank(
-        pa.array([id for each in surveys for id in each.clients], pa.string())
+        pa.array([client for survey in surveys for client in survey.clients], pa.string())
     )
     samples = [len(survey.clients) for survey in surveys]
     weights = np.repeat(np.array([survey.size for survey in surveys]) / samples, samples)

@@ -16,7 +16,7 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.stores import folders, ids, pages, schemas, writing
 from fedbeam.core.stores.readers import formats
 from fedbeam.core.stores.recipe import Recipe
-from fedbeam.core.stores.sharding.pieces import CollectionKey, Receipt
+from fedbeam.core.stores.sharding.pieces import CollectionKey, SplitSummary
 from fedbeam.core.stores.sharding.planning import Routing
 from fedbeam.core.stores.sharding.surveying import PieceSurvey
 
@@ -27,11 +27,13 @@ class Spill:
 
     position: tuple[int, ...]
     rows: pages.Page | PieceSurvey
-    """Where the collection has one part, the piece itself is read."""
+    """A page in scratch; or, if the collection has only one part, the piece to read directly."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Gathered:
+class WrittenPart:
+    """A part that is written, with the scratch page that holds its rows of the index."""
+
     collection: CollectionKey
     number: int
     name: str
@@ -51,13 +53,15 @@ def scatter(survey: PieceSurvey, plan: Routing, scratch: str) -> Iterator[tuple[
         parts = np.searchsorted(places[:cuts], places[cuts:], side="right")
         counts = np.bincount(parts)
         numbers = np.flatnonzero(counts)
-        written = pages.write(scratch, _sorted(table, parts), arrays.offsets_of(counts[numbers]))
+        written = pages.write(
+            scratch, _stable_sort(table, parts), arrays.offsets_of(counts[numbers])
+        )
         for number, page in zip(numbers.tolist(), written, strict=True):
             yield number, Spill((*survey.piece.position, batch), page)
 
 
-def _sorted(table: pa.Table, keys: np.ndarray) -> pa.Table:
-    """Rows with equal keys keep their order."""
+def _stable_sort(table: pa.Table, keys: np.ndarray) -> pa.Table:
+    """Sorts the rows by `keys`. Rows with equal keys keep their order."""
     if (keys[1:] >= keys[:-1]).all():
         return table
     return table.take(arrays.stable_order(keys))
@@ -70,7 +74,7 @@ def gather(
     plan: Routing,
     edition: str,
     scratch: str,
-) -> Gathered:
+) -> WrittenPart:
     """Writes one part. The order of the spills does not matter, nor do duplicates."""
     distinct = {spill.position: spill.rows for spill in spills}
     ordered = [distinct[position] for position in sorted(distinct)]
@@ -90,69 +94,73 @@ def gather(
             f"client {clients[counts.argmax()].as_py()!r} is too large: in one column, a client "
             "can have 2 GiB of text, or lists of 2 billion values"
         ) from error
-    table = _sorted(table, places)
+    table = _stable_sort(table, places)
     part = writing.write_part(edition, table, clients, counts)
     [index] = pages.write(scratch, part.index, [0, len(clients)])
-    return Gathered(collection, number, part.name, part.size, index, part.index.schema)
+    return WrittenPart(collection, number, part.name, part.size, index, part.index.schema)
 
 
 def finish(
     edition: str,
     recipe: Recipe,
     plans: Mapping[CollectionKey, Routing],
-    gathered: Iterable[Gathered],
-    receipts: Iterable[Receipt],
+    gathered: Iterable[WrittenPart],
+    summaries: Iterable[SplitSummary],
 ) -> str:
     """Writes the indexes and the manifest, makes the edition current, and returns it."""
-    parts = {(each.collection, each.number): each for each in gathered}
+    parts = {(part.collection, part.number): part for part in gathered}
     checksums: dict[str, str] = {}
     named: list[str] = []
     unreadable: dict[CollectionKey, dict[str, str]] = {key: {} for key in plans}
-    for receipt in receipts:
-        checksums |= receipt.checksums
-        named += receipt.clients
-        for key, causes in receipt.unreadable.items():
+    for summary in summaries:
+        checksums |= summary.checksums
+        named += summary.clients
+        for key, causes in summary.unreadable.items():
             unreadable.setdefault(key, {}).update(causes)
-    listed = [file for some in recipe.files.values() for file in some]
+    listed = [file for collection_files in recipe.files.values() for file in collection_files]
     _check_unchanged(listed)
     if recipe.scheme != "named":
         unreadable = {CollectionKey(uri): {} for uri in recipe.files}
-        named = [file.stem for file in listed if recipe.scheme == "by_file"]
-    everyone = pa.concat_arrays(
+        named = [file.stem for file in listed] if recipe.scheme == "by_file" else []
+    client_ids = pa.concat_arrays(
         [pa.array(named, pa.string()), ids.numbered(np.arange(recipe.clients))]
     )
-    # A plan can run on empty record files. A table with no rows has not even types.
-    if not plans and not (len(everyone) and all(f.format in formats.RECORDS for f in listed)):
-        raise InputError(
-            f"there are no examples in {listed[0].path if listed else 'data.provider'}"
-            + " or the other files" * (len(listed) > 1)
-        )
+    # A device plan can run on empty record files, but a table with no rows has no types.
+    if not plans and not (
+        len(client_ids) and all(file.format in formats.RECORDS for file in listed)
+    ):
+        source_name = listed[0].path if listed else "data.provider"
+        others = " or the other files" if len(listed) > 1 else ""
+        raise InputError(f"there are no examples in {source_name}{others}")
 
     collections = []
     for key in sorted(unreadable, key=lambda key: _precedence(key, recipe)):
-        mine = [parts[place] for place in sorted(place for place in parts if place[0] == key)]
+        written = [parts[place] for place in sorted(place for place in parts if place[0] == key)]
         plan = plans.get(key)
-        contents = writing.Contents(
+        contents = writing.CollectionContents(
             uri=key.uri,
             selector=key.selector,
             schema=plan.schema if plan else pa.schema([]),
             records=plan.records if plan else True,
             parts=[
-                writing.Part(p.name, p.size, pages.read(p.index_schema, [p.index])) for p in mine
+                writing.Part(part.name, part.size, pages.read(part.index_schema, [part.index]))
+                for part in written
             ],
             unreadable=unreadable[key],
             copied=recipe.scheme == "OFF",
         )
         collections.append(contents)
-    about = {file.path: {"size": file.size, "crc32c": checksums[file.path]} for file in listed}
-    source = {**recipe.settings(), "files": about}
-    writing.commit(edition, collections, everyone, source=source, split=recipe.describe())
+    file_entries = {
+        file.path: {"size": file.size, "crc32c": checksums[file.path]} for file in listed
+    }
+    source = {**recipe.settings(), "files": file_entries}
+    writing.commit(edition, collections, client_ids, source=source, split=recipe.describe())
     folders.publish(edition)
     return edition
 
 
 def _precedence(key: CollectionKey, recipe: Recipe) -> tuple[int, bytes]:
-    """The task's order. The first collection is the one that a store itself stands for."""
+    """Sorts collections into the task's order. `Store(path)` opens the first."""
     given = [
         *map(CollectionKey, recipe.files),
         *(recipe.provider.selectors if recipe.provider else ()),
@@ -162,8 +170,11 @@ def _precedence(key: CollectionKey, recipe: Recipe) -> tuple[int, bytes]:
 
 
 def _check_unchanged(listed: list[formats.File]) -> None:
-    """On gs:// that would take a request for each file; there, a changed file's next listing has
-    another generation, and so another edition."""
+    """Raises InputError if a local file changed while it was read.
+
+    On gs:// that would take a request for each file. There, a changed file has a new generation,
+    so the next run builds a new edition.
+    """
     for file in listed:
         if not files.is_remote(file.path):
             info = files.stat(file.path)

@@ -21,6 +21,8 @@ _SAMPLES = 256
 
 @dataclasses.dataclass
 class PieceSurvey:
+    """What one piece holds: its features or text columns, its labels, and a sample of its ids."""
+
     piece: Piece
     schema: pa.Schema
     size: int
@@ -35,6 +37,7 @@ class PieceSurvey:
 
 
 def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
+    """Reads only as much of a piece as planning needs."""
     if piece.page:
         found = PieceSurvey(piece, piece.schema, piece.page.length)
     else:
@@ -44,23 +47,24 @@ def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
     records, needed = RECORD in found.schema.names, set(untyped)
     if recipe.column and not records:
         needed.add(_key_column(found.schema, recipe, piece))
-    done = 0
-    for table in piece.tables(sorted(needed)) if needed or records else ():
+    rows_read = 0
+    tables = piece.tables(sorted(needed)) if needed or records else iter([])
+    for table in tables:
         if records:
             path = piece.spans[0].file.path
             found.features.add(example_parsing.survey(arrays.whole(table[RECORD]), path))
         for name in untyped:
             cells = found.cells.setdefault(name, text_types.ColumnSurvey())
-            if schemas.fold(name) == schemas.fold(recipe.data.partition.column):
+            if schemas.fold_name(name) == schemas.fold_name(recipe.data.partition.column):
                 cells.blank = False
             else:
-                cells.add(text_types.survey(table, name, piece.locate, done))
+                cells.add(text_types.survey(table, name, piece.locate, rows_read))
         if recipe.scheme in ("column", "named"):
             step = max(1, piece.rows // _SAMPLES)
             sampled = table.take(np.arange(0, table.num_rows, step))
-            found.clients += keys(sampled, recipe, found, done, step).to_pylist()
+            found.clients += partition_keys(sampled, recipe, found, rows_read, step).to_pylist()
         elif recipe.column:
-            counted = pc.value_counts(keys(table, recipe, found, done))
+            counted = pc.value_counts(partition_keys(table, recipe, found, rows_read))
             if len(counted) > partitions.MAX_LABELS:
                 raise InputError(
                     f"{recipe.column_key}: {recipe.column!r} has more than the limit of "
@@ -68,7 +72,7 @@ def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
                 )
             names, counts = (values.to_pylist() for values in counted.flatten())
             found.labels.update(dict(zip(names, counts, strict=True)))
-        done += table.num_rows
+        rows_read += table.num_rows
     if recipe.scheme == "by_file":
         found.clients = [span.file.stem for span in piece.spans]
     return found
@@ -80,8 +84,13 @@ def _key_column(schema: pa.Schema, recipe: Recipe, piece: Piece) -> str:
     )
 
 
-def keys(table: pa.Table, recipe: Recipe, found: PieceSurvey, done: int, step: int = 1) -> pa.Array:
-    """Each row's client id or label, as text. Row i is the piece's row `done + i * step`."""
+def partition_keys(
+    table: pa.Table, recipe: Recipe, found: PieceSurvey, rows_read: int, step: int = 1
+) -> pa.Array:
+    """Returns each row's client id or label, as text.
+
+    Row i of the table is row `rows_read + i * step` of the piece.
+    """
     if recipe.scheme == "named":
         return arrays.whole(table[schemas.CLIENT])
     piece, causes = found.piece, dict[int, str]()
@@ -96,9 +105,9 @@ def keys(table: pa.Table, recipe: Recipe, found: PieceSurvey, done: int, step: i
         try:
             if pa.types.is_floating(values.type):
                 values = pc.if_else(pc.is_nan(values), None, values)
-                if pc.all(
-                    pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
-                ).as_py():
+                integral = pc.equal(pc.floor(values), values)
+                in_range = pc.less(pc.abs(values), 2.0**63)
+                if pc.all(pc.and_(integral, in_range)).as_py():
                     values = values.cast(pa.int64())
             values = values.cast(pa.string())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
@@ -107,13 +116,14 @@ def keys(table: pa.Table, recipe: Recipe, found: PieceSurvey, done: int, step: i
                 f"that cannot be read as text: {error}"
             ) from error
         counts = np.minimum(pc.binary_length(values).fill_null(0).to_numpy(), 1)
-    if (wrong := counts != 1).any():
+    wrong = counts != 1
+    if wrong.any():
         row = int(wrong.argmax())
         cause = causes.get(
             row, f"has {'several values' if counts[row] else 'no value'} in {name!r}"
         )
         raise InputError(
-            f"{recipe.column_key}: {piece.locate(done + row * step)} {cause}, "
+            f"{recipe.column_key}: {piece.locate(rows_read + row * step)} {cause}, "
             "so it cannot be given to a client"
         )
     return values

@@ -48,7 +48,7 @@ def test_workers_and_repeated_bundles_change_nothing(
 ):
     expected = by_client(build(tmp_path, table, partition), "n")
     tiny_pieces()
-    for module, name in (pieces, "split"), (shuffling, "scatter"):
+    for module, name in (pieces, "read_pieces"), (shuffling, "scatter"):
         step = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, step=step: [*step(*a), *step(*a)][::-1])
     flags = ["--direct_running_mode=multi_threading", "--direct_num_workers=3"]
