@@ -10,7 +10,7 @@ from fedbeam.core.contracts.arrays import offsets_of, ranges
 
 @dataclasses.dataclass(frozen=True)
 class Batches:
-    """Client after client, step after step. All three arrays are int64."""
+    """The batches of several clients, client after client. All three arrays are int64."""
 
     rows: np.ndarray
     """Positions in the example arrays, in the order of reading."""
@@ -27,12 +27,15 @@ class Batches:
 
     def then(self, other: "Batches") -> "Batches":
         """Each client reads its batches here, and then its batches in `other`."""
-        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
-        count = len(self.steps)
-        both = Batches(*map(np.concatenate, pairs)).take(
-            np.arange(2 * count).reshape(2, -1).T.ravel()
+        joined = Batches(
+            np.concatenate([self.rows, other.rows]),
+            np.concatenate([self.sizes, other.sizes]),
+            np.concatenate([self.steps, other.steps]),
         )
-        return Batches(both.rows, both.sizes, self.steps + other.steps)
+        # `joined` has each client twice, at i and at count + i. Put the two side by side.
+        count = len(self.steps)
+        paired = joined.take(np.arange(2 * count).reshape(2, count).T.ravel())
+        return Batches(paired.rows, paired.sizes, self.steps + other.steps)
 
     @property
     def examples(self) -> np.ndarray:
@@ -50,35 +53,53 @@ class Batching:
     max_steps: int | None = None
 
     def steps(self, counts: np.ndarray) -> np.ndarray:
-        """The steps of clients that hold `counts` examples."""
-        steps = -(-counts // self.batch_size) * self.epochs
+        """How many steps each client takes, given how many examples each holds."""
+        steps = _divide_up(counts, self.batch_size) * self.epochs
         return steps if self.max_steps is None else np.minimum(steps, self.max_steps)
 
     def examples(self, counts: np.ndarray) -> np.ndarray:
-        """The examples that they read: two epochs count twice, and unread ones not at all."""
-        epochs, steps = np.divmod(self.steps(counts), np.maximum(-(-counts // self.batch_size), 1))
-        return epochs * counts + steps * self.batch_size
+        """How many examples each client reads. One that is read in two epochs counts twice."""
+        whole_epochs, more_steps = np.divmod(self.steps(counts), self._steps_per_epoch(counts))
+        return whole_epochs * counts + more_steps * self.batch_size
 
     def batches(
         self, starts: np.ndarray, counts: np.ndarray, shuffle: np.ndarray | None = None
     ) -> Batches:
-        """`shuffle` is a uint64 for each client, which decides its order in every epoch."""
-        counts = counts.astype(np.int64)
-        steps = self.steps(counts)
-        per_epoch = np.maximum(-(-counts // self.batch_size), 1)
-        read = ranges(0 * steps, steps) % np.repeat(per_epoch, steps) * self.batch_size
-        sizes = np.minimum(np.repeat(counts, steps) - read, self.batch_size)
+        """The batches of clients whose examples are the `counts` rows from `starts` on.
 
-        epochs = -(-steps // per_epoch)
-        lengths = np.repeat(counts, epochs)
-        rows = ranges(np.repeat(starts, epochs), lengths)
+        `shuffle` is a uint64 seed for each client, which decides its order in every epoch.
+        """
+        counts = counts.astype(np.int64)
+        steps, per_epoch = self.steps(counts), self._steps_per_epoch(counts)
+        step_in_epoch = _count_up_to(steps) % np.repeat(per_epoch, steps)
+        unread = np.repeat(counts, steps) - step_in_epoch * self.batch_size
+        sizes = np.minimum(unread, self.batch_size)
+
+        epochs = _divide_up(steps, per_epoch)  # `max_steps` may cut the last one short.
+        epoch_lengths = np.repeat(counts, epochs)
+        rows = ranges(np.repeat(starts, epochs), epoch_lengths)
         if shuffle is not None:
-            places = ranges(0 * counts, epochs * counts).astype(np.uint64)
-            keys = randomness.mix(np.repeat(shuffle, epochs * counts) + places)
-            passes = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
-            # One sort orders every pass: its number is the key's high half.
-            order = np.argsort(passes << np.uint64(32) | keys >> np.uint64(32), kind="stable")
-            rows = rows[order]
+            positions = _count_up_to(epochs * counts).astype(np.uint64)
+            random_bits = randomness.mix(np.repeat(shuffle, epochs * counts) + positions)
+            epoch = np.repeat(np.arange(len(epoch_lengths), dtype=np.uint64), epoch_lengths)
+            # One sort shuffles every epoch of every client within itself: the key's high half
+            # numbers the epoch, and its low half is random.
+            keys = (epoch << np.uint64(32)) | (random_bits >> np.uint64(32))
+            rows = rows[np.argsort(keys, kind="stable")]
         if self.max_steps is not None:
             rows = rows[ranges(offsets_of(epochs * counts)[:-1], self.examples(counts))]
         return Batches(rows, sizes, steps)
+
+    def _steps_per_epoch(self, counts: np.ndarray) -> np.ndarray:
+        """At least 1, also for a client with no examples, so that it can be divided by."""
+        return np.maximum(_divide_up(counts, self.batch_size), 1)
+
+
+def _divide_up(dividends: np.ndarray, divisors: np.ndarray | int) -> np.ndarray:
+    """Integer division that rounds up."""
+    return -(-dividends // divisors)
+
+
+def _count_up_to(lengths: np.ndarray) -> np.ndarray:
+    """`range(length)` for each length, joined: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return ranges(np.zeros_like(lengths), lengths)

@@ -3,41 +3,42 @@
 import dataclasses
 import logging
 import re
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.contracts.arrays import offsets_of
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.batches import Batches
 from fedbeam.core.programs.calling import Traced
-from fedbeam.core.programs.program import ClientProgram, Nest, Turn, Values
+from fedbeam.core.programs.program import ClientInputs, ClientProgram, Nest, Values
 from fedbeam.core.programs.rewrites import xla
 
 _log = logging.getLogger(__name__)
 
-Arrays = dict[str, np.ndarray]
-
 # A message that quotes a record which is not UTF-8 reaches Python as a UnicodeDecodeError.
 CLIENT_ERRORS = (tf.errors.OpError, UnicodeDecodeError)
 
-_REJECTED = "XLA could not compile the step"
+_REJECTED_BY_XLA = "XLA could not compile the step"
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockInputs:
-    """A block's inputs."""
+    """What the clients of a block are given, as NumPy arrays."""
 
-    download: Arrays
-    arrays: Arrays
+    download: Tensors
+    examples: Tensors
     """Decoded examples, which `batches.rows` index. Not copied if aligned to 64 bytes."""
     batches: Batches
-    own: Arrays = dataclasses.field(default_factory=dict)
+    per_client: Tensors = dataclasses.field(default_factory=dict)
     """Inputs with a row for each client."""
 
     def take(self, clients: np.ndarray) -> "BlockInputs":
-        own = {name: values[clients] for name, values in self.own.items()}
-        return BlockInputs(self.download, self.arrays, self.batches.take(clients), own)
+        """The inputs of some of the clients, by their positions in the block."""
+        per_client = {name: values[clients] for name, values in self.per_client.items()}
+        return BlockInputs(self.download, self.examples, self.batches.take(clients), per_client)
 
     def __len__(self) -> int:
         return len(self.batches.steps)
@@ -45,14 +46,27 @@ class BlockInputs:
 
 @dataclasses.dataclass(frozen=True)
 class BlockOutputs:
-    """A block's outputs, as NumPy arrays."""
+    """What the clients of a block gave, as NumPy arrays."""
 
     total: Nest
-    """The fold of the uploads of the clients that ran to the end."""
-    rows: Arrays
-    """A row for every client: zeros for one that failed. No keys if all did."""
+    """The sum of the uploads of the clients that did not fail."""
+    rows: Tensors
+    """A row for every client: zeros for one that failed. Empty if all failed."""
     errors: dict[int, str]
     """TensorFlow's message for each client that failed, by position in the block."""
+
+
+class BlockArguments(NamedTuple):
+    """The inputs whose lengths vary from block to block: arrays, or tensors inside the graph."""
+
+    examples: dict[str, Any]
+    per_client: dict[str, Any]
+    rows: Any
+    """Positions in `examples`, in the order of reading."""
+    step_offsets: Any
+    """Step i reads `rows[step_offsets[i] : step_offsets[i + 1]]`."""
+    client_offsets: Any
+    """Client c takes the steps from `client_offsets[c]` up to `client_offsets[c + 1]`."""
 
 
 class BlockRunner:
@@ -65,141 +79,161 @@ class BlockRunner:
     def __init__(self, program: ClientProgram, xla_batch: int | None = None) -> None:
         self._program = program
         self._xla_batch = xla_batch
-        self._call = Traced(self._block)
-        self._plain = BlockRunner(program) if xla_batch else None
-        self._obstacle: str | None = None
+        self._call = Traced(self._block_graph)
+        self._without_xla = BlockRunner(program) if xla_batch else None
+        self._why_not_compiled: str | None = None
 
-    def obstacle(self, work: BlockInputs) -> str | None:
-        """Why steps that were to be compiled are not. Traces, from the work's shapes alone."""
-        self._call.trace(*self._inputs(work))
-        return self._obstacle
+    def why_not_compiled(self, block: BlockInputs) -> str | None:
+        """Traces the program for the block's shapes, and says why `xla_batch` has no effect.
 
-    def run(self, work: BlockInputs) -> BlockOutputs:
+        None if the steps are compiled, or if that was not asked for.
+        """
+        self._call.trace(block.download, _arguments(block))
+        return self._why_not_compiled
+
+    def run(self, block: BlockInputs) -> BlockOutputs:
         """A client on which TensorFlow fails is left out, and the others run as if alone."""
-        if self._plain and self._obstacle is _REJECTED:
-            return self._plain.run(work)
+        if self._without_xla and self._why_not_compiled is _REJECTED_BY_XLA:
+            return self._without_xla.run(block)
         try:
-            return BlockOutputs(*self._attempt(work), {})
+            total, rows = self._run_all(block)
+            return BlockOutputs(total, rows, errors={})
         except tf.errors.ResourceExhaustedError:
             raise  # The machine's fault, not a client's: the answer must not depend on it.
         except CLIENT_ERRORS as error:
-            if self._plain and not self._obstacle:
-                done = self._plain.run(work)
-                if not done.errors:
+            if self._without_xla and not self._why_not_compiled:
+                outputs = self._without_xla.run(block)
+                if not outputs.errors:  # No client is at fault, so the compiler is.
                     _log.debug("XLA rejected the step: %s", error)
-                    self._obstacle = _REJECTED
-                return done
-        errors = self._blame(work, np.arange(len(work)))
-        healthy = np.setdiff1d(np.arange(len(work)), list(errors))
-        total, rows = self._attempt(work.take(healthy))
-        return BlockOutputs(total, spread(rows, healthy, len(work)), errors)
+                    self._why_not_compiled = _REJECTED_BY_XLA
+                return outputs
+        errors = self._find_failures(block, np.arange(len(block)))
+        healthy = np.setdiff1d(np.arange(len(block)), list(errors))
+        total, rows = self._run_all(block.take(healthy))
+        return BlockOutputs(total, _scatter_rows(rows, healthy, len(block)), errors)
 
-    def _inputs(self, work: BlockInputs) -> tuple[Nest, Nest]:
-        batches = work.batches
-        reading = (batches.rows, offsets_of(batches.sizes), offsets_of(batches.steps))
-        return work.download, (work.arrays, work.own, reading)
+    def _run_all(self, block: BlockInputs) -> tuple[Nest, Tensors]:
+        """The total and the clients' rows. Raises if any client fails."""
+        total, rows = self._call(block.download, _arguments(block))
+        return total, rows if len(block) else {}
 
-    def _attempt(self, work: BlockInputs) -> tuple[Nest, Arrays]:
-        total, rows = self._call(*self._inputs(work))
-        return total, rows if len(work) else {}
-
-    def _blame(self, work: BlockInputs, clients: np.ndarray) -> dict[int, str]:
-        """Finds the failing clients by bisection."""
+    def _find_failures(self, block: BlockInputs, clients: np.ndarray) -> dict[int, str]:
+        """The message of each of `clients` that fails, found by bisection."""
         errors: dict[int, str] = {}
-        for part in filter(len, np.array_split(clients, 2)):
+        for half in np.array_split(clients, 2):
+            if not len(half):
+                continue
             try:
-                self._attempt(work.take(part))
+                self._run_all(block.take(half))
             except tf.errors.ResourceExhaustedError:
                 raise
             except CLIENT_ERRORS as error:
-                errors |= self._blame(work, part) if len(part) > 1 else {int(part[0]): cause(error)}
+                if len(half) == 1:
+                    errors[int(half[0])] = cause(error)
+                else:
+                    errors |= self._find_failures(block, half)
         return errors
 
-    def _block(self, download: Values, inputs: Nest) -> tuple[Nest, Values]:
-        arrays, own, (rows, step_edges, client_edges) = inputs
+    def _block_graph(self, download: Values, block: BlockArguments) -> tuple[Nest, Values]:
+        """Builds the loop over clients. Gives the total and the clients' rows."""
         program = self._program
 
-        def read(first: tf.Tensor, last: tf.Tensor) -> Values:
-            chosen = rows[step_edges[first] : step_edges[last]]
-            return {name: tf.gather(values, chosen) for name, values in arrays.items()}
+        def read(first_step: tf.Tensor, end_step: tf.Tensor) -> Values:
+            rows = block.rows[block.step_offsets[first_step] : block.step_offsets[end_step]]
+            return {name: tf.gather(values, rows) for name, values in block.examples.items()}
 
         @tf.function(autograph=False)
         def client(index: tf.Tensor, total: Nest) -> tuple[Nest, Values]:
-            first, last = client_edges[index], client_edges[index + 1]
-            mine = {name: values[index] for name, values in own.items()}
-            turn = Turn(download, mine, read(first, last))
-            state = program.start(turn)
-            state = graphs.loop(
-                first, last, state, lambda i, s: self._step(turn, s, read(i, i + 1))
-            )
-            upload, row = program.finish(turn, state)
+            first_step, end_step = block.client_offsets[index], block.client_offsets[index + 1]
+            per_client = {name: values[index] for name, values in block.per_client.items()}
+            inputs = ClientInputs(download, per_client, read(first_step, end_step))
+
+            def take_step(step: tf.Tensor, state: Nest) -> Nest:
+                return self._step_graph(inputs, state, read(step, step + 1))
+
+            state = graphs.loop(first_step, end_step, program.start(inputs), take_step)
+            upload, row = program.finish(inputs, state)
             return program.fold(total, upload), row
 
         zero = program.zero(download)
-        traced = client.get_concrete_function(tf.TensorSpec([], tf.int32), graphs.specs(zero))
-        count = tf.size(client_edges) - 1
+        run_client = client.get_concrete_function(tf.TensorSpec([], tf.int32), graphs.specs(zero))
+        count = tf.size(block.client_offsets) - 1
+        _, sample_row = run_client.structured_outputs
         table = {
             name: tf.TensorArray(value.dtype, count, element_shape=value.shape)
-            for name, value in traced.structured_outputs[1].items()
+            for name, value in sample_row.items()
         }
 
-        def visit(index: tf.Tensor, carried: Nest) -> Nest:
-            total, row = traced(index, carried[0])
-            return total, {name: carried[1][name].write(index, row[name]) for name in row}
+        def add_client(index: tf.Tensor, carried: Nest) -> Nest:
+            total, table = carried
+            total, row = run_client(index, total)
+            return total, {name: table[name].write(index, row[name]) for name in row}
 
-        total, table = graphs.loop(tf.constant(0), count, (zero, table), visit)
-        stacked = {
-            name: tf.cond(count > 0, column.stack, lambda c=column: tf.zeros([0], c.dtype))
-            for name, column in table.items()
-        }
-        return total, stacked
+        def stack(column: tf.TensorArray) -> tf.Tensor:
+            return tf.cond(count > 0, column.stack, lambda: tf.zeros([0], column.dtype))
 
-    def _step(self, turn: Turn, state: Nest, batch: Values) -> Nest:
-        def plain() -> Nest:
-            return graphs.shaped_like(state, self._program.step(turn, state, batch))
+        total, table = graphs.loop(tf.constant(0), count, (zero, table), add_client)
+        return total, {name: stack(column) for name, column in table.items()}
+
+    def _step_graph(self, inputs: ClientInputs, state: Nest, batch: Values) -> Nest:
+        """Builds one step, which chooses at run time between its compiled and its plain form."""
+
+        def plain_step() -> Nest:
+            return graphs.shaped_like(state, self._program.step(inputs, state, batch))
 
         @tf.function(autograph=False, jit_compile=True)
         def compiled(state: Nest, batch: Values) -> tuple[Nest, tf.Tensor]:
-            return xla.prepared(lambda: self._program.step(turn, state, batch))
+            return xla.trace_and_rewrite(lambda: self._program.step(inputs, state, batch))
 
         if not self._xla_batch:
-            return plain()
-        full = {
+            return plain_step()
+        full_batch = {
             name: tf.TensorSpec([self._xla_batch, *values.shape[1:]], values.dtype)
             for name, values in batch.items()
         }
         try:
-            for value in tf.nest.flatten((state, full)):
+            for value in tf.nest.flatten((state, full_batch)):
                 if value.dtype == tf.string or not value.shape.is_fully_defined():
-                    raise xla.Unsuited("it takes a string, or a tensor whose shape varies")
-            traced = compiled.get_concrete_function(graphs.specs(state), full)
-        except xla.Unsuited as reason:
-            self._obstacle = str(reason)
-            return plain()
+                    raise xla.NotCompilable("it takes a string, or a tensor whose shape varies")
+            traced = compiled.get_concrete_function(graphs.specs(state), full_batch)
+        except xla.NotCompilable as reason:
+            self._why_not_compiled = str(reason)
+            return plain_step()
 
-        def fast() -> Nest:
-            after, valid = traced(state, batch)
-            tf.raw_ops.Assert(condition=valid, data=[valid])
-            return graphs.shaped_like(state, after)
+        def compiled_step() -> Nest:
+            next_state, indices_valid = traced(state, batch)
+            tf.raw_ops.Assert(condition=indices_valid, data=[indices_valid])
+            return graphs.shaped_like(state, next_state)
 
         size = tf.shape(next(iter(batch.values())))[0]
-        return tf.cond(size == self._xla_batch, fast, plain)
+        return tf.cond(size == self._xla_batch, compiled_step, plain_step)
 
 
-def spread(rows: Arrays, clients: np.ndarray, count: int) -> Arrays:
+def _arguments(block: BlockInputs) -> BlockArguments:
+    batches = block.batches
+    step_offsets, client_offsets = offsets_of(batches.sizes), offsets_of(batches.steps)
+    return BlockArguments(
+        block.examples, block.per_client, batches.rows, step_offsets, client_offsets
+    )
+
+
+def _scatter_rows(rows: Tensors, clients: np.ndarray, count: int) -> Tensors:
     """Puts some clients' rows at their positions among `count` rows of zeros."""
-    table = {name: np.zeros((count, *rows[name].shape[1:]), rows[name].dtype) for name in rows}
+    table = {}
     for name, values in rows.items():
+        table[name] = np.zeros((count, *values.shape[1:]), values.dtype)
         table[name][clients] = values
     return table
 
 
 def cause(error: Exception) -> str:
-    """What went wrong, without the stack of the code that built the operation."""
+    """What went wrong in TensorFlow, without the stack of the code that built the operation."""
     if isinstance(error, UnicodeDecodeError):
         text = error.object.decode(errors="replace")
     else:
         text = getattr(error, "message", str(error))
-    lines = re.sub(r"\[\[.*?\]\]|\[Op:.*?\]|\{\{.*?\}\}", "", text).splitlines()
-    said = [line.strip() for line in lines if line.strip() and not line.startswith("  File ")]
-    return said[-1] if said else type(error).__name__
+    without_node_names = re.sub(r"\[\[.*?\]\]|\[Op:.*?\]|\{\{.*?\}\}", "", text)
+    for line in reversed(without_node_names.splitlines()):
+        if line.strip() and not line.startswith("  File "):
+            return line.strip()
+    return type(error).__name__

@@ -3,7 +3,7 @@
 import collections
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import optree  # Many times quicker than tf.nest, which shows in a short round.
@@ -18,6 +18,8 @@ _tracing = threading.RLock()
 
 _LARGEST_CONSTANT = 10 << 20
 """In bytes: TensorFlow folds nothing larger."""
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 
 _leaves: Callable[[Nest], list[Any]] = optree.tree_leaves
 
@@ -40,54 +42,61 @@ class Traced:
         self._optimize = optimize and not xla
         self._function = function
         self._xla = xla
-        self._traced: Any = None
-        self._structure: Nest = None
-        self._idle: collections.deque[Callable[..., list[Any]]] = collections.deque()
+        self._traced: ConcreteFunction | None = None
+        self._result_structure: Nest = None
+        self._idle_callables: collections.deque[Callable[..., list[Any]]] = collections.deque()
 
-    def trace(self, fixed: Nest, varying: Nest) -> Any:
-        """The concrete function. Its arguments and results are flat."""
+    def trace(self, fixed: Nest, varying: Nest) -> ConcreteFunction:
+        """The concrete function, traced on the first call. Its arguments and results are flat."""
         with _tracing:
             if self._traced is None:
-                signature = [_spec(array, False) for array in _leaves(fixed)]
-                signature += [_spec(array, True) for array in _leaves(varying)]
-                both: Nest = (fixed, varying)
-                nesting = optree.tree_structure(both)
+                signature = [_spec(array, any_length=False) for array in _leaves(fixed)]
+                signature += [_spec(array, any_length=True) for array in _leaves(varying)]
+                arguments: Nest = (fixed, varying)
+                structure = optree.tree_structure(arguments)
 
                 def flat(*values: tf.Tensor) -> list[tf.Tensor]:
-                    result = self._function(*nesting.unflatten(values))
-                    leaves, self._structure = optree.tree_flatten(result)
+                    result = self._function(*structure.unflatten(values))
+                    leaves, self._result_structure = optree.tree_flatten(result)
                     return leaves
 
-                function = tf.function(flat, autograph=False, jit_compile=self._xla or None)
+                jit_compile = True if self._xla else None
+                function = tf.function(flat, autograph=False, jit_compile=jit_compile)
                 self._traced = function.get_concrete_function(*signature)
             return self._traced
 
     def __call__(self, fixed: Nest, varying: Nest) -> Nest:
         try:
-            call, first = self._idle.pop(), False
+            call = self._idle_callables.pop()
+            is_new = False
         except IndexError:
             with _tracing:
-                call, first = _open(self.trace(fixed, varying), self._optimize), True
+                call = _open(self.trace(fixed, varying), self._optimize)
+            is_new = True
         inputs = [np.asarray(array) for array in _leaves((fixed, varying))]
         try:
             outputs = call(*inputs)
         finally:
-            self._idle.append(call)
-        if first and self._xla:
+            self._idle_callables.append(call)
+        if is_new and self._xla:  # A session compiles at its first call.
             runtime.release_memory()
-        return self._structure.unflatten([_own(output, inputs) for output in outputs])
+        return self._result_structure.unflatten([_unshared(output, inputs) for output in outputs])
 
 
-def _own(output: Any, inputs: list[np.ndarray]) -> np.ndarray:
-    """A session's output may be an input's memory or a constant's, and callers may write to it."""
+def _unshared(output: Any, inputs: list[np.ndarray]) -> np.ndarray:
+    """The output as an array that the caller may write to.
+
+    A session's output may be the memory of an input or of a constant, so it is copied unless it
+    can be neither.
+    """
     large = isinstance(output, np.ndarray) and output.nbytes > _LARGEST_CONSTANT
     if large and not any(np.may_share_memory(output, array) for array in inputs):
         return output
-    return np.array(output, object if isinstance(output, bytes) else None)
+    return np.array(output, dtype=object if isinstance(output, bytes) else None)
 
 
-def _open(traced: Any, optimize: bool) -> Callable[..., list[Any]]:
-    """A way to call the function that shares no threads with any other."""
+def _open(traced: ConcreteFunction, optimize: bool) -> Callable[..., list[Any]]:
+    """Opens a session with threads of its own, and gives a way to call the function in it."""
     if any(value.dtype == tf.resource for value in traced.captured_inputs):
         # A lookup table, say, which lives in the eager context and which no session can reach.
         return lambda *arrays: [value.numpy() for value in traced(*map(tf.constant, arrays))]
@@ -107,7 +116,7 @@ def _open(traced: Any, optimize: bool) -> Callable[..., list[Any]]:
     return tensorflow_api.session_callable(session, inputs, outputs)
 
 
-def _spec(array: np.ndarray, varies: bool) -> tf.TensorSpec:
+def _spec(array: np.ndarray, any_length: bool) -> tf.TensorSpec:
     array = np.asarray(array)
     dtype = tf.string if array.dtype.kind in "OS" else array.dtype
-    return tf.TensorSpec([None, *array.shape[1:]] if varies else array.shape, dtype)
+    return tf.TensorSpec([None, *array.shape[1:]] if any_length else array.shape, dtype)

@@ -9,138 +9,183 @@ import tensorflow as tf
 from fedbeam.core.contracts.arrays import offsets_of
 from fedbeam.core.internals import tensorflow_api
 from fedbeam.core.programs import graphs
-from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, BlockRunner, cause
+from fedbeam.core.programs.block_runner import (
+    BlockArguments,
+    BlockInputs,
+    BlockOutputs,
+    BlockRunner,
+    cause,
+)
 from fedbeam.core.programs.calling import Traced
-from fedbeam.core.programs.program import REAL, ClientProgram, Nest, Turn, Values
+from fedbeam.core.programs.program import ROW_MASK, ClientInputs, ClientProgram, Nest, Values
 from fedbeam.core.programs.rewrites import xla
 from fedbeam.core.stores.examples import aligned_empty
 
 _log = logging.getLogger(__name__)
 
-# Inputs are handed over in buffers of at least these sizes, since each new size is a compilation.
-_LEAST_ROWS = 1 << 16
-_LEAST_CLIENTS = 1 << 11
-_CLIENT_BYTES = 1 << 18
+# XLA compiles again for each new shape, so inputs are passed in buffers that seldom have to grow.
+_INITIAL_ROWS = 1 << 16
+_INITIAL_CLIENTS = 1 << 11
+_INITIAL_CLIENT_BYTES = 1 << 18
+"""Where clients have large rows, the first buffers hold only as many as fit in this."""
 
 
 class CompiledRunner:
-    """Like BlockRunner, for a program whose step takes padded batches and heeds their REAL.
+    """Like BlockRunner, for a program whose step ignores the padding that ROW_MASK marks.
 
-    The program does not get `Turn.examples`. A block in which an index is out of range is run
-    again by TensorFlow's own kernels, which say which client it was.
+    The program does not get `ClientInputs.examples`. A block in which an index is out of range is
+    run again by TensorFlow's own kernels, which say which client it was.
     """
 
-    def __init__(self, program: ClientProgram, sizes: Sequence[int], row_bytes: int = 0) -> None:
-        """A batch is padded to the smaller of one or two rising `sizes` that holds it.
+    def __init__(
+        self, program: ClientProgram, batch_sizes: Sequence[int], row_bytes: int = 0
+    ) -> None:
+        """Traces and compiles nothing until it is used.
 
-        `row_bytes` is about the size of a client's row and own inputs.
+        Args:
+            program: What each client runs.
+            batch_sizes: One size, or two in rising order. A batch is padded to the first that
+                holds it.
+            row_bytes: About the size of one client's row and per-client inputs.
         """
         self._program = program
-        self._sizes = sizes
-        self._call = Traced(self._block, xla=True)
-        self._plain = BlockRunner(program)
-        self._rejected = False
-        self._room = (_LEAST_ROWS, min(_LEAST_CLIENTS, 1 + _CLIENT_BYTES // (1 + row_bytes)))
+        self._batch_sizes = batch_sizes
+        self._call = Traced(self._block_graph, xla=True)
+        self._without_xla = BlockRunner(program)
+        self._rejected_by_xla = False
+        clients = min(_INITIAL_CLIENTS, 1 + _INITIAL_CLIENT_BYTES // (1 + row_bytes))
+        self._capacity = (_INITIAL_ROWS, clients)
 
-    def obstacle(self, work: BlockInputs) -> str | None:
-        """Why this runner cannot be used. Traces, from the work's shapes alone."""
+    def why_not_compiled(self, block: BlockInputs) -> str | None:
+        """Traces the program for the block's shapes, and says why this runner cannot be used."""
         try:
-            self._call.trace(*self._inputs(work))
-        except xla.Unsuited as reason:
+            self._call.trace(*self._arguments(block))
+        except xla.NotCompilable as reason:
             return str(reason)
         return None
 
-    def run(self, work: BlockInputs) -> BlockOutputs:
-        if not self._rejected:
+    def run(self, block: BlockInputs) -> BlockOutputs:
+        if not self._rejected_by_xla:
             try:
-                total, rows, valid = self._call(*self._inputs(work))
-                if valid:
-                    return BlockOutputs(total, {name: rows[name][: len(work)] for name in rows}, {})
+                total, table, indices_valid = self._call(*self._arguments(block))
+                if indices_valid:
+                    rows = {name: column[: len(block)] for name, column in table.items()}
+                    return BlockOutputs(total, rows, errors={})
             except tf.errors.ResourceExhaustedError:
                 raise
             except tf.errors.OpError as error:  # Compiled code never fails on its data.
                 _log.warning("XLA cannot compile the model, so it runs slower: %s", cause(error))
-                self._rejected = True
-        return self._plain.run(work)
+                self._rejected_by_xla = True
+        return self._without_xla.run(block)
 
-    def _inputs(self, work: BlockInputs) -> tuple[Nest, Nest]:
-        batches = work.batches
-        rows, clients = self._room = (
-            _grown(self._room[0], len(batches.rows)),
-            _grown(self._room[1], len(work)),
+    def _arguments(self, block: BlockInputs) -> tuple[Nest, BlockArguments]:
+        """The download with the number of clients, and the other inputs in their buffers."""
+        batches = block.batches
+        max_rows, max_clients = self._capacity
+        max_rows = _grown(max_rows, len(batches.rows))
+        max_clients = _grown(max_clients, len(block))
+        self._capacity = (max_rows, max_clients)
+        arguments = BlockArguments(
+            block.examples,
+            {name: _in_buffer(values, max_clients) for name, values in block.per_client.items()},
+            rows=_in_buffer(batches.rows, max_rows),
+            step_offsets=_in_buffer(offsets_of(batches.sizes), max_rows + 1),
+            client_offsets=_in_buffer(offsets_of(batches.steps), max_clients + 1),
         )
-        reading = (
-            _within(batches.rows, rows),
-            _within(offsets_of(batches.sizes), rows + 1),
-            _within(offsets_of(batches.steps), clients + 1),
-        )
-        own = {name: _within(values, clients) for name, values in work.own.items()}
-        return (work.download, np.int32(len(work))), (work.arrays, own, reading)
+        return (block.download, np.int32(len(block))), arguments
 
-    def _block(self, fixed: Nest, varying: Nest) -> tuple[Nest, Values, tf.Tensor]:
-        (download, count), (arrays, own, (rows, step_edges, client_edges)) = fixed, varying
+    def _block_graph(self, fixed: Nest, block: BlockArguments) -> tuple[Nest, Values, tf.Tensor]:
+        """Builds the loop over clients.
+
+        Gives the total, the clients' rows, and whether every index was in range.
+        """
+        download, count = fixed
         program = self._program
-
-        def read(first: tf.Tensor, end: tf.Tensor, size: int) -> Values:
-            """A partial batch repeats its last row, so it is finite if its real rows are."""
-            places = first + tf.range(size, dtype=tf.int64)
-            chosen = tf.gather(rows, tf.minimum(places, end - 1))
-            batch = {name: tf.gather(values, chosen) for name, values in arrays.items()}
-            return batch | {REAL: tf.cast(places < end, tf.float32)}
 
         @tf.function(autograph=False)
         def client(index: tf.Tensor, total: Nest) -> tuple[Nest, Values, tf.Tensor]:
-            turn = Turn(download, {name: tf.gather(own[name], index) for name in own}, {})
+            per_client = {name: tf.gather(rows, index) for name, rows in block.per_client.items()}
+            inputs = ClientInputs(download, per_client, examples={})
 
-            def step(at: tf.Tensor, carried: Nest) -> Nest:
-                first, end = tf.gather(step_edges, at), tf.gather(step_edges, at + 1)
+            def take_step(step: tf.Tensor, carried: Nest) -> Nest:
+                return self._step_graph(block, inputs, step, *carried)
 
-                def padded(size: int) -> Nest:
-                    batch = read(first, end, size)
-                    state, valid = xla.prepared(lambda: program.step(turn, carried[0], batch))
-                    return state, carried[1] & valid
-
-                short, full = self._sizes[0], self._sizes[-1]
-                if short == full:
-                    return padded(full)
-                return tf.cond(end - first <= short, lambda: padded(short), lambda: padded(full))
-
-            def end(state: Nest) -> Nest:
-                upload, row = program.finish(turn, state)
+            def finish(state: Nest) -> Nest:
+                upload, row = program.finish(inputs, state)
                 return program.fold(total, upload), row
 
-            first, last = tf.gather(client_edges, index), tf.gather(client_edges, index + 1)
-            state, stepped = graphs.loop(
-                first, last, xla.prepared(lambda: program.start(turn)), step
-            )
-            (after, row), ended = xla.prepared(lambda: end(state))
-            return after, row, stepped & ended
+            first_step = tf.gather(block.client_offsets, index)
+            end_step = tf.gather(block.client_offsets, index + 1)
+            started = xla.trace_and_rewrite(lambda: program.start(inputs))
+            state, steps_valid = graphs.loop(first_step, end_step, started, take_step)
+            (new_total, row), finish_valid = xla.trace_and_rewrite(lambda: finish(state))
+            return new_total, row, steps_valid & finish_valid
 
         zero = program.zero(download)
-        traced = client.get_concrete_function(tf.TensorSpec([], tf.int32), graphs.specs(zero))
+        run_client = client.get_concrete_function(tf.TensorSpec([], tf.int32), graphs.specs(zero))
+        _, sample_row, _ = run_client.structured_outputs
         table = {
-            name: tf.zeros([tf.size(client_edges) - 1, *value.shape], value.dtype)
-            for name, value in traced.structured_outputs[1].items()
+            name: tf.zeros([tf.size(block.client_offsets) - 1, *value.shape], value.dtype)
+            for name, value in sample_row.items()
         }
 
-        def visit(index: tf.Tensor, carried: Nest) -> Nest:
-            total, row, valid = traced(index, carried[0])
-            table = {name: _write(carried[1][name], index, row[name]) for name in row}
-            return total, table, carried[2] & valid
+        def add_client(index: tf.Tensor, carried: Nest) -> Nest:
+            total, table, valid = carried
+            total, row, client_valid = run_client(index, total)
+            table = {name: _with_row(table[name], index, row[name]) for name in row}
+            return total, table, valid & client_valid
 
-        return graphs.loop(tf.constant(0), count, (zero, table, tf.constant(True)), visit)
+        return graphs.loop(tf.constant(0), count, (zero, table, tf.constant(True)), add_client)
+
+    def _step_graph(
+        self,
+        block: BlockArguments,
+        inputs: ClientInputs,
+        step: tf.Tensor,
+        state: Nest,
+        valid: tf.Tensor,
+    ) -> tuple[Nest, tf.Tensor]:
+        """Builds one step. Gives the next state, and whether every index so far was in range."""
+        first, end = tf.gather(block.step_offsets, step), tf.gather(block.step_offsets, step + 1)
+
+        def padded_step(size: int) -> tuple[Nest, tf.Tensor]:
+            batch = _padded_batch(block, first, end, size)
+            next_state, step_valid = xla.trace_and_rewrite(
+                lambda: self._program.step(inputs, state, batch)
+            )
+            return next_state, valid & step_valid
+
+        short, full = self._batch_sizes[0], self._batch_sizes[-1]
+        if short == full:
+            return padded_step(full)
+        return tf.cond(end - first <= short, lambda: padded_step(short), lambda: padded_step(full))
 
 
-def _write(table: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+def _padded_batch(block: BlockArguments, first: tf.Tensor, end: tf.Tensor, size: int) -> Values:
+    """The examples `block.rows[first:end]`, padded to `size`.
+
+    The padding repeats the last example, so the batch is finite if its examples are.
+    """
+    positions = first + tf.range(size, dtype=tf.int64)
+    rows = tf.gather(block.rows, tf.minimum(positions, end - 1))
+    batch = {name: tf.gather(values, rows) for name, values in block.examples.items()}
+    return batch | {ROW_MASK: tf.cast(positions < end, tf.float32)}
+
+
+def _with_row(table: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     corner = [index] + [0] * row.shape.rank
     return tensorflow_api.dynamic_update_slice(table, row[None], corner)
 
 
-def _grown(room: int, needed: int) -> int:
-    return room if needed <= room else 1 << (needed + needed // 4).bit_length()
+def _grown(capacity: int, needed: int) -> int:
+    """The capacity if it is enough, and else a power of two with at least a quarter to spare."""
+    if needed <= capacity:
+        return capacity
+    return 1 << (needed + needed // 4).bit_length()
 
 
-def _within(values: np.ndarray, room: int) -> np.ndarray:
-    buffer = aligned_empty((room, *values.shape[1:]), values.dtype)
+def _in_buffer(values: np.ndarray, capacity: int) -> np.ndarray:
+    """A copy with `capacity` rows, of which those after `values` are not initialised."""
+    buffer = aligned_empty((capacity, *values.shape[1:]), values.dtype)
     buffer[: len(values)] = values
     return buffer

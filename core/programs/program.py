@@ -1,4 +1,4 @@
-"""A client's turn as TensorFlow operations. Keras models and device plans both become this."""
+"""A client's work in a round, as TensorFlow operations. Keras models and plans both become this."""
 
 import dataclasses
 from typing import Any, Protocol
@@ -6,24 +6,25 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 Values = dict[str, tf.Tensor]
+"""Symbolic tensors by name."""
 
 Nest = Any
 """Tensors in lists, tuples and dicts."""
 
-REAL = "real"
-"""In a padded batch: a float32 for each row, which is 1, or 0 where the row only fills up."""
+ROW_MASK = "real"
+"""The key, in a padded batch, of a float32 for each row: 1 for an example and 0 for padding."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
-    """What a client knows from start to finish."""
+class ClientInputs:
+    """What a client is given for a round. It stays the same from step to step."""
 
     download: Values
-    """The same for every client."""
-    own: Values
-    """This client's row of each per-client input, such as its seed."""
+    """What the server broadcast to every client."""
+    per_client: Values
+    """This client's row of each input that differs between clients, such as its seed."""
     examples: Values
-    """All that it will read, in order. Gathered only if the program uses it."""
+    """All the examples that it will read, in order. Gathered only if the program uses them."""
 
 
 class ClientProgram(Protocol):
@@ -33,17 +34,21 @@ class ClientProgram(Protocol):
     dimension to a tensor that grows. An operation that fails makes that one client fail.
     """
 
-    def start(self, turn: Turn) -> Nest:
+    def start(self, inputs: ClientInputs, /) -> Nest:
         """The client's state before its first batch."""
 
-    def step(self, turn: Turn, state: Nest, batch: Values) -> Nest:
-        """The state after one batch: some rows of each array. A partial batch has fewer."""
+    def step(self, inputs: ClientInputs, state: Nest, batch: Values, /) -> Nest:
+        """The state after one batch, which has the same rows of each array of examples."""
 
-    def finish(self, turn: Turn, state: Nest) -> tuple[Nest, Values]:
-        """The upload, and the client's row: tensors that have one shape for all clients."""
+    def finish(self, inputs: ClientInputs, state: Nest, /) -> tuple[Nest, Values]:
+        """The upload, which is added to the block's total, and the client's row, which is not.
 
-    def zero(self, download: Values) -> Nest:
+        The row holds what is wanted for each client, such as its metrics. Each of its tensors has
+        the same shape for all clients.
+        """
+
+    def zero(self, download: Values, /) -> Nest:
         """The total of no uploads."""
 
-    def fold(self, total: Nest, upload: Nest) -> Nest:
-        """Adds one upload. Clients are folded in the block's order."""
+    def fold(self, total: Nest, upload: Nest, /) -> Nest:
+        """Adds one upload to the total. Clients are added in the block's order."""

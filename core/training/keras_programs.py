@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.programs.program import Nest, Turn, Values
+from fedbeam.core.programs.program import ClientInputs, Nest, Values
 from fedbeam.core.stages.aggregator import Aggregator
 from fedbeam.core.stages.stage import Sender, l2_norm
 from fedbeam.core.training.local import LocalTraining, State
@@ -44,11 +44,11 @@ class TrainingProgram:
         self.measurements: list[str] = []
         """The columns after the metrics. Known once the program is traced."""
 
-    def finish(self, turn: Turn, state: State) -> tuple[Nest, Values]:
+    def finish(self, inputs: ClientInputs, state: State) -> tuple[Nest, Values]:
         local, layout, aggregator = self._local, self._layout, self._aggregator
-        initial, trained = local.initial(turn, state), local.finish(turn, state)
+        initial, trained = local.initial(inputs, state), local.finish(inputs, state)
         update = {n: tf.cast(trained[n] - initial[n], layout.dtype) for n in layout.uploaded}
-        sender, shared = self._sender(turn.own), within(AGGREGATOR, turn.download)
+        sender, shared = self._sender(inputs.per_client), within(AGGREGATOR, inputs.download)
         norm = self._norm(update, trained)
         finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
         row: Values = {}
@@ -128,24 +128,24 @@ class ScoringProgram:
     def __init__(self, local: LocalTraining, tunes: bool) -> None:
         self._local, self._tunes = local, tunes
 
-    def start(self, turn: Turn) -> State:
+    def start(self, inputs: ClientInputs) -> State:
         if self._tunes:
-            return self._local.start(turn)
-        return {"weights": {}, "rows": {}, "steps": tf.constant(0)} | self.zero(turn.download)
+            return self._local.start(inputs)
+        return {"weights": {}, "rows": {}, "steps": tf.constant(0)} | self.zero(inputs.download)
 
-    def step(self, turn: Turn, state: State, batch: Values) -> State:
+    def step(self, inputs: ClientInputs, state: State, batch: Values) -> State:
         def score() -> State:
-            tally = self._local.forward(turn, state, batch, False).tally
+            tally = self._local.forward(inputs, state, batch, False).tally
             return state | {"tally": state["tally"] + tally, "steps": state["steps"] + 1}
 
         def tune() -> State:
-            return self._local.step(turn, state, batch) | {"tally": state["tally"]}
+            return self._local.step(inputs, state, batch) | {"tally": state["tally"]}
 
         if not self._tunes:
             return score()
-        return tf.cond(state["steps"] < turn.own["tuning_steps"], tune, score)
+        return tf.cond(state["steps"] < inputs.per_client["tuning_steps"], tune, score)
 
-    def finish(self, turn: Turn, state: State) -> tuple[Nest, Values]:
+    def finish(self, inputs: ClientInputs, state: State) -> tuple[Nest, Values]:
         tally = state["tally"]
         finite = tf.abs(tf.reduce_sum(tally)) < math.inf
         row = {"columns": _columns(finite, self._local.objective.report(tally))}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from fedbeam.core import user_code
 from fedbeam.core.errors import FedbeamError, InputError
-from fedbeam.core.programs.program import Turn, Values
+from fedbeam.core.programs.program import ClientInputs, Values
 from fedbeam.core.task.optimizer_settings import resolve
 from fedbeam.core.training import embeddings, optimizers
 from fedbeam.core.training.objective import Objective, Pass
@@ -44,9 +44,9 @@ class Step:
     """`weights` after a step of the task's client optimizer along some gradients."""
 
 
-def step_seed(turn: Turn, step: tf.Tensor) -> tf.Tensor:
+def step_seed(inputs: ClientInputs, step: tf.Tensor) -> tf.Tensor:
     """Keras adds 1 to the second number at each draw, so steps are set well apart."""
-    return tf.cast(turn.own["seed"], tf.int64) + tf.cast(step + 1, tf.int64) * [0, 4099]
+    return tf.cast(inputs.per_client["seed"], tf.int64) + tf.cast(step + 1, tf.int64) * [0, 4099]
 
 
 class LocalTraining:
@@ -70,56 +70,59 @@ class LocalTraining:
         self._flips_labels = flips_labels
         self._own_step = config.client_step and user_code.load(config.client_step, _STEP_KEY)
 
-    def start(self, turn: Turn) -> State:
+    def start(self, inputs: ClientInputs) -> State:
         layout = self.layout
         state: State = {"steps": tf.constant(0)}
         state["rows"] = embeddings.rows_used(
             self.sparse,
-            lambda: self.objective(self._whole(turn, {}), turn.examples, step_seed(turn, 0), False),
+            lambda: self.objective(
+                self._whole(inputs, {}), inputs.examples, step_seed(inputs, 0), False
+            ),
         )
-        state["weights"] = weights = self.initial(turn, state)
+        state["weights"] = weights = self.initial(inputs, state)
         state["slots"] = {n: optimizers.slots(self._optimizer, weights[n]) for n in layout.trained}
         state["tally"] = tf.zeros([self.objective.tally_size], tf.float64)
         if self._config.algorithm in ("fedsgd", "scaffold"):
             state["gradients"] = {name: tf.zeros_like(weights[name]) for name in layout.trained}
             state["gradient_weight"] = tf.zeros([])
         if self._config.algorithm == "scaffold":
-            parts = layout.split(turn.own["correction"], layout.trained).items()
+            parts = layout.split(inputs.per_client["correction"], layout.trained).items()
             state["correction"] = {
                 n: tf.cast(layout.turned(n, c), weights[n].dtype) for n, c in parts
             }
         return state
 
-    def initial(self, turn: Turn, state: State) -> Values:
+    def initial(self, inputs: ClientInputs, state: State) -> Values:
         """The downloaded values of the weights that the client changes."""
-        weights = {name: turn.download[name] for name in self.layout.changing}
+        weights = {name: inputs.download[name] for name in self.layout.changing}
         return weights | {
             name: tf.gather(weights[name], ids) for name, ids in state["rows"].items()
         }
 
-    def forward(self, turn: Turn, state: State, batch: Values, training: bool) -> Pass:
-        attacker = turn.own["attacker"] if training and self._flips_labels else None
-        weights, seed = state["weights"], step_seed(turn, state["steps"])
+    def forward(self, inputs: ClientInputs, state: State, batch: Values, training: bool) -> Pass:
+        attacker = inputs.per_client["attacker"] if training and self._flips_labels else None
+        weights, seed = state["weights"], step_seed(inputs, state["steps"])
         with embeddings.narrowed(self.sparse, state["rows"], weights):
-            return self.objective(self._whole(turn, weights), batch, seed, training, attacker)
+            return self.objective(self._whole(inputs, weights), batch, seed, training, attacker)
 
-    def _whole(self, turn: Turn, own: Values) -> Values:
+    def _whole(self, inputs: ClientInputs, own: Values) -> Values:
         """Every weight, in Keras's form."""
         own = {name: value for name, value in own.items() if name not in self.sparse}
         layout = self.layout
         return {
-            name: layout.turned(name, own.get(name, turn.download[name])) for name in layout.shapes
+            name: layout.turned(name, own.get(name, inputs.download[name]))
+            for name in layout.shapes
         }
 
-    def step(self, turn: Turn, state: State, batch: Values) -> State:
+    def step(self, inputs: ClientInputs, state: State, batch: Values) -> State:
         names, weights = self.layout.trained, state["weights"]
-        initial = self.initial(turn, state)
+        initial = self.initial(inputs, state)
         after: State = {"steps": state["steps"] + 1}
         assigned: Values = {}
 
         def gradients(at: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             trial = dict(zip(names, map(tf.identity, at), strict=True))
-            result = self.forward(turn, state | {"weights": weights | trial}, batch, True)
+            result = self.forward(inputs, state | {"weights": weights | trial}, batch, True)
             found = tf.gradients(result.loss, list(trial.values()), unconnected_gradients="zero")
             raw = dict(zip(names, map(tf.convert_to_tensor, found), strict=True))
             if "tally" not in after:
@@ -132,14 +135,14 @@ class LocalTraining:
             return list(raw.values())
 
         def apply(along: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            moved, after["slots"] = self._descend(turn, state, along, state["steps"])
+            moved, after["slots"] = self._descend(inputs, state, along, state["steps"])
             return list(moved.values())
 
         current = [weights[name] for name in names]
         if self._config.algorithm == "fedsgd":
             gradients(current)
         elif self._own_step:
-            downloaded, rate = [initial[name] for name in names], turn.download[RATE]
+            downloaded, rate = [initial[name] for name in names], inputs.download[RATE]
             rate = tf.cast(rate, self.layout.dtype)
             current = self._users(Step(current, downloaded, rate, state["steps"], gradients, apply))
             if "tally" not in after:
@@ -150,12 +153,12 @@ class LocalTraining:
             state | after | {"weights": weights | assigned | dict(zip(names, current, strict=True))}
         )
 
-    def finish(self, turn: Turn, state: State) -> Values:
+    def finish(self, inputs: ClientInputs, state: State) -> Values:
         """The trained weights. FedSGD takes its one step here."""
         if self._config.algorithm != "fedsgd":
             return state["weights"]
         along = list(self.mean_gradient(state).values())
-        return state["weights"] | self._descend(turn, state, along, tf.constant(0))[0]
+        return state["weights"] | self._descend(inputs, state, along, tf.constant(0))[0]
 
     def mean_gradient(self, state: State) -> Values:
         """Over the client's labels under FedSGD, and over its steps under SCAFFOLD."""
@@ -174,13 +177,13 @@ class LocalTraining:
         return sums
 
     def _descend(
-        self, turn: Turn, state: State, along: Sequence[tf.Tensor], step: tf.Tensor
+        self, inputs: ClientInputs, state: State, along: Sequence[tf.Tensor], step: tf.Tensor
     ) -> tuple[Values, State]:
         moved, slots = {}, {}
         for name, gradient in zip(self.layout.trained, along, strict=True):
             weight, kept = state["weights"][name], state["slots"][name]
             moved[name], slots[name] = optimizers.apply(
-                self._optimizer, weight, gradient, kept, turn.download[RATE], step
+                self._optimizer, weight, gradient, kept, inputs.download[RATE], step
             )
         return moved, slots
 

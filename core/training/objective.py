@@ -13,7 +13,7 @@ from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import output_losses
-from fedbeam.core.programs.program import REAL, Values
+from fedbeam.core.programs.program import ROW_MASK, Values
 from fedbeam.core.stages.attacks import flip_labels
 from fedbeam.core.training import normalization
 from fedbeam.core.training import weights as weight_names
@@ -89,7 +89,7 @@ class Objective:
         batch = batch | {n: tf.cast(batch[n], tf.float32) / by for n, by in self._divisors.items()}
         try:
             scope = keras.StatelessScope(state, collect_losses=True)
-            with scope, normalization.counting(batch.get(REAL)):
+            with scope, normalization.counting(batch.get(ROW_MASK)):
                 before = {name: scope.get_current_value(self._variables[name]) for name in weights}
                 outputs = self.model(self.encoder.model_inputs(batch), training=training)
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
@@ -115,14 +115,14 @@ class Objective:
         masks = self.encoder.label_masks(batch)
         losses, counts, masks = zip(
             *(
-                self._loss(i, labels[i], outputs[i], [batch.get(REAL), masks[i]])
+                self._loss(i, labels[i], outputs[i], [batch.get(ROW_MASK), masks[i]])
                 for i in range(len(outputs))
             ),
             strict=True,
         )
         loss = tf.add_n([w * part for w, part in zip(self._loss_weights, losses, strict=True)])
         penalty = tf.cast(sum(penalties), loss.dtype)
-        examples = tf.reduce_sum(batch[REAL]) if REAL in batch else tf.shape(labels[0])[0]
+        examples = tf.reduce_sum(batch[ROW_MASK]) if ROW_MASK in batch else tf.shape(labels[0])[0]
         counts = [*counts, tf.cast(examples, loss.dtype)]
         sums = [part * count for part, count in zip([*losses, penalty], counts, strict=True)]
         parts = [tf.stack(sums + counts), *self._measure(labels, outputs, masks)]

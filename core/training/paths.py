@@ -97,17 +97,17 @@ def choose_path(
         reason = "its batches would be mostly padding"
     else:
         compiled = CompiledRunner(program, demands.padded_sizes, demands.row_bytes)
-        if not (reason := compiled.obstacle(shapes)):
+        if not (reason := compiled.why_not_compiled(shapes)):
             runners[COMPILED_BLOCK] = compiled
     light = demands.flops * demands.batch_size <= MOST_COMPILED_STEP_FLOPS
     if choice.optimizes(options) and (timed or (light and not runners)):
         stepwise = BlockRunner(program, demands.batch_size)
-        if obstacle := stepwise.obstacle(shapes):
+        if obstacle := stepwise.why_not_compiled(shapes):
             reason = obstacle
         runners[choice.PLAIN if obstacle else COMPILED_STEP] = stepwise
     plain = runners.setdefault(choice.PLAIN, BlockRunner(program))
     if len(runners) == 1:
-        plain.obstacle(shapes)  # A mistake in a user's code shows now, and not in a round.
+        plain.why_not_compiled(shapes)  # A mistake in a user's code shows now, and not in a round.
     if timed:
         name = choice.choose(runners, options, recorded, lambda runner: runner.run(sample(True)))
         return ExecutionPath(name, "it was timed as the fastest", runners[name])

@@ -13,7 +13,7 @@ from fedbeam.core.internals import keras_api
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.block_runner import CLIENT_ERRORS
 from fedbeam.core.programs.calling import Traced
-from fedbeam.core.programs.program import REAL, Nest, Values
+from fedbeam.core.programs.program import ROW_MASK, Nest, Values
 from fedbeam.core.training.objective import Objective
 from fedbeam.core.training.weights import key
 
@@ -72,7 +72,7 @@ def _nonzero_value(variable: keras.Variable) -> np.ndarray:
 def _batch(objective: Objective, fill: int) -> Tensors:
     """Two real rows, which are always the same, and two of padding, which follow `fill`."""
     real = (np.arange(_ROWS) < 2).astype(np.float32)
-    batch = {REAL: real}
+    batch = {ROW_MASK: real}
     for name, (shape, dtype) in objective.encoder.specs.items():
         values = randomness.stream(0, "survey", name).random((_ROWS, *shape))
         values[2:] = (values[2:] + fill) / 2
@@ -111,7 +111,7 @@ def _tables(model: keras.Model, weights: Values) -> dict[str, keras.layers.Embed
         own = [op.type == "GatherV2" and layer.name in op.name for op in uses]
         if not (uses and all(own) and layer.weights[0].trainable):
             continue
-        before = graphs.needed(uses[0].graph.get_operations(), [op.inputs[1] for op in uses])
+        before = graphs.live_ops(uses[0].graph.get_operations(), [op.inputs[1] for op in uses])
         if placeholders.isdisjoint(before) and not any("Random" in op.type for op in before):
             tables[name] = layer
     return tables

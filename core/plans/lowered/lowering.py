@@ -80,7 +80,7 @@ class Lowered:
             )
             runner.run(work)
             require_end(self.pipeline)  # Tracing has shown that the loop has no other way out.
-            return runner.obstacle(work)
+            return runner.why_not_compiled(work)
         except InputError:
             raise
         except (ValueError, TypeError, tf.errors.OpError) as error:

@@ -18,7 +18,7 @@ from fedbeam.core.plans.lowered import inlining, input_pipeline, lookups, loops,
 from fedbeam.core.plans.lowered.decoding import Decoder
 from fedbeam.core.plans.lowered.inlining import NotLoweredError, Op, OpOutput
 from fedbeam.core.plans.lowered.rebuilding import RandomStreams
-from fedbeam.core.programs.program import Nest, Turn, Values
+from fedbeam.core.programs.program import ClientInputs, Nest, Values
 
 SEED = "seed"
 NON_FINITE = "non_finite"
@@ -119,59 +119,64 @@ class PlanProgram:
             )
         return ops
 
-    def _restored_values(self, turn: Turn) -> dict[OpOutput, Any]:
+    def _restored_values(self, client_inputs: ClientInputs) -> dict[OpOutput, Any]:
         """Maps each output of the graph's restore ops to its tensor in the download."""
         for name, dtype in self._restored.values():
-            if name not in turn.download or turn.download[name].dtype != tensors.DATA_TYPES[dtype]:
+            if (
+                name not in client_inputs.download
+                or client_inputs.download[name].dtype != tensors.DATA_TYPES[dtype]
+            ):
                 raise NotLoweredError(f"the download has no {dtype} named {name!r}")
-        return {value: turn.download[name] for value, (name, _) in self._restored.items()}
+        return {value: client_inputs.download[name] for value, (name, _) in self._restored.items()}
 
-    def _evaluate_before_loop(self, turn: Turn, wanted: list[OpOutput]) -> list:
+    def _evaluate_before_loop(self, client_inputs: ClientInputs, wanted: list[OpOutput]) -> list:
         """Evaluates tensors that precede the loop. Random ones are the same on every call."""
-        streams = RandomStreams(turn.own[SEED], {})
-        return self._replayer.evaluate(self._main, wanted, self._restored_values(turn), streams)
+        streams = RandomStreams(client_inputs.per_client[SEED], {})
+        return self._replayer.evaluate(
+            self._main, wanted, self._restored_values(client_inputs), streams
+        )
 
-    def _loop_inputs(self, turn: Turn, state: Nest) -> tuple[list, RandomStreams]:
+    def _loop_inputs(self, client_inputs: ClientInputs, state: Nest) -> tuple[list, RandomStreams]:
         """All of the loop's inputs, and the random streams, as they are at this state."""
         inputs, carried = self._loop.inputs, self._loop.carried
         fixed = [index for index in range(len(inputs)) if index not in carried]
         values = [
             *state["loop"],
-            *self._evaluate_before_loop(turn, [inputs[index] for index in fixed]),
+            *self._evaluate_before_loop(client_inputs, [inputs[index] for index in fixed]),
         ]
         streams = RandomStreams(
-            turn.own[SEED], dict(zip(self._stream_ids, state["drawn"], strict=True))
+            client_inputs.per_client[SEED], dict(zip(self._stream_ids, state["drawn"], strict=True))
         )
         return rebuilding.replace_at(inputs, carried + fixed, values), streams
 
-    def start(self, turn: Turn) -> Nest:
-        values = self._evaluate_before_loop(turn, self._loop.inputs)
+    def start(self, client_inputs: ClientInputs) -> Nest:
+        values = self._evaluate_before_loop(client_inputs, self._loop.inputs)
         self._loop.enter(values)
         return {
             "loop": [values[index] for index in self._loop.carried],
             "drawn": [tf.constant(0, tf.int64) for _ in self._stream_ids],
         }
 
-    def step(self, turn: Turn, state: Nest, batch: Values) -> Nest:
-        values, streams = self._loop_inputs(turn, state)
+    def step(self, client_inputs: ClientInputs, state: Nest, batch: Values) -> Nest:
+        values, streams = self._loop_inputs(client_inputs, state)
         values = self._loop.advance(
-            values, self.decoder.element(batch, self._restored_values(turn)), streams
+            values, self.decoder.element(batch, self._restored_values(client_inputs)), streams
         )
         return {
             "loop": [values[index] for index in self._loop.carried],
             "drawn": [streams.drawn[stream_id] for stream_id in self._stream_ids],
         }
 
-    def finish(self, turn: Turn, state: Nest) -> tuple[Nest, Values]:
-        known = self._restored_values(turn) | loops.results(
-            self._loop, self._loop.leave(*self._loop_inputs(turn, state))
+    def finish(self, client_inputs: ClientInputs, state: Nest) -> tuple[Nest, Values]:
+        known = self._restored_values(client_inputs) | loops.results(
+            self._loop, self._loop.leave(*self._loop_inputs(client_inputs, state))
         )
         checks = [
             op for op in self._main.ops if op.type in rebuilding.CHECKS and op is not self._loop.op
         ]
         wanted = [self._uploaded[name] for name in self._specs]
         values = self._replayer.evaluate(
-            self._main, wanted, known, RandomStreams(turn.own[SEED], {}), checks
+            self._main, wanted, known, RandomStreams(client_inputs.per_client[SEED], {}), checks
         )
         upload = {}
         for (name, spec), value in zip(self._specs.items(), values, strict=True):

@@ -1,70 +1,96 @@
 """Pooling over windows that do not overlap, as element-wise operations that XLA fuses.
 
-Each function gives a tensor that can stand for the operation's output, or None.
+Each public function gives a tensor that can stand for the operation's output, or None.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.programs.graphs import kept
+from fedbeam.core.programs.graphs import barrier
 
-MOST_WINDOW = 16
+MAX_WINDOW_AREA = 16
 
 
-def _split(op: tf.Operation, image: tf.Tensor) -> list[int] | None:
-    """The shape [batch, down, window's height, across, window's width, channels]."""
-    size = op.get_attr("ksize")
+class _WindowGrid(NamedTuple):
+    """The shape of a batch of images in which each window has axes of its own."""
+
+    batch: int
+    rows: int
+    window_height: int
+    columns: int
+    window_width: int
+    channels: int
+
+
+def _grid(op: tf.Operation, image: tf.Tensor) -> _WindowGrid | None:
+    """None unless the windows are small, lie side by side and need no padding."""
     if not image.shape.is_fully_defined() or op.get_attr("data_format") != b"NHWC":
         return None
     batch, height, width, channels = image.shape
-    whole = op.get_attr("padding") == b"VALID" or not (height % size[1] or width % size[2])
-    if size != op.get_attr("strides") or not whole or size[1] * size[2] > MOST_WINDOW:
+    _, window_height, window_width, _ = op.get_attr("ksize")
+    has_remainder = height % window_height != 0 or width % window_width != 0
+    is_padded = has_remainder and op.get_attr("padding") != b"VALID"
+    side_by_side = op.get_attr("ksize") == op.get_attr("strides")
+    if is_padded or not side_by_side or window_height * window_width > MAX_WINDOW_AREA:
         return None
-    return [batch, height // size[1], size[1], width // size[2], size[2], channels]
+    rows, columns = height // window_height, width // window_width
+    return _WindowGrid(batch, rows, window_height, columns, window_width, channels)
 
 
-def _places(image: tf.Tensor, split: list[int]) -> list[tf.Tensor]:
-    """For each place in a window, row by row: what every window has there."""
-    windows = tf.reshape(image[:, : split[1] * split[2], : split[3] * split[4]], split)
-    return [windows[:, :, i : i + 1, :, j : j + 1] for i, j in np.ndindex(split[2], split[4])]
+def _by_offset(image: tf.Tensor, grid: _WindowGrid) -> list[tf.Tensor]:
+    """For each offset within a window, row by row: the pixel that every window has there."""
+    covered = image[:, : grid.rows * grid.window_height, : grid.columns * grid.window_width]
+    windows = tf.reshape(covered, list(grid))
+    offsets = np.ndindex(grid.window_height, grid.window_width)
+    return [windows[:, :, i : i + 1, :, j : j + 1] for i, j in offsets]
 
 
-def _join(windows: tf.Tensor, split: list[int], shape: tf.TensorShape) -> tf.Tensor:
-    height, width = split[1] * split[2], split[3] * split[4]
-    image = tf.reshape(tf.broadcast_to(windows, split), [shape[0], height, width, shape[3]])
+def _to_image(windows: tf.Tensor, grid: _WindowGrid, shape: tf.TensorShape) -> tf.Tensor:
+    """Joins windows into images of `shape`, with zeros at the edges that no window covers."""
+    height, width = grid.rows * grid.window_height, grid.columns * grid.window_width
+    image = tf.reshape(tf.broadcast_to(windows, list(grid)), [shape[0], height, width, shape[3]])
     return tf.pad(image, [(0, 0), (0, shape[1] - height), (0, shape[2] - width), (0, 0)])
 
 
-def _peak(places: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-    """The greatest value, and the first place that has it."""
-    peak, winner = places[0], tf.zeros_like(places[0])
-    for place, values in enumerate(places[1:], 1):
-        winner = tf.where(values > peak, tf.cast(place, peak.dtype), winner)
-        peak = tf.maximum(peak, values)
-    return peak, winner
+def _max_and_argmax(pixels: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    """Element by element: the greatest value, and the index of the first tensor that has it."""
+    maximum, argmax = pixels[0], tf.zeros_like(pixels[0])
+    for index, values in enumerate(pixels[1:], 1):
+        argmax = tf.where(values > maximum, tf.cast(index, maximum.dtype), argmax)
+        maximum = tf.maximum(maximum, values)
+    return maximum, argmax
 
 
 def pool(op: tf.Operation) -> tf.Tensor | None:
-    if not (split := _split(op, op.inputs[0])):
+    grid = _grid(op, op.inputs[0])
+    if grid is None:
         return None
-    places = _places(op.inputs[0], split)
-    pooled = _peak(places)[0] if op.type == "MaxPool" else tf.add_n(places) / len(places)
-    return tf.reshape(kept(pooled), op.outputs[0].shape)
+    pixels = _by_offset(op.inputs[0], grid)
+    if op.type == "MaxPool":
+        pooled, _ = _max_and_argmax(pixels)
+    else:
+        pooled = tf.add_n(pixels) / len(pixels)
+    return tf.reshape(barrier(pooled), op.outputs[0].shape)
 
 
 def max_gradient(op: tf.Operation) -> tf.Tensor | None:
     image, _, gradient = op.inputs
-    if not (split := _split(op, image)):
+    grid = _grid(op, image)
+    if grid is None:
         return None
-    _, winner = _peak(_places(image, split))
-    places = np.arange(split[2] * split[4]).reshape(split[2], 1, split[4], 1)
-    won = kept(winner) == tf.constant(places, winner.dtype)
-    routed = tf.where(won, tf.reshape(kept(gradient), winner.shape), tf.zeros([], image.dtype))
-    return _join(routed, split, image.shape)
+    _, argmax = _max_and_argmax(_by_offset(image, grid))
+    height, width = grid.window_height, grid.window_width
+    offsets = np.arange(height * width).reshape(height, 1, width, 1)
+    is_max = barrier(argmax) == tf.constant(offsets, argmax.dtype)
+    gradient = tf.reshape(barrier(gradient), argmax.shape)
+    return _to_image(tf.where(is_max, gradient, tf.zeros([], image.dtype)), grid, image.shape)
 
 
 def average_gradient(op: tf.Operation) -> tf.Tensor | None:
-    if not (split := _split(op, op.outputs[0])):
+    grid = _grid(op, op.outputs[0])
+    if grid is None:
         return None
-    shares = op.inputs[1][:, :, None, :, None] / (split[2] * split[4])
-    return _join(shares, split, op.outputs[0].shape)
+    shares = op.inputs[1][:, :, None, :, None] / (grid.window_height * grid.window_width)
+    return _to_image(shares, grid, op.outputs[0].shape)

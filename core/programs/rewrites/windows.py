@@ -3,55 +3,77 @@
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.programs.graphs import kept
+from fedbeam.core.programs.graphs import barrier
 
 
 class Windows:
-    """Windows over an NHWC image, which is padded with zeros as far as they reach."""
+    """Windows over a batch of NHWC images, which are padded with zeros as far as they reach."""
 
-    def __init__(self, image: tuple[int, ...], before: np.ndarray, *axes: np.ndarray) -> None:
-        """Each of the two `axes` is [window, place in it], counted from the padding's start."""
-        self.image, self.before, self._axes = image, before, axes
-        self.counts = [len(axis) for axis in axes]
-        self._padded = np.maximum([axis.max() + 1 for axis in axes], before + image[1:3])
-        index = axes[0][:, None, :, None] * self._padded[1] + axes[1][None, :, None, :]
+    def __init__(
+        self,
+        image_shape: tuple[int, ...],
+        pad_before: np.ndarray,
+        rows: np.ndarray,
+        columns: np.ndarray,
+    ) -> None:
+        """Works out the padding and the positions, with no TensorFlow operation.
+
+        Args:
+            image_shape: Batch, height, width and channels, before padding.
+            pad_before: The rows of padding above the image, and the columns on its left.
+            rows: [window, offset in it]: the padded image's rows that each window covers.
+            columns: The same for its columns.
+        """
+        self.image_shape, self.pad_before = image_shape, pad_before
+        self.counts = [len(rows), len(columns)]
+        """How many windows there are down the image, and across it."""
+        self._axes = (rows, columns)
+        reach = [rows.max() + 1, columns.max() + 1]
+        self._padded_size = np.maximum(reach, pad_before + image_shape[1:3])
+        index = rows[:, None, :, None] * self._padded_size[1] + columns[None, :, None, :]
         self._index = index.astype(np.int32)
-        """[down, across, window's height, window's width]: positions in the padded image."""
+        """[down, across, window's height, window's width]: positions in the flat padded image."""
 
     def pad(self, image: tf.Tensor) -> tf.Tensor:
-        after = self._padded - self.before - self.image[1:3]
-        return kept(tf.pad(image, [(0, 0), *zip(self.before, after, strict=True), (0, 0)]))
+        pad_after = self._padded_size - self.pad_before - self.image_shape[1:3]
+        paddings = [(0, 0), *zip(self.pad_before, pad_after, strict=True), (0, 0)]
+        return barrier(tf.pad(image, paddings))
 
-    def along(self, axis: int) -> list[slice]:
-        """For each place along one axis of a window: where the padded image has it in them all."""
+    def slices(self, axis: int) -> list[slice]:
+        """For each offset along a window's axis, the slice that takes it from every window.
+
+        Axis 0 is the height and 1 the width. The slices apply to the padded image.
+        """
         starts = self._axes[axis][:, 0]
         stride = int(starts[1]) if len(starts) > 1 else 1
         return [slice(int(each[0]), int(each[-1]) + 1, stride) for each in self._axes[axis].T]
 
-    def places(self, image: tf.Tensor) -> list[tf.Tensor]:
-        """For each place in a window, row by row: what every window has there."""
+    def by_offset(self, image: tf.Tensor) -> list[tf.Tensor]:
+        """For each offset within a window, row by row: the pixel that every window has there."""
         padded = self.pad(image)
-        return [padded[:, down, across] for down in self.along(0) for across in self.along(1)]
+        return [padded[:, rows, columns] for rows in self.slices(0) for columns in self.slices(1)]
 
     def gather(self, image: tf.Tensor) -> tf.Tensor:
-        """[batch, places of every window, channels]."""
-        flat = tf.reshape(self.pad(image), [self.image[0], -1, image.shape[-1]])
+        """[batch, the pixels of one window after another, channels]."""
+        flat = tf.reshape(self.pad(image), [self.image_shape[0], -1, image.shape[-1]])
         return tf.gather(flat, self._index.ravel(), axis=1)
 
     def overlap_add(self, values: tf.Tensor, axes: tuple[int, ...] = (0, 1, 2, 3)) -> tf.Tensor:
-        """The transpose of `gather`, as a few gathers, since XLA scatters slowly.
+        """The transpose of `gather`: each pixel gets the sum of its values in all the windows.
 
-        `axes` is the order in which `values` has the windows' four axes.
+        XLA scatters slowly, so this is a few gathers: the k-th takes each pixel's k-th value.
+        `axes` is the order in which `values` has the four axes of `_index`.
         """
+        batch = self.image_shape[0]
         index = self._index.transpose(axes).ravel()
-        values = tf.reshape(values, [self.image[0], len(index), -1])
-        order = np.argsort(index, kind="stable").astype(np.int32)
-        counts = np.bincount(index, minlength=self._padded.prod())
+        values = tf.reshape(values, [batch, len(index), -1])
+        by_pixel = np.argsort(index, kind="stable").astype(np.int32)
+        counts = np.bincount(index, minlength=self._padded_size.prod())
         firsts = np.cumsum(counts) - counts
-        parts = [
-            tf.gather(values, order.take(firsts + k, mode="clip"), axis=1)
-            * (counts > k)[:, None].astype(values.dtype.as_numpy_dtype)
-            for k in range(counts.max())
-        ]
-        padded = tf.reshape(tf.add_n(parts), [self.image[0], *self._padded, -1])
-        return tf.slice(padded, [0, *self.before, 0], self.image)
+        terms = []
+        for k in range(counts.max()):
+            kth_values = tf.gather(values, by_pixel.take(firsts + k, mode="clip"), axis=1)
+            has_kth = (counts > k)[:, None].astype(values.dtype.as_numpy_dtype)
+            terms.append(kth_values * has_kth)
+        padded = tf.reshape(tf.add_n(terms), [batch, *self._padded_size, -1])
+        return tf.slice(padded, [0, *self.pad_before, 0], self.image_shape)

@@ -1,6 +1,6 @@
 """Prepares operations for XLA: refuses those it would get wrong, and rewrites the slow ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,50 +34,62 @@ _SAFE = frozenset(
     """.split()  # noqa: SIM905
 )
 _PHILOX = tf.random.Algorithm.PHILOX.value
+_AUTO_SELECT = tf.random.Algorithm.AUTO_SELECT.value  # TensorFlow's kernel then uses Philox.
 
 
-class Unsuited(Exception):
+class NotCompilable(Exception):
     """Says why XLA is not to run a function."""
 
 
-def prepared(function: Callable[[], Nest]) -> tuple[Nest, tf.Tensor]:
-    """Traces `function`, in a graph that XLA will compile. Raises Unsuited.
+def trace_and_rewrite(function: Callable[[], Nest]) -> tuple[Nest, tf.Tensor]:
+    """Traces `function` into the current graph, which XLA will compile, and rewrites slow parts.
 
-    Also gives whether every index was in range: XLA clamps one at which TensorFlow would fail.
+    Returns:
+        The function's result, and a bool tensor that says whether every index was in range. XLA
+        clamps an index at which TensorFlow would fail, so a result with False must be discarded.
+
+    Raises:
+        NotCompilable: The function has an operation that XLA is not trusted with.
     """
     graph = tf.compat.v1.get_default_graph()
-    known = len(graph.get_operations())
+    ops_before = len(graph.get_operations())
+    # The identities let a result that comes straight from a rewritten operation be rerouted too.
     result = tf.nest.map_structure(tf.identity, function())
-    valid = tf.constant(True)
-    replaced: list[tuple[tf.Tensor, tf.Tensor]] = []
-    for op in graphs.needed(graph.get_operations()[known:], tf.nest.flatten(result)):
+    indices_valid = tf.constant(True)
+    replacements: list[tuple[tf.Tensor, tf.Tensor]] = []
+    for op in graphs.live_ops(graph.get_operations()[ops_before:], tf.nest.flatten(result)):
         if any(value.dtype in (tf.string, tf.resource) for value in op.outputs):
-            raise Unsuited(f"{op.type} gives a string or a resource")
-        if op.type in _CHECKS:
-            indices, limit = _CHECKS[op.type](op)
-            valid &= tf.reduce_all((indices >= 0) & (indices < tf.cast(limit, indices.dtype)))
-        elif op.type in _REWRITES and (new := _REWRITES[op.type](op)) is not None:
-            replaced += zip(op.outputs, tf.nest.flatten(new), strict=True)
-        elif unsafe := [kind for kind in _kinds(op.node_def, graph) if kind not in _SAFE]:
-            raise Unsuited(f"it has {unsafe[0]}, which TensorFlow's own kernel is to run")
-    for old, value in replaced:
-        _reroute(old, value)
-    return result, valid
+            raise NotCompilable(f"{op.type} gives a string or a resource")
+        if op.type in _INDICES_AND_LIMIT:
+            indices, limit = _INDICES_AND_LIMIT[op.type](op)
+            in_range = (indices >= 0) & (indices < tf.cast(limit, indices.dtype))
+            indices_valid &= tf.reduce_all(in_range)
+            continue
+        rewritten = _REWRITES[op.type](op) if op.type in _REWRITES else None
+        if rewritten is None:
+            _require_safe(op.node_def, graph)
+        else:
+            replacements += zip(op.outputs, tf.nest.flatten(rewritten), strict=True)
+    for old, new in replacements:
+        _reroute(old, new)
+    return result, indices_valid
 
 
 def _reroute(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Has every operation that reads `old` read `new`."""
     for consumer in old.consumers():
         for index, value in enumerate(list(consumer.inputs)):
             if value is old:
                 tensorflow_api.replace_input(consumer, index, new)
 
 
-def _kinds(node: Any, graph: tf.Graph) -> Iterator[str]:
-    """A node's operation, and those of the functions that it calls."""
-    yield node.op
-    for function in graphs.called(node, graph):
+def _require_safe(node: tf.compat.v1.NodeDef, graph: tf.Graph) -> None:
+    """Checks a node's operation, and those of the functions that it calls."""
+    if node.op not in _SAFE:
+        raise NotCompilable(f"it has {node.op}, which TensorFlow's own kernel is to run")
+    for function in graphs.called_functions(node, graph):
         for inner in function.node_def:
-            yield from _kinds(inner, graph)
+            _require_safe(inner, graph)
 
 
 def _philox(shape: Any, key: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
@@ -90,21 +102,26 @@ def _key_and_counter(op: tf.Operation) -> list[tf.Tensor]:
     """Scrambles a seed as TensorFlow's kernel does and XLA's does not."""
     seed = tf.bitcast(tf.cast(op.inputs[0], tf.int64), tf.uint64)
     words = tf.cast(_philox([4], tf.constant([0x02461E293EC8F720], tf.uint64), seed), tf.uint64)
-    both = words[::2] | tf.bitwise.left_shift(words[1::2], 32)
-    return [both[:1], tf.concat([tf.zeros([1], tf.uint64), both[1:]], 0)]
+    joined = words[::2] | tf.bitwise.left_shift(words[1::2], 32)
+    key = joined[:1]
+    counter = tf.concat([tf.zeros([1], tf.uint64), joined[1:]], 0)
+    return [key, counter]
 
 
 def _uniform(op: tf.Operation) -> tf.Tensor | None:
     """Takes the same 23 bits as TensorFlow's kernel, so that Dropout drops the same units."""
     shape, key, counter, algorithm = op.inputs
-    if op.outputs[0].dtype != tf.float32 or tf.get_static_value(algorithm) not in _DEFAULTS:
+    if op.outputs[0].dtype != tf.float32:
         return None
-    bits = _philox(shape, key, counter) & np.uint32(0x7FFFFF) | np.uint32(0x3F800000)
+    if tf.get_static_value(algorithm) not in (_PHILOX, _AUTO_SELECT):
+        return None
+    # A random mantissa under the exponent of 1.0 is uniform in [1, 2).
+    mantissa = _philox(shape, key, counter) & np.uint32(0x7FFFFF)
+    bits = mantissa | np.uint32(0x3F800000)
     return tf.bitcast(bits, tf.float32) - 1
 
 
-_DEFAULTS = (_PHILOX, tf.random.Algorithm.AUTO_SELECT.value)
-
+# Each gives what can stand for the operation's outputs, or None where it does not apply.
 _REWRITES: dict[str, Callable[[tf.Operation], Nest]] = {
     "MatMul": products.multiply,
     "Conv2D": convolutions.convolve,
@@ -118,8 +135,8 @@ _REWRITES: dict[str, Callable[[tf.Operation], Nest]] = {
     "StatelessRandomUniformV2": _uniform,
 }
 
-# The indices of each operation that takes them, and their bound.
-_CHECKS: dict[str, Callable[[tf.Operation], tuple[tf.Tensor, tf.Tensor]]] = {
+# For each operation that takes indices: those, and the number that they must be below.
+_INDICES_AND_LIMIT: dict[str, Callable[[tf.Operation], tuple[tf.Tensor, tf.Tensor]]] = {
     "GatherV2": lambda op: (op.inputs[1], tf.shape(op.inputs[0])[op.inputs[2]]),
     "SparseSoftmaxCrossEntropyWithLogits": lambda op: (op.inputs[1], tf.shape(op.inputs[0])[1]),
 }

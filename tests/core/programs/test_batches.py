@@ -42,4 +42,4 @@ def test_each_epoch_is_a_new_order_that_depends_on_the_client_alone():
 def test_every_client_is_in_one_block(seconds, size):
     pieces = blocks.cut(np.array(seconds), np.full(len(seconds), size))
     assert sorted(i for piece in pieces for i in piece) == list(range(len(seconds)))
-    assert all(len(piece) and (len(piece) - 1) * size <= blocks.MOST_BYTES for piece in pieces)
+    assert all(len(piece) and (len(piece) - 1) * size <= blocks.MAX_BLOCK_BYTES for piece in pieces)

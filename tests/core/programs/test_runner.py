@@ -11,15 +11,15 @@ class SumOfMeans:
 
     traces = 0
 
-    def start(self, turn):
+    def start(self, inputs):
         self.traces += 1
-        return {"sum": turn.download["first"] + turn.own["bonus"]}
+        return {"sum": inputs.download["first"] + inputs.per_client["bonus"]}
 
-    def step(self, turn, state, batch):
+    def step(self, inputs, state, batch):
         return {"sum": state["sum"] + tf.reduce_mean(tf.strings.to_number(batch["x"]))}
 
-    def finish(self, turn, state):
-        return state["sum"], {"sum": state["sum"], "read": tf.size(turn.examples["x"])}
+    def finish(self, inputs, state):
+        return state["sum"], {"sum": state["sum"], "read": tf.size(inputs.examples["x"])}
 
     def zero(self, download):
         return tf.zeros([])

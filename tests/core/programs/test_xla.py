@@ -47,7 +47,9 @@ def test_values_and_gradients_agree(case):
         return [output, *tf.gradients(output, values, tf.reshape(slopes, output.shape))]
 
     expected = Traced(both_ways)(inputs, ())
-    found, valid = Traced(lambda *a: xla.prepared(lambda: both_ways(*a)), xla=True)(inputs, ())
+    found, valid = Traced(lambda *a: xla.trace_and_rewrite(lambda: both_ways(*a)), xla=True)(
+        inputs, ()
+    )
     assert valid
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-5 * np.abs(other).max())
@@ -63,8 +65,8 @@ def test_values_and_gradients_agree(case):
     ],
 )
 def test_what_xla_would_get_wrong_is_refused(function):
-    traced = Traced(lambda x, _: xla.prepared(lambda: function(x)), xla=True)
-    with pytest.raises(xla.Unsuited):
+    traced = Traced(lambda x, _: xla.trace_and_rewrite(lambda: function(x)), xla=True)
+    with pytest.raises(xla.NotCompilable):
         traced.trace(np.ones(3, np.float32), ())
 
 

@@ -112,7 +112,7 @@ def test_a_cap_on_steps_leaves_examples_unread(tmp_path):
     rig = line(tmp_path, batch_size=2, epochs=3, max_steps=3)
     rig.train()
     assert rig.outcomes.example_count.tolist() == [5, 6]
-    sizes = rig.setting.population.sizes
+    sizes = rig.context.population.sizes
     assert rig.outcomes.example_size_bytes.tolist() == [sizes[0] * 5 // 3, sizes[1] * 3]
 
 

@@ -114,7 +114,7 @@ def test_noise_spares_integers_and_leaves_variances_usable(tmp_path):
     model, clients = sequential((20,), *stack), classified([4, 5])
     rig = Rig.of(tmp_path, model, clients, 20, privacy=privacy, options=PLAIN)
     rig.train(2)
-    calls, _, _, mean, variance, *_ = model_at(rig.setting.task, rig.state).get_weights()
+    calls, _, _, mean, variance, *_ = model_at(rig.context.task, rig.state).get_weights()
     assert (calls, calls.dtype) == (0, np.int64)
     assert mean.std() > 5
     assert variance.min() == 0 < variance.max()

@@ -76,7 +76,7 @@ def test_short_batches_get_a_step_of_their_own(tmp_path, monkeypatch):
     model = sequential((20,), *stack, layers.Dense(3, "softmax"))
     training = {"batch_size": 8, "epochs": 2, "client_optimizer": {"learning_rate": 0.05}}
     rig = both(tmp_path, model, classified([3, 3, 2, 11, 8, 5]), training=training)
-    assert rig.computation.training.path.runner._sizes == (3, 8)
+    assert rig.computation.training.path.runner._batch_sizes == (3, 8)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_timed_choice_is_recorded_and_then_kept(tmp_path):
     timed = Rig.of(tmp_path, model, classified([4] * 16), options=options)
     assert timed.computation.notes["training"]["reason"] == "it was timed as the fastest"
     other = "plain" if timed.path != "plain" else "compiled_step"
-    resumed = Rig(dataclasses.replace(timed.setting, notes={"training": {"path": other}}))
+    resumed = Rig(dataclasses.replace(timed.context, notes={"training": {"path": other}}))
     assert resumed.path == other
 
 

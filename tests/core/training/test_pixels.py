@@ -34,7 +34,7 @@ def test_a_test_set_of_fractions_is_not_cut_to_bytes(tmp_path):
     model = sequential((20,), layers.Dense(3, "softmax"))
     rig = Rig.of(tmp_path, model, [(X, Y)], evaluation=HELD_OUT)
     tests = write_store(str(tmp_path / "tests"), {"0": table(x=X / 255, y=Y)})
-    scores = Rig(dataclasses.replace(rig.setting, evaluation_population=tests)).evaluate()
+    scores = Rig(dataclasses.replace(rig.context, evaluation_population=tests)).evaluate()
     chances = np.asarray(model(X / 255))[np.arange(len(Y)), Y]
     assert scores["loss"] == pytest.approx(-np.log(chances).mean(), rel=1e-5)
 
