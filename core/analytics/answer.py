@@ -39,7 +39,7 @@ _ERRORS = pa.schema(
 
 
 def spent(parts: Sequence[Columnar]) -> Budget | None:
-    """By one release of them all. None where none is private."""
+    """The budget that one release of all the statistics spends; None if none is private."""
     budgets = [part.statistic.budget for part in parts if part.statistic.budget]
     if not budgets:
         return None
@@ -51,71 +51,86 @@ def spent(parts: Sequence[Columnar]) -> Budget | None:
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
-    """Some statistics, each with its total."""
+    """The statistics of a query with their totals over the clients, ready to be released."""
 
     parts: Sequence[Columnar]
     totals: Sequence[pa.Table]
     budget: Budget | None
     """What the statistics spend together."""
     arrange: Callable[[list[pa.Table]], pa.Table]
-    """Makes one table of each statistic's."""
+    """Combines the statistics' tables into the one that is written."""
 
     def metrics(self) -> dict[str, float]:
         """Columns of `rounds/`. Like the rest of that table, they are not private."""
-        releases = [part.release(total) for part, total in self._pairs()]
-        sizes = [t.num_rows if isinstance(p.statistic, GroupBy) else 1 for p, t in self._pairs()]
+        releases = [part.release(total) for part, total in self._parts_and_totals()]
+        sizes = [
+            t.num_rows if isinstance(p.statistic, GroupBy) else 1
+            for p, t in self._parts_and_totals()
+        ]
         metrics: dict[str, float] = {
             "groups": max(sizes, default=0),
             "groups_released": max((release.table.num_rows for release in releases), default=0),
         }
         if self.budget:
-            errors = [_relative(each) for release in releases for each in release.deviations]
+            errors = [_relative_error(each) for release in releases for each in release.deviations]
             metrics["relative_error"] = float(np.max(errors))
         return metrics
 
     def tables(self, errors: AnalyticsErrors) -> dict[str, pa.Table]:
-        """By folder. `exact` is there only if the result can differ from it."""
-        tables = {"result": self.arrange([p.release(total).table for p, total in self._pairs()])}
+        """The tables by folder name. `exact` is there only if the result can differ from it."""
+        tables = {
+            "result": self.arrange(
+                [p.release(total).table for p, total in self._parts_and_totals()]
+            )
+        }
         if self.budget or any(getattr(p.statistic, "min_contributors", 0) for p in self.parts):
-            tables["exact"] = self.arrange([p.statistic.exact(t) for p, t in self._pairs()])
+            tables["exact"] = self.arrange(
+                [p.statistic.exact(t) for p, t in self._parts_and_totals()]
+            )
         if self.budget:
-            tables["errors"] = pa.Table.from_pylist(self._errors(self.budget, errors), _ERRORS)
+            tables["errors"] = pa.Table.from_pylist(self._error_rows(self.budget, errors), _ERRORS)
         return tables
 
-    def _pairs(self) -> list[tuple[Columnar, pa.Table]]:
+    def _parts_and_totals(self) -> list[tuple[Columnar, pa.Table]]:
         return list(zip(self.parts, self.totals, strict=True))
 
-    def _errors(self, budget: Budget, errors: AnalyticsErrors) -> list[dict[str, Any]]:
+    def _error_rows(self, budget: Budget, errors: AnalyticsErrors) -> list[dict[str, Any]]:
+        """Rows of `errors/`: each private statistic's error, at each epsilon, in repeated draws."""
         epsilons = sorted({budget.epsilon, *errors.epsilons})
         trials = [(epsilon, draw) for epsilon in epsilons for draw in range(errors.draws)]
         rows = []
-        for part, total in self._pairs():
+        for part, total in self._parts_and_totals():
             if not part.statistic.budget:
                 continue
             draws = (part.draw(number, epsilon / budget.epsilon) for epsilon, number in trials)
-            for trial, release in zip(trials, part.statistic.release(total, draws), strict=True):
-                head = {"epsilon": trial[0], "delta": budget.delta, "draw": trial[1]}
-                rows += [head | _row(deviation) for deviation in release.deviations]
+            releases = part.statistic.release(total, draws)
+            for (epsilon, number), release in zip(trials, releases, strict=True):
+                head = {"epsilon": epsilon, "delta": budget.delta, "draw": number}
+                rows += [head | _error_row(deviation) for deviation in release.deviations]
         return sorted(rows, key=lambda row: (row["epsilon"], row["draw"]))
 
 
-def _relative(deviation: Deviation) -> float:
+def _relative_error(deviation: Deviation) -> float:
     return deviation.total_error / deviation.magnitude if deviation.magnitude else math.nan
 
 
-def _row(deviation: Deviation) -> dict[str, Any]:
+def _error_row(deviation: Deviation) -> dict[str, Any]:
     noise = deviation.mechanism
     row = vars(deviation) | {
         "mechanism": noise.name,
         "noise_stddev": noise.stddev,
         "threshold": noise.threshold,
-        "relative_error": _relative(deviation),
+        "relative_error": _relative_error(deviation),
     }
-    return {name: None if value != value else value for name, value in row.items()}
+    return {name: None if _is_nan(value) else value for name, value in row.items()}
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float | np.floating) and math.isnan(value)
 
 
 def side_by_side(tables: Sequence[pa.Table]) -> pa.Table:
-    """Columns that are shorter than the longest end in nulls."""
+    """Joins the tables' columns into one table, padding the shorter ones with nulls."""
     rows = np.arange(max(table.num_rows for table in tables))
     padded = [table.take(pa.array(rows, mask=rows >= table.num_rows)) for table in tables]
     return pa.table({name: table[name] for table in padded for name in table.column_names})

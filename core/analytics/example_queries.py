@@ -5,7 +5,7 @@ A query's result is the first record of a client's collection, or is made by the
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,21 +30,29 @@ _TYPE_NAMES = ExampleQuerySpec.OutputVectorSpec.DataType
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reply:
+class _QueryResult:
     vectors: Vectors
     example_count: int
     size: int
 
 
 @dataclasses.dataclass(frozen=True)
-class _Failure:
+class _QueryFailure:
     cause: str
+
+
+class VectorQuery(NamedTuple):
+    """The task's SQL for one of the plan's queries."""
+
+    query: Query
+    outputs: dict[str, int]
+    """The position of each of the plan's vectors among the query's columns."""
 
 
 def find_query(
     spec: ExampleQuerySpec.ExampleQuery, schema: pa.Schema, analytics: Analytics
-) -> tuple[Query, dict[str, int]] | None:
-    """The task's SQL for a query, if it has any, and where each vector is among its outputs."""
+) -> VectorQuery | None:
+    """Prepares the task's SQL for one of the plan's queries; None if the task gives none."""
     uri = spec.example_selector.collection_uri
     if uri in analytics.collection_sql:
         sql, key = analytics.collection_sql[uri], f"analytics.collection_sql.{uri}"
@@ -56,7 +64,9 @@ def find_query(
         raise InputError(f"{key} has no effect, as the plan reads no vector of {uri!r}")
     query = prepare(sql, key, schema, analytics)
     vectors = sorted({vector.vector_name for vector in spec.output_vector_specs.values()})
-    return query, {name: query.position(name, "the plan's vectors") for name in vectors}
+    return VectorQuery(
+        query, {name: query.position(name, "the plan's vectors") for name in vectors}
+    )
 
 
 class ExampleQuery:
@@ -84,89 +94,106 @@ class ExampleQuery:
             )
 
     def run(self, outcomes: Outcomes, uploads: list[Vectors], seed: int) -> None:
-        """Adds to each client's upload and statistics, or fails the client."""
+        """Runs the query for each client that has not failed, updating both arguments in place.
+
+        It adds the query's vectors to the client's upload and its counts to the outcome, or fails
+        the client.
+        """
         positions = np.flatnonzero(outcomes.succeeded)
         if not len(positions):
             return
         clients = outcomes.clients[positions]
-        replies = self._from_sql(*self._sql, clients, seed) if self._sql else self._stored(clients)
-        for position, reply in zip(positions.tolist(), replies, strict=True):
-            if isinstance(reply, _Failure):
-                outcomes.fail(position, FLRunnerResult.EXAMPLE_ITERATOR_ERROR, reply.cause)
+        results = (
+            self._run_sql(*self._sql, clients, seed) if self._sql else self._read_stored(clients)
+        )
+        for position, result in zip(positions.tolist(), results, strict=True):
+            if isinstance(result, _QueryFailure):
+                outcomes.fail(position, FLRunnerResult.EXAMPLE_ITERATOR_ERROR, result.cause)
                 continue
-            uploads[position] |= reply.vectors
-            outcomes.example_count[position] += reply.example_count
-            outcomes.example_size_bytes[position] += reply.size
-            least = self._spec.min_output_row_count
-            if least and (rows := max(map(len, reply.vectors.values()), default=0)) < least:
-                cause = f"insufficient data: {rows} rows, and the plan asks for {least}"
+            uploads[position] |= result.vectors
+            outcomes.example_count[position] += result.example_count
+            outcomes.example_size_bytes[position] += result.size
+            min_rows = self._spec.min_output_row_count
+            if min_rows and (rows := max(map(len, result.vectors.values()), default=0)) < min_rows:
+                cause = f"insufficient data: {rows} rows, and the plan asks for {min_rows}"
                 outcomes.fail(position, FLRunnerResult.NOT_ELIGIBLE, cause)
 
-    def _stored(self, clients: np.ndarray) -> Iterator[_Reply | _Failure]:
+    def _read_stored(self, clients: np.ndarray) -> Iterator[_QueryResult | _QueryFailure]:
         rows = self.examples.read(clients, [RECORD])
         records, offsets = rows.table[RECORD].to_pylist(), rows.offsets.tolist()
         for position in range(len(clients)):
-            own = records[offsets[position] : offsets[position + 1]]
+            client_records = records[offsets[position] : offsets[position + 1]]
             if position in rows.unreadable:
-                yield _Failure(rows.unreadable[position])
+                yield _QueryFailure(rows.unreadable[position])
             elif name := self._spec.direct_output_tensor_name:
-                yield _Reply({name: own}, len(own), sum(map(len, own)))
-            elif not own:
-                yield _Failure("the client has no ExampleQueryResult")
+                yield _QueryResult(
+                    {name: client_records}, len(client_records), sum(map(len, client_records))
+                )
+            elif not client_records:
+                yield _QueryFailure("the client has no ExampleQueryResult")
             else:
                 try:
-                    yield self._reply(ExampleQueryResult.FromString(own[0]), len(own[0]))
+                    yield self._result_from_message(
+                        ExampleQueryResult.FromString(client_records[0]), len(client_records[0])
+                    )
                 except DecodeError:
-                    yield _Failure("the client's first record is not an ExampleQueryResult")
+                    yield _QueryFailure("the client's first record is not an ExampleQueryResult")
 
-    def _from_sql(
+    def _run_sql(
         self, query: Query, outputs: dict[str, int], clients: np.ndarray, seed: int
-    ) -> list[_Reply | _Failure]:
+    ) -> list[_QueryResult | _QueryFailure]:
         block = BlockQuery(query, self.examples, clients, seed)
         counts = self.examples.counts[clients].tolist()
-        answered = {
-            position: self._reply_of_rows(columns, counts[position])
+        by_position = {
+            position: self._result_from_rows(columns, counts[position])
             for piece in block.uploads(outputs, ordered=True)
             for position, columns in _by_client(piece)
         }
         no_rows: Vectors = {name: [] for name in outputs}
         return [
-            _Failure(block.failures[position])
+            _QueryFailure(block.failures[position])
             if position in block.failures
-            else answered.get(position) or self._reply_of_rows(no_rows, count)
+            else by_position.get(position) or self._result_from_rows(no_rows, count)
             for position, count in enumerate(counts)
         ]
 
-    def _reply_of_rows(self, columns: Vectors, example_count: int) -> _Reply | _Failure:
-        """By way of the message that a device's store would make, whose size is reported."""
-        result = ExampleQueryResult(stats={"example_count_for_logs": example_count})
+    def _result_from_rows(
+        self, columns: Vectors, example_count: int
+    ) -> _QueryResult | _QueryFailure:
+        """Builds the ExampleQueryResult that a device would, as its size is what gets reported."""
+        message = ExampleQueryResult(stats={"example_count_for_logs": example_count})
         for vector, kind in dict(self._vectors.values()).items():
             values = columns[vector]
             if None in values:
-                return _Failure(f"column {vector!r} has a NULL, which a vector cannot hold")
+                return _QueryFailure(f"column {vector!r} has a NULL, which a vector cannot hold")
             if kind in ("int32", "int64", "bool"):  # Other clients' floats may have widened them.
                 values = [int(v) if type(v) is float and v.is_integer() else v for v in values]
-            held = getattr(result.vector_data.vectors[vector], f"{kind}_values")
-            held.SetInParent()
+            field = getattr(message.vector_data.vectors[vector], f"{kind}_values")
+            field.SetInParent()
             try:
-                held.value.extend(values)
+                field.value.extend(values)
             except (TypeError, ValueError):
-                return _Failure(f"column {vector!r} has a value that is no {kind.upper()}")
-        return self._reply(result, result.ByteSize())
+                return _QueryFailure(f"column {vector!r} has a value that is no {kind.upper()}")
+        return self._result_from_message(message, message.ByteSize())
 
-    def _reply(self, result: ExampleQueryResult, size: int) -> _Reply | _Failure:
-        vectors, found = {}, result.vector_data.vectors
+    def _result_from_message(
+        self, message: ExampleQueryResult, size: int
+    ) -> _QueryResult | _QueryFailure:
+        vectors, found = {}, message.vector_data.vectors
         for name, (vector, kind) in self._vectors.items():
             if vector not in found:
-                return _Failure(f"the ExampleQueryResult has no vector {vector!r}")
-            if (held := found[vector].WhichOneof("values")) != f"{kind}_values":
-                return _Failure(f"vector {vector!r} has {held}, and the plan wants {kind}_values")
-            values = getattr(found[vector], held).value
+                return _QueryFailure(f"the ExampleQueryResult has no vector {vector!r}")
+            if (field := found[vector].WhichOneof("values")) != f"{kind}_values":
+                return _QueryFailure(
+                    f"vector {vector!r} has {field}, and the plan wants {kind}_values"
+                )
+            values = getattr(found[vector], field).value
             vectors[name] = list(map(str.encode, values) if kind == "string" else values)
-        return _Reply(vectors, result.stats.example_count_for_logs, size)
+        return _QueryResult(vectors, message.stats.example_count_for_logs, size)
 
 
 def _by_client(uploads: Uploads) -> Iterator[tuple[int, Vectors]]:
+    """Splits a block's rows by client, and yields each client's position with its columns."""
     columns = {name: column.to_pylist() for name, column in uploads.columns.items()}
     owners, starts, counts = np.unique(uploads.owners, return_index=True, return_counts=True)
     for owner, start, end in zip(owners.tolist(), starts, starts + counts, strict=True):

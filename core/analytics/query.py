@@ -13,30 +13,47 @@ from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.stores import schemas
 from fedbeam.protos.task_analytics_pb2 import Analytics
 
-_ACTIONS = {apsw.SQLITE_SELECT, apsw.SQLITE_RECURSIVE, apsw.SQLITE_READ, apsw.SQLITE_FUNCTION}
+_ALLOWED_ACTIONS = {
+    apsw.SQLITE_SELECT,
+    apsw.SQLITE_RECURSIVE,
+    apsw.SQLITE_READ,
+    apsw.SQLITE_FUNCTION,
+}
 # These would tell of the other clients, or reach outside the database.
-_REFUSED = {"changes", "total_changes", "last_insert_rowid", "load_extension", "fts3_tokenizer"}
-_CLOCKS = {"current_date", "current_time", "current_timestamp"}
-_CALENDAR = {"date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff"}
+_REFUSED_FUNCTIONS = {
+    "changes",
+    "total_changes",
+    "last_insert_rowid",
+    "load_extension",
+    "fts3_tokenizer",
+}
+_CLOCK_FUNCTIONS = {"current_date", "current_time", "current_timestamp"}
+_DATE_FUNCTIONS = {"date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Query:
     key: str
-    """Where the task gives it."""
+    """The task's key that holds the SQL, such as analytics.client_sql."""
     sql: str
     reads: pa.Schema
+    """The columns of the data that it uses."""
     outputs: list[str]
     origins: list[pa.DataType | None]
     """For each output that is a column of the data, that column's type."""
     now: datetime.datetime | None
     max_steps: int
     max_memory_mb: int
-    """Either is 0 where it grows with the client."""
+    """Limits on one client. 0 means the default, which grows with the client's data."""
 
     def position(self, name: str, key: str) -> int:
-        """The output that the task means at `key`. As in SQL, letter case does not count."""
-        found = [at for at, output in enumerate(self.outputs) if output.lower() == name.lower()]
+        """The index of the output column `name`, ignoring case as SQL does.
+
+        `key` is the task's key that asks for the column, for the error message.
+        """
+        found = [
+            index for index, output in enumerate(self.outputs) if output.lower() == name.lower()
+        ]
         if not found:
             hint = suggest(name, self.outputs)
             raise InputError(f"{key}: {self.key} gives no column {name!r}; {hint}")
@@ -46,7 +63,7 @@ class Query:
 
 
 def read_now(analytics: Analytics) -> datetime.datetime | None:
-    """A time with no zone is in UTC, as SQLite's are."""
+    """Parses `analytics.now`. A time with no zone is in UTC, as SQLite's are."""
     if not analytics.HasField("now"):
         return None
     try:
@@ -59,7 +76,10 @@ def read_now(analytics: Analytics) -> datetime.datetime | None:
 
 
 def prepare(sql: str, key: str, schema: pa.Schema, analytics: Analytics) -> Query:
-    """Raises InputError unless `sql` is one SELECT over `examples` whose answer can be repeated."""
+    """Checks `sql`, and finds the columns that it reads and gives.
+
+    Raises InputError unless it is one SELECT over `examples` whose answer is reproducible.
+    """
     now = read_now(analytics)
     with sandbox.database(now) as database:
         try:
@@ -67,23 +87,27 @@ def prepare(sql: str, key: str, schema: pa.Schema, analytics: Analytics) -> Quer
         except (apsw.Error, ValueError) as error:
             raise InputError(f"the data's columns do not make a SQLite table: {error}") from None
         try:
-            details = _details(database, sql)
+            details = _inspect_select(database, sql)
         except (apsw.Error, ValueError) as error:
-            raise InputError(f"{key}{_place(sql, error)}: {error}{_hint(error, schema)}") from None
+            raise InputError(
+                f"{key}{_line_of(sql, error)}: {error}{_hint(error, schema)}"
+            ) from None
     actions = details.actions or []
     functions = {action.function_name for action in actions}
-    words = set(re.findall(r"[(,]\s*'(\w+)'\s*(?=[,)])", sql.lower()))  # Arguments that are text.
-    if now is None and (functions & _CLOCKS or (functions & _CALENDAR and "now" in words)):
+    text_arguments = set(re.findall(r"[(,]\s*'(\w+)'\s*(?=[,)])", sql.lower()))
+    if now is None and (
+        functions & _CLOCK_FUNCTIONS or (functions & _DATE_FUNCTIONS and "now" in text_arguments)
+    ):
         raise InputError(f"{key}: {sandbox.NO_CLOCK}")
-    if functions & _CALENDAR and words & {"localtime", "utc"}:
+    if functions & _DATE_FUNCTIONS and text_arguments & {"localtime", "utc"}:
         raise InputError(
             f"{key}: 'localtime' and 'utc' depend on the machine's time zone: "
             "give an offset such as '+02:00'"
         )
     names = {action.column_name for action in actions if action.table_name == "examples"}
     # SQLite does not report the columns that these joins compare.
-    hidden = re.search(r"\b(using|natural)\b", sql, re.IGNORECASE)
-    reads = pa.schema([field for field in schema if hidden or field.name in names])
+    has_implicit_columns = re.search(r"\b(using|natural)\b", sql, re.IGNORECASE)
+    reads = pa.schema([field for field in schema if has_implicit_columns or field.name in names])
     for field in reads:
         schemas.require_certain(field)
     types = dict(zip(reads.names, reads.types, strict=True))
@@ -100,11 +124,11 @@ def prepare(sql: str, key: str, schema: pa.Schema, analytics: Analytics) -> Quer
     )
 
 
-def _details(database: apsw.Connection, sql: str) -> apsw.ext.QueryDetails:
+def _inspect_select(database: apsw.Connection, sql: str) -> apsw.ext.QueryDetails:
     def authorize(action: int, table: str | None, name: str | None, *_: str | None) -> int:
-        if action not in _ACTIONS:
+        if action not in _ALLOWED_ACTIONS:
             raise InputError("it must be a SELECT, which reads and changes nothing else")
-        if action == apsw.SQLITE_FUNCTION and name in _REFUSED:
+        if action == apsw.SQLITE_FUNCTION and name in _REFUSED_FUNCTIONS:
             raise InputError(f"the function {name}() is not available")
         if action == apsw.SQLITE_READ and str(table).lower().startswith(("sqlite_", "pragma_")):
             raise InputError(f"it can read the table examples, but not {table}")
@@ -126,9 +150,12 @@ def _details(database: apsw.Connection, sql: str) -> apsw.ext.QueryDetails:
     return apsw.ext.query_info(database, details.first_query, actions=True)
 
 
-def _place(sql: str, error: Exception) -> str:
+def _line_of(sql: str, error: Exception) -> str:
     offset = getattr(error, "error_offset", -1)
-    return f", line {sql.encode()[:offset].count(10) + 1}" if offset >= 0 else ""
+    if offset < 0:
+        return ""
+    line = sql.encode()[:offset].count(b"\n") + 1
+    return f", line {line}"
 
 
 def _hint(error: Exception, schema: pa.Schema) -> str:

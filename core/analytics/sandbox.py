@@ -16,11 +16,11 @@ from fedbeam.core.errors import InputError
 NO_CLOCK = "the query reads the clock, which would change its answer: set analytics.now"
 
 _JULIAN_MS_AT_1970 = 210_866_760_000_000
-_alone = threading.RLock()
+_connection_lock = threading.RLock()
 
 
-class _Sealed(apsw.VFS):
-    """All that SQLite knows of the operating system."""
+class _SandboxVfs(apsw.VFS):
+    """SQLite's view of the operating system: no files, and a clock that is fixed or absent."""
 
     def __init__(self, now: datetime.datetime | None) -> None:
         self.name, self._now = f"fedbeam {now}", now
@@ -35,7 +35,7 @@ class _Sealed(apsw.VFS):
         return _JULIAN_MS_AT_1970 + round(self._now.timestamp() * 1000)
 
 
-_system = functools.cache(_Sealed)
+_vfs = functools.cache(_SandboxVfs)
 
 
 def quote(name: str) -> str:
@@ -43,6 +43,7 @@ def quote(name: str) -> str:
 
 
 def declare(table: str, schema: pa.Schema) -> str:
+    """The CREATE TABLE statement for a schema. SQLite needs a column, so an empty one gets `_`."""
     columns = (
         f"{quote(f.name)} {sqlite_values.DECLARED[sqlite_values.stored_type(f.type)]}"
         for f in schema
@@ -52,8 +53,14 @@ def declare(table: str, schema: pa.Schema) -> str:
 
 @contextlib.contextmanager
 def database(now: datetime.datetime | None) -> Iterator[apsw.Connection]:
-    """A process has one open at a time: SQLite's memory limit covers all its connections."""
-    with _alone, contextlib.closing(apsw.Connection(":memory:", vfs=_system(now).name)) as opened:
+    """Opens a database in memory.
+
+    Only one is open at a time in a process, as SQLite's memory limit covers all its connections.
+    """
+    with (
+        _connection_lock,
+        contextlib.closing(apsw.Connection(":memory:", vfs=_vfs(now).name)) as opened,
+    ):
         opened.pragma("temp_store", "memory")
         # A misspelt "column" is then an error, and not a string.
         opened.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)

@@ -7,7 +7,7 @@ Anything else, and any block on which this could differ from SQLite, is left to 
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,14 +22,17 @@ _SELECT = re.compile(r"select ([\w ,()*]+?) from examples(?: group by ([\w ,]+?)
 _ITEM = re.compile(r"(?:(count|sum) ?\( ?(\*|\w+) ?\)|(\w+))(?: as (\w+))?", _FLAGS)
 _LONGEST_FLOAT_SUM = 1_000
 
+_ItemKind = Literal["column", "constant", "count", "sum"]
+_FUNCTIONS: dict[str, _ItemKind] = {"count": "count", "sum": "sum"}
 
-class _Item(NamedTuple):
-    kind: str
-    """column, constant, count or sum."""
+
+class _SelectItem(NamedTuple):
+    kind: _ItemKind
     argument: str
+    """A column's name, a constant's digits, or `*`."""
 
 
-def _parse(query: Query) -> tuple[list[_Item], list[str]] | None:
+def _parse(query: Query) -> tuple[list[_SelectItem], list[str]] | None:
     """The items and the GROUP BY columns. SQLite has already found the query valid."""
     match = _SELECT.fullmatch(re.sub(r"\s+", " ", query.sql, flags=re.ASCII).strip())
     if not match:
@@ -45,10 +48,10 @@ def _parse(query: Query) -> tuple[list[_Item], list[str]] | None:
         function, argument, bare, alias = item.groups()
         if alias in keys and alias != bare:
             return None
-        if bare and bare.isdigit() and len(bare) < 19:
-            items.append(_Item("constant", bare))
+        if bare and bare.isdigit() and len(bare) < 19:  # It fits an int64.
+            items.append(_SelectItem("constant", bare))
         elif (name := argument or bare or "") in columns or name == "*":
-            items.append(_Item(function or "column", columns.get(name, "*")))
+            items.append(_SelectItem(_FUNCTIONS.get(function, "column"), columns.get(name, "*")))
         else:
             return None
     return (items, [columns[key] for key in keys]) if columns.keys() >= set(keys) else None
@@ -65,24 +68,25 @@ def run(
     if query.max_steps or query.max_memory_mb or not (parsed := _parse(query)):
         return None
     items, keys = parsed
-    everyone = np.arange(len(offsets) - 1)
-    owners = np.repeat(everyone, np.diff(offsets))
+    clients = np.arange(len(offsets) - 1)
+    owners = np.repeat(clients, np.diff(offsets))
     if keys or any(item.kind in ("count", "sum") for item in items):
         if any(item.kind == "column" and item.argument not in keys for item in items):
             return None
-        groups, first, owners = owners, everyone, owners if keys else everyone
         if keys:
             grouped = [pa.chunked_array([owners]), *(columns[key] for key in keys)]
-            groups, first = grouping.factorize(grouped, len(owners))
+            groups, first_rows = grouping.factorize(grouped, len(owners))
             if ordered:
-                groups, first = _in_key_order(grouped, groups, first)
-            owners = owners[first]
-    else:
-        groups = first = np.arange(len(owners))
+                groups, first_rows = _in_key_order(grouped, groups, first_rows)
+            owners = owners[first_rows]
+        else:  # Each client is one group, even if it has no rows.
+            groups, first_rows, owners = owners, clients, clients
+    else:  # Nothing is aggregated, so each row is its own group.
+        groups = first_rows = np.arange(len(owners))
     outputs = []
     for kind, argument in items:
         if kind == "column":
-            output = columns[argument].take(first)
+            output = columns[argument].take(first_rows)
         elif kind == "constant":
             output = pa.chunked_array([np.full(len(owners), int(argument))])
         elif argument == "*":
@@ -96,18 +100,19 @@ def run(
 
 
 def _in_key_order(
-    keys: list[pa.ChunkedArray], groups: np.ndarray, first: np.ndarray
+    keys: list[pa.ChunkedArray], groups: np.ndarray, first_rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers the groups anew. SQLite puts nulls first."""
-    distinct = [key.take(first) for key in keys]
+    """Renumbers the groups in the order of their keys, with nulls first as in SQLite."""
+    distinct = [key.take(first_rows) for key in keys]
     columns = [column for key in distinct for column in (key.is_valid(), key)]
-    order = grouping.key_order(columns, len(first))
-    return np.argsort(order)[groups], first[order]
+    order = grouping.key_order(columns, len(first_rows))
+    return np.argsort(order)[groups], first_rows[order]
 
 
 def _aggregate(
     function: str, column: pa.ChunkedArray, groups: np.ndarray, size: int
 ) -> pa.ChunkedArray | None:
+    """COUNT or SUM of a column for each of `size` groups; None where SQLite must compute it."""
     if column.null_count:
         groups, column = groups[column.is_valid().to_numpy()], column.drop_null()
     counts = np.bincount(groups, minlength=size)

@@ -47,14 +47,14 @@ def to_sqlite(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 
 
 def _json(row: Any) -> str:
-    def other(value: Any) -> str:
+    def encode_other(value: Any) -> str:
         return value.hex() if isinstance(value, bytes) else str(value)
 
-    return json.dumps(row, default=other, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(row, default=encode_other, ensure_ascii=False, separators=(",", ":"))
 
 
 def canonical(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """SQLite has no NaN, and its -0.0 equals 0.0, though their bits differ."""
+    """Turns NaN into null and -0.0 into 0.0: SQLite has no NaN, and its two zeros are equal."""
     if column.type != pa.float64():
         return column
     return pc.if_else(pc.is_nan(column), None, pc.add(column, 0.0))
@@ -65,21 +65,24 @@ def from_sqlite(values: Sequence[Any], name: str) -> pa.ChunkedArray:
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) > 1:
         parts = [[value for value in values if type(value) is kind] for kind in kinds]
-        grouping.unify([pa.chunked_array([part]) for part in parts], name)  # Or says why not.
+        grouping.unify(
+            [pa.chunked_array([part]) for part in parts], name
+        )  # Raises unless all are numbers.
         kinds = {float}
     kind = _PYTHON[kinds.pop()] if kinds else pa.null()
     return canonical(pa.chunked_array([pa.array(values, kind)]))
 
 
 def is_restored(kind: pa.DataType) -> bool:
+    """Whether SQLite changes keys of this type into another, so that `restore` is needed."""
     types = pa.types
     return types.is_boolean(kind) or types.is_date(kind) or types.is_timestamp(kind)
 
 
 def restore(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    """Keys in the type of the data's column that they were read from, if all are of that type.
+    """Casts keys back to the type of the data's column that they came from, if all of them fit.
 
-    They need not be: a UNION can add a key such as 'total' to a column of dates.
+    They need not: a UNION can add a key such as 'total' to a column of dates.
     """
     try:
         naive = pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind

@@ -23,14 +23,14 @@ _ROWS_AT_ONCE = 16_384
 _UPLOAD_BYTES_AT_ONCE = 16 << 20
 _SMALLEST_VALUE_LIMIT = 1 << 20
 _INT32_MAX = 2**31 - 1
-_LOAD = (
+_LOAD_CLIENT = (
     "DELETE FROM examples; INSERT INTO examples SELECT * FROM _block WHERE _rowid_ BETWEEN ? AND ?"
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class QueryInputs:
-    """A block's clients, as all that another process needs to run them."""
+    """All that is needed to run a query on a block's clients, in this process or another."""
 
     query: Query
     seed: int
@@ -45,43 +45,48 @@ class QueryInputs:
 class QueryRows(NamedTuple):
     columns: dict[str, pa.ChunkedArray]
     counts: list[int]
-    """The number of rows from each client that had its turn."""
+    """The number of rows from each client that was run, in order."""
     failures: dict[int, str]
 
 
 def run(work: QueryInputs, start: int, outputs: Mapping[str, int]) -> QueryRows:
-    """Runs the clients from position `start` on, until their uploads are large."""
-    turns = _Turns(work)
+    """Runs the clients from position `start` on, and stops early once their uploads are large."""
+    runner = _ClientRunner(work)
     with sandbox.database(work.query.now) as database:
-        turns.stage(database, start)
-        counts = turns.run_from(database, start)
-        return QueryRows(_fetch(database, outputs), counts, turns.failures)
+        runner.load_block(database, start)
+        counts = runner.run_from(database, start)
+        return QueryRows(_fetch(database, outputs), counts, runner.failures)
 
 
-class _Turns:
+class _ClientRunner:
+    """Runs the query on one client after another, each under its own limits and random stream."""
+
     def __init__(self, work: QueryInputs) -> None:
         self._work = work
         self.failures: dict[int, str] = {}
         self._client = 0
         self._rng: np.random.Generator | None = None
 
-    def stage(self, database: apsw.Connection, start: int) -> None:
+    def load_block(self, database: apsw.Connection, start: int) -> None:
         """Puts the rows of the clients from `start` on in a table that the query cannot name."""
         query, columns, offsets = self._work.query, self._work.columns, self._work.offsets
         width = max(len(columns), 1)
         database.execute(sandbox.declare("examples", query.reads))
-        database.execute(f"CREATE TABLE _block ({_numbered(width)})")
-        database.execute(f"CREATE TABLE _upload ({_numbered(len(query.outputs))})")
+        database.execute(f"CREATE TABLE _block ({_column_names(width)})")
+        database.execute(f"CREATE TABLE _upload ({_column_names(len(query.outputs))})")
         insert, end = f"INSERT INTO _block VALUES ({', '.join('?' * width)})", offsets[-1]
         with database:
             for first in range(offsets[start], end, _ROWS_AT_ONCE):
                 size = min(_ROWS_AT_ONCE, end - first)
                 lists = [c.slice(first, size).to_pylist() for c in columns.values()]
-                database.executemany(insert, zip(*lists or [[None] * size], strict=True))
+                if not lists:  # The query reads no column, but may count the rows.
+                    lists = [[None] * size]
+                database.executemany(insert, zip(*lists, strict=True))
         database.create_scalar_function("random", self._random, 0)
         database.create_scalar_function("randomblob", self._random_blob, 1)
 
     def run_from(self, database: apsw.Connection, start: int) -> list[int]:
+        """Runs clients into the table `_upload`, and returns how many rows each one added."""
         work, query, cursor = self._work, self._work.query, database.cursor()
         upload = f"INSERT INTO _upload {query.sql}"
         offsets, sizes = work.offsets[start:] - work.offsets[start], work.sizes[start:]
@@ -93,14 +98,15 @@ class _Turns:
             np.minimum(_SMALLEST_VALUE_LIMIT + MEMORY_PER_BYTE * sizes, _INT32_MAX).tolist(),
             strict=False,
         )
-        full = apsw.memory_used() + _UPLOAD_BYTES_AT_ONCE
+        memory_when_full = apsw.memory_used() + _UPLOAD_BYTES_AT_ONCE
         counts: list[int] = []
         uploaded = 0
         for (first, last), limit in zip(itertools.pairwise(offsets.tolist()), limits, strict=True):
             self._client, count = start + len(counts), 0
             if self._client not in work.skipped:
-                cursor.execute(_LOAD, (first + 1, last))
-                # A cached statement counts the steps of earlier clients too: a fresh one decides.
+                cursor.execute(_LOAD_CLIENT, (first + 1, last))
+                # A cached statement is faster, but its step count includes earlier clients'. So a
+                # client that fails is run again on a fresh statement, which decides.
                 for cached in (True, False):
                     if not (cause := self._attempt(database, upload, cached, *limit)):
                         count = database.changes()
@@ -111,7 +117,7 @@ class _Turns:
                     self.failures[self._client] = cause
             counts.append(count)
             uploaded += count
-            if apsw.memory_used() > full:
+            if apsw.memory_used() > memory_when_full:
                 break
         return counts
 
@@ -126,9 +132,9 @@ class _Turns:
     ) -> str:
         """Runs the loaded client under its limits. Returns the cause, if it fails."""
         self._rng = None
-        database.set_progress_handler(_stop, steps)
+        database.set_progress_handler(_interrupt, steps)
         database.limit(apsw.SQLITE_LIMIT_LENGTH, length)
-        outside = apsw.hard_heap_limit(apsw.memory_used() + memory)
+        previous_limit = apsw.hard_heap_limit(apsw.memory_used() + memory)
         try:
             database.execute(sql, can_cache=cached)
         except apsw.InterruptError:
@@ -140,7 +146,7 @@ class _Turns:
         except apsw.Error as error:
             return f"the query failed: {error}"
         finally:
-            apsw.hard_heap_limit(outside)
+            apsw.hard_heap_limit(previous_limit)
             database.limit(apsw.SQLITE_LIMIT_LENGTH, _INT32_MAX)
             database.set_progress_handler(None)
         return ""
@@ -161,17 +167,19 @@ class _Turns:
         return self._stream().bytes(int(length))
 
 
-def _stop() -> bool:
+def _interrupt() -> bool:
+    """A progress handler. SQLite first calls it at the step limit, and True stops the query."""
     return True
 
 
-def _numbered(count: int) -> str:
+def _column_names(count: int) -> str:
     return ", ".join(f"c{index}" for index in range(count))
 
 
 def _fetch(database: apsw.Connection, outputs: Mapping[str, int]) -> dict[str, pa.ChunkedArray]:
     pieces: dict[str, list[pa.ChunkedArray]] = {name: [] for name in outputs}
-    rows = database.execute(f"SELECT {', '.join(f'c{at}' for at in outputs.values())} FROM _upload")
+    selected = ", ".join(f"c{position}" for position in outputs.values())
+    rows = database.execute(f"SELECT {selected} FROM _upload")
     try:
         while flat := list(itertools.chain.from_iterable(itertools.islice(rows, _ROWS_AT_ONCE))):
             for index, name in enumerate(outputs):

@@ -33,7 +33,17 @@ _FCV1_FIELDS = {
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Tensors:
-    """Reads either format, plain or gzipped."""
+    """Reads a checkpoint in either format, plain or gzipped.
+
+    Args:
+        path: A TensorFlow V1 or FCv1 checkpoint. Reading a V1 checkpoint imports TensorFlow.
+
+    Returns:
+        The arrays by name. A string tensor is an object array of bytes.
+
+    Raises:
+        InputError: If the file is missing, corrupt, or in neither format.
+    """
     content = read_unzipped(os.fspath(path))
     try:
         if content.startswith(FCV1_MAGIC):
@@ -46,11 +56,22 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Tensors:
 
 
 def write_v1(path: str, entries: Tensors) -> None:
-    """Writes the one file that a server or a device restores."""
+    """Writes a TensorFlow V1 checkpoint: the single file that a server or a device restores.
+
+    Args:
+        path: The file to write.
+        entries: The arrays by name. A string tensor is an object array of bytes. The format needs
+            at least one tensor, so with no entries it gets an empty one named "empty".
+
+    Raises:
+        InputError: If an entry is uint32 or uint64, which the format cannot hold.
+    """
     import tensorflow as tf
 
-    if lost := [name for name, v in entries.items() if v.dtype in (np.uint32, np.uint64)]:
-        raise InputError(f"a V1 checkpoint cannot hold {lost[0]!r}, a {entries[lost[0]].dtype}")
+    if unsupported := [name for name, v in entries.items() if v.dtype in (np.uint32, np.uint64)]:
+        raise InputError(
+            f"a V1 checkpoint cannot hold {unsupported[0]!r}, a {entries[unsupported[0]].dtype}"
+        )
     names = sorted(entries)
     with files.writing(path) as draft:
         if not names:  # SaveSlices needs a tensor.
@@ -66,7 +87,8 @@ def _decode_v1(content: bytes) -> Tensors:
 
     # TensorFlow takes only a path, and reads it as a glob.
     with tempfile.TemporaryDirectory() as scratch:
-        pathlib.Path(path := files.join(scratch, "checkpoint")).write_bytes(content)
+        path = files.join(scratch, "checkpoint")
+        pathlib.Path(path).write_bytes(content)
         try:
             dtypes = dict(
                 sorted(tf.train.load_checkpoint(path).get_variable_to_dtype_map().items())
@@ -85,6 +107,18 @@ def _decode_v1(content: bytes) -> Tensors:
 
 
 def encode_fcv1(entries: Tensors) -> bytes:
+    """Serializes arrays in Federated Compute's FCv1 format. It needs no TensorFlow.
+
+    Args:
+        entries: The arrays by name. Each is float32, float64, int32, int64, uint64, or an object
+            array of bytes.
+
+    Returns:
+        The content of the checkpoint file.
+
+    Raises:
+        InputError: If an entry has another dtype, or an empty name.
+    """
     stream = io.BytesIO()
     stream.write(FCV1_MAGIC)
     for name, array in entries.items():
@@ -106,7 +140,17 @@ def encode_fcv1(entries: Tensors) -> bytes:
 
 
 def decode_fcv1(content: bytes) -> Tensors:
-    """Keeps the first of two equal names. Raises ValueError for a damaged file."""
+    """Parses a checkpoint in Federated Compute's FCv1 format. It needs no TensorFlow.
+
+    Args:
+        content: The content of the file, starting with `FCV1_MAGIC`.
+
+    Returns:
+        The arrays by name. If a name occurs twice, the first is kept.
+
+    Raises:
+        ValueError: If the content is truncated or corrupt.
+    """
     entries: Tensors = {}
     stream = io.BytesIO(content[len(FCV1_MAGIC) :])
     try:
@@ -115,13 +159,13 @@ def decode_fcv1(content: bytes) -> Tensors:
             tensor = proto.parse_length_prefixed(aggregation_pb2.TensorProto, stream)
             if tensor is None:
                 raise ValueError("it ends after a name")
-            entries.setdefault(name, _array(name, tensor))
+            entries.setdefault(name, _decode_tensor(name, tensor))
     except (DecodeError, OverflowError) as error:
         raise ValueError("a tensor does not parse") from error
     return entries
 
 
-def _array(name: str, tensor: aggregation_pb2.TensorProto) -> np.ndarray:
+def _decode_tensor(name: str, tensor: aggregation_pb2.TensorProto) -> np.ndarray:
     dtype, shape = tensors.numpy_type(tensor.dtype), tuple(tensor.shape.dim_sizes)
     field, count = _FCV1_FIELDS.get(dtype.name), math.prod(shape)
     listed = getattr(tensor, field) if field else []

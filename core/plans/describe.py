@@ -1,6 +1,7 @@
 """Explains a plan, without TensorFlow."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 from fedbeam.core.contracts import tensors
@@ -12,10 +13,14 @@ from fedbeam.core.plans.server.server_noise import ServerNoise
 from fedbeam.core.stores.providers import parse_selector
 from fedbeam.core.task import plan_files
 from fedbeam.protos.plan_pb2 import ExampleQuerySpec, ExampleSelector, Plan
+from fedbeam.protos.tensor_pb2 import TensorSpecProto
 
 
 def describe_plan(path: str) -> dict[str, Any]:
-    """Plain JSON values. Byte counts leave out strings, and are None where a shape is unknown."""
+    """Describes a plan as plain JSON values.
+
+    Byte counts leave out strings, and are None where a shape is unknown.
+    """
     plan = plan_files.load_plan(path)
     phase = plan.phase[0]
     servers = {"server_phase_v2": "ServerPhaseV2", "server_phase": "ServerPhase"}
@@ -28,15 +33,15 @@ def describe_plan(path: str) -> dict[str, Any]:
             "collections": [selector.collection_uri for selector in selectors],
         }
         if phase.client_phase.HasField("example_query_spec"):
-            described["vectors"] = _vectors(phase.client_phase.example_query_spec)
+            described["vectors"] = _describe_vectors(phase.client_phase.example_query_spec)
         else:
-            described |= _client(plan)
+            described |= _describe_client(plan)
         if described["server"]:
-            described |= _server(plan)
+            described |= _describe_server(plan)
     return described
 
 
-def _vectors(spec: ExampleQuerySpec) -> dict[str, str]:
+def _describe_vectors(spec: ExampleQuerySpec) -> dict[str, str]:
     kinds = ExampleQuerySpec.OutputVectorSpec.DataType
     return {
         name: f"{vector.vector_name} as {kinds.Name(vector.data_type)}"
@@ -45,13 +50,13 @@ def _vectors(spec: ExampleQuerySpec) -> dict[str, str]:
     }
 
 
-def _client(plan: Plan) -> dict[str, Any]:
+def _describe_client(plan: Plan) -> dict[str, Any]:
     graph, sizes = outline.client_graph(plan), {}
     if plan.client_graph_bytes.value:
         sizes["GraphDef"] = len(plan.client_graph_bytes.value)
     if plan.client_tflite_graph_bytes:
         sizes["TFLite"] = len(plan.client_tflite_graph_bytes)
-    download, upload = _exchanged(plan, graph)
+    download, upload = _download_and_upload(plan, graph)
     ops = collections.Counter(
         node.op for _, node in graph if node.op not in ("Const", "Placeholder")
     )
@@ -63,52 +68,59 @@ def _client(plan: Plan) -> dict[str, Any]:
             for feature in outline.features(graph)
         },
         "batch_size": batches[0] if len(set(batches)) == 1 else batches or None,
-        "download": _listed(download),
-        "download_bytes": _bytes(download),
-        "upload": _listed(upload),
-        "upload_bytes": _bytes(upload),
+        "download": _spec_strings(download),
+        "download_bytes": _total_bytes(download),
+        "upload": _spec_strings(upload),
+        "upload_bytes": _total_bytes(upload),
         "ops": dict(sorted(ops.items())),
     }
 
 
-def _exchanged(plan: Plan, client: Graph) -> tuple[dict[str, Spec], dict[str, Spec]]:
-    """The client graph has the names and types. The server's variables also have the shapes."""
+def _download_and_upload(plan: Plan, client: Graph) -> tuple[dict[str, Spec], dict[str, Spec]]:
+    """What a client receives and sends.
+
+    The client graph gives their names and dtypes. The server's side adds the shapes.
+    """
     phase = plan.phase[0]
-    download: dict[str, Spec] = {}
-    upload: dict[str, Spec] = {}
-    for ops, found in (["RestoreV2"], download), (outline.SAVES, upload):
-        for scope, node in client.find(ops):
-            names, dtypes = outline.entry_names(client, scope, node), outline.entry_types(node)
-            found |= {name: Spec(dtype) for name, dtype in zip(names or (), dtypes, strict=False)}
-    for spec in phase.client_phase.tensorflow_spec.output_tensor_specs:
-        upload[spec.name] = Spec(tensors.numpy_type(spec.dtype), tensors.shape_of(spec.shape))
+    download = _checkpoint_entries(client, ["RestoreV2"])
+    upload = _checkpoint_entries(client, outline.SAVES)
+    for output in phase.client_phase.tensorflow_spec.output_tensor_specs:
+        upload[output.name] = _spec(output)
     if phase.HasField("server_phase_v2"):
         server = phase.server_phase_v2
         graph = graph_defs.parse(plan.server_graph_prepare_bytes.value, "prepare graph")
         path = server.prepare_router.prepare_output_filepath_tensor_name
         download |= outline.saved(graph, path, graph.nodes[MAIN])
         configs = list(server.aggregations)
-        for config in configs:
+        for config in configs:  # The list grows, to reach the inner aggregations.
             configs.extend(config.inner_aggregations)
-            for spec in (
-                a.input_tensor for a in config.intrinsic_args if a.HasField("input_tensor")
-            ):
-                upload[spec.name] = Spec(
-                    tensors.numpy_type(spec.dtype), tensors.shape_of(spec.shape)
-                )
+            for argument in config.intrinsic_args:
+                if argument.HasField("input_tensor"):
+                    upload[argument.input_tensor.name] = _spec(argument.input_tensor)
     elif phase.HasField("server_phase"):
-        graph, op = (
-            graph_defs.parse(plan.server_graph_bytes.value, "server graph"),
-            phase.server_phase.write_client_init,
-        )
+        graph = graph_defs.parse(plan.server_graph_bytes.value, "server graph")
+        op = phase.server_phase.write_client_init
         download |= outline.saved(graph, op.saver_def.filename_tensor_name, outline.save_ops(op))
         upload |= outline.restored_by(graph, phase.server_phase.read_update)
     return download, upload
 
 
-def _server(plan: Plan) -> dict[str, Any]:
+def _checkpoint_entries(graph: Graph, ops: Sequence[str]) -> dict[str, Spec]:
+    entries = {}
+    for scope, node in graph.find(ops):
+        names, dtypes = outline.entry_names(graph, scope, node), outline.entry_types(node)
+        for name, dtype in zip(names or [], dtypes, strict=False):
+            entries[name] = Spec(dtype)
+    return entries
+
+
+def _spec(proto: TensorSpecProto) -> Spec:
+    return Spec(tensors.numpy_type(proto.dtype), tensors.shape_of(proto.shape))
+
+
+def _describe_server(plan: Plan) -> dict[str, Any]:
     phase = plan.phase[0]
-    described: dict[str, Any] = {"state": _listed(outline.state_specs(plan))}
+    described: dict[str, Any] = {"state": _spec_strings(outline.state_specs(plan))}
     if phase.HasField("server_phase_v2"):
         server = phase.server_phase_v2
         uris = collections.Counter(config.intrinsic_uri for config in server.aggregations)
@@ -120,10 +132,10 @@ def _server(plan: Plan) -> dict[str, Any]:
     return described | {"metrics": metrics, "server_adds_noise": bool(ServerNoise(plan).nodes)}
 
 
-def _listed(specs: dict[str, Spec]) -> dict[str, str]:
+def _spec_strings(specs: dict[str, Spec]) -> dict[str, str]:
     return {name: str(spec) for name, spec in specs.items()}
 
 
-def _bytes(specs: dict[str, Spec]) -> int | None:
+def _total_bytes(specs: dict[str, Spec]) -> int | None:
     known = all(spec.size is not None for spec in specs.values())
     return sum(spec.nbytes for spec in specs.values()) if known else None

@@ -21,36 +21,52 @@ SAVES = ("SaveSlices", "SaveV2")
 VARIABLES = ("VarHandleOp", "VariableV2")
 MAPS = ("MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2")
 BATCHES = ("BatchDataset", "BatchDatasetV2")
-_SINGLE_INPUT = "Take Skip Repeat Prefetch Options Filter Shuffle Batch Cache".split()  # noqa: SIM905
+_RECORD_PRESERVING = (
+    "Take",
+    "Skip",
+    "Repeat",
+    "Prefetch",
+    "Options",
+    "Filter",
+    "Shuffle",
+    "Batch",
+    "Cache",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
+    """A feature of a tf.train.Example that a client graph parses."""
+
     name: str
     spec: Spec
     required: bool
     selector: bytes | None
-    """Of the dataset whose records are parsed, where that is plain from the graph."""
+    """The selector of the dataset whose records are parsed; None if the graph does not show it."""
 
 
 def client_graph(plan: Plan, graph: str = "auto") -> Graph:
-    """The client graph to examine. Of a TFLite one, only the constants and Flex ops are whole."""
+    """The plan's client graph, to examine and not to run.
+
+    A TFLite graph is only sketched: its Flex ops and their constant inputs are complete, and the
+    other nodes have just a type and inputs.
+    """
     if not plan_files.uses_tflite(plan, graph):
         return graph_defs.parse(plan.client_graph_bytes.value, "client graph")
     subgraphs, proto = flatbuffer.read_subgraphs(plan.client_tflite_graph_bytes), GraphDef()
     try:
-        proto.node.extend(_sketch(subgraphs[0]))
+        proto.node.extend(_sketch_nodes(subgraphs[0]))
         proto.node.extend(NodeDef(name=f"t{i}", op="Placeholder") for i in subgraphs[0].inputs)
         for number, each in enumerate(subgraphs[1:], 1):
             arguments = [{"name": f"t{index}"} for index in each.inputs]
             signature = {"name": each.name or str(number), "input_arg": arguments}
-            proto.library.function.add(signature=signature, node_def=_sketch(each))
+            proto.library.function.add(signature=signature, node_def=_sketch_nodes(each))
     except (*flatbuffer.DAMAGE, DecodeError) as error:
         raise flatbuffer.damaged("an operator does not parse") from error
     return Graph(proto)
 
 
-def _sketch(subgraph: flatbuffer.Subgraph) -> Iterator[NodeDef]:
+def _sketch_nodes(subgraph: flatbuffer.Subgraph) -> Iterator[NodeDef]:
     names: dict[int, str] = {}
     for number, operator in enumerate(subgraph.operators):
         node = NodeDef()
@@ -61,7 +77,8 @@ def _sketch(subgraph: flatbuffer.Subgraph) -> Iterator[NodeDef]:
             for index in set(operator.inputs) - names.keys() - {-1}:
                 value = subgraph.tensors[index].constant()
                 if value is not None and value.dtype in tensors.DATA_TYPES:
-                    graph_defs.make_constant(constant := NodeDef(name=f"t{index}"), value)
+                    constant = NodeDef(name=f"t{index}")
+                    graph_defs.make_constant(constant, value)
                     yield constant
         node.name, node.op = f"op{number}", operator.name.removeprefix("Flex")
         node.input[:] = [names.get(index, f"t{index}") for index in operator.inputs]
@@ -76,9 +93,9 @@ def selectors(graph: Graph) -> list[bytes]:
 
 
 def _selector(graph: Graph, dataset: Output) -> bytes | None:
-    """Looks through the transformations that leave records as they are."""
+    """Traces a dataset back to its selector, through transformations that keep records intact."""
     for _ in graph:  # Bounds the walk, should the graph have a cycle.
-        if not dataset.node or dataset.op.partition("Dataset")[0] not in _SINGLE_INPUT:
+        if not dataset.node or dataset.op.partition("Dataset")[0] not in _RECORD_PRESERVING:
             break
         dataset = graph.source(dataset.scope, dataset.node.input[0])
     if not dataset.node or dataset.op != "ExternalDataset":
@@ -94,29 +111,33 @@ def batch_sizes(graph: Graph) -> list[int]:
 
 def features(graph: Graph) -> list[Feature]:
     """What the graph's ParseExampleV2 nodes ask of a tf.train.Example."""
-    mapped = {node.attr["f"].func.name: (scope, node) for scope, node in graph.find(MAPS)}
+    map_nodes = {node.attr["f"].func.name: (scope, node) for scope, node in graph.find(MAPS)}
     found = []
     for scope, node in graph.find(["ParseExampleV2"]):
         records, selector = graph.source(scope, node.input[0]), None
-        if not records.node and records.port == 0 and records.scope in mapped:
-            outer, mapping = mapped[records.scope]
+        if not records.node and records.port == 0 and records.scope in map_nodes:
+            outer, mapping = map_nodes[records.scope]
             selector = _selector(graph, graph.source(outer, mapping.input[0]))
         _, _, sparse, dense, ragged, *defaults = (
             graph.constant(scope, reference) for reference in data_inputs(node)
         )
         shapes = map(tensors.shape_of, node.attr["dense_shapes"].list.shape)
         for (name, dtype), shape, default in zip(
-            _keys(dense, node, "Tdense"), shapes, defaults, strict=False
+            _keys_and_dtypes(dense, node, "Tdense"), shapes, defaults, strict=False
         ):
             spec = Spec(dtype, shape)
             required = bool(spec.size) and default is not None and not default.size
             found.append(Feature(name, spec, required, selector))
-        lists = _keys(sparse, node, "sparse_types") + _keys(ragged, node, "ragged_value_types")
+        lists = _keys_and_dtypes(sparse, node, "sparse_types") + _keys_and_dtypes(
+            ragged, node, "ragged_value_types"
+        )
         found += [Feature(name, Spec(dtype, (-1,)), False, selector) for name, dtype in lists]
     return list(dict.fromkeys(found))
 
 
-def _keys(keys: np.ndarray | None, node: NodeDef, types: str) -> list[tuple[str, np.dtype]]:
+def _keys_and_dtypes(
+    keys: np.ndarray | None, node: NodeDef, types: str
+) -> list[tuple[str, np.dtype]]:
     if keys is None or not keys.size:
         return []
     pairs = zip(keys.flat, node.attr[types].list.type, strict=False)
@@ -124,7 +145,7 @@ def _keys(keys: np.ndarray | None, node: NodeDef, types: str) -> list[tuple[str,
 
 
 def entry_names(graph: Graph, scope: str, node: NodeDef) -> list[str] | None:
-    """The checkpoint entries of a save or a restore; None unless they are constant and whole."""
+    """The entries that a save or restore op names; None if they are computed, or are slices."""
     names, slices = (graph.constant(scope, reference) for reference in node.input[1:3])
     if names is None or slices is None or any(slices.flat):
         return None
@@ -139,14 +160,14 @@ def entry_types(node: NodeDef) -> list[np.dtype]:
 def restored(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
     """What running `roots` reads from the file that is fed to `path`."""
     needed, found = graph.needed(roots), {}
-    receivers = {}
+    assigned_to = {}
     for node in needed.values():
         if node.op in ("AssignVariableOp", "Assign"):
             value = graph.source(MAIN, node.input[1])
-            receivers[value.node and value.node.name, value.port] = node.input[0]
-    for scope, node, names in _accesses(graph, ["RestoreV2"], path, needed):
+            assigned_to[value.node and value.node.name, value.port] = node.input[0]
+    for scope, node, names in _checkpoint_ops(graph, ["RestoreV2"], path, needed):
         for port, (name, dtype) in enumerate(zip(names, entry_types(node), strict=False)):
-            variable = receivers.get((node.name, port), name) if scope == MAIN else name
+            variable = assigned_to.get((node.name, port), name) if scope == MAIN else name
             found[name] = Spec(dtype, _variable_shape(graph, variable))
     return found
 
@@ -154,7 +175,7 @@ def restored(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
 def saved(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
     """What running `roots` writes to the file that is fed to `path`."""
     found = {}
-    for scope, node, names in _accesses(graph, SAVES, path, graph.needed(roots)):
+    for scope, node, names in _checkpoint_ops(graph, SAVES, path, graph.needed(roots)):
         for name, dtype, reference in zip(names, entry_types(node), node.input[3:], strict=False):
             value, variable = graph.source(scope, reference), name
             if value.node and value.op == "ReadVariableOp":
@@ -166,9 +187,10 @@ def saved(graph: Graph, path: str, roots: Iterable[str]) -> dict[str, Spec]:
     return found
 
 
-def _accesses(
+def _checkpoint_ops(
     graph: Graph, ops: Iterable[str], path: str, needed: dict[str, NodeDef]
 ) -> Iterator[tuple[str, NodeDef, list[str]]]:
+    """Yields each needed op of these types whose file is `path`, with its scope and entry names."""
     for scope, node in graph.find(list(ops)):
         file = graph.source(scope, node.input[0])
         if file.node and (file.scope, file.node.name) == (MAIN, node_name(path)):
@@ -184,10 +206,12 @@ def _variable_shape(graph: Graph, reference: str) -> Shape:
 
 
 def restore_ops(op: CheckpointOp) -> list[str]:
+    """The nodes to run, in order, for a CheckpointOp's restore. One that it lacks is ''."""
     return [op.before_restore_op, op.saver_def.restore_op_name, op.after_restore_op]
 
 
 def save_ops(op: CheckpointOp) -> list[str]:
+    """The nodes to run, in order, for a CheckpointOp's save. One that it lacks is ''."""
     return [op.before_save_op, op.saver_def.save_tensor_name, op.after_save_op]
 
 

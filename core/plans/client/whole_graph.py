@@ -75,7 +75,7 @@ class Client:
         self._sessions = sessions.Sessions(unpruned, names, feeds[1:3], options, allowed)
         self.graph = self._sessions.graph
         self.restores = outline.restored(self.graph, self.input_path, self.graph.nodes[MAIN])
-        if persistent := sessions.lasting_nodes(self.graph):
+        if persistent := sessions.persistent_nodes(self.graph):
             _, node = persistent[0]
             external_state.report(
                 options,
@@ -87,22 +87,24 @@ class Client:
         self, download: Tensors | None, provider: providers.ExternalDatasetProvider, seed: int
     ) -> Contribution:
         """Runs the whole graph through tf.data. Raises ClientError."""
-        meter = datasets.Meter(provider)
+        counter = datasets.CountingProvider(provider)
         try:
-            with providers.register(meter) as token, self._sessions.fresh(seed) as session:
+            with providers.register(counter) as token, self._sessions.fresh(seed) as session:
                 session.host.files |= {b"input": download, b"output": None}
                 feeds = {self.token: token, self.input_path: b"input", self.output_path: b"output"}
                 values = session.run(self.targets, feeds, list(self.outputs.values()))
                 checkpoint = session.host.files[b"output"]
         except GraphError as error:
-            if meter.failure is None:
+            if counter.failure is None:
                 raise _tensorflow_error(_ITERATOR_PREFIX.sub("", str(error))) from error
             status = FLRunnerResult.EXAMPLE_ITERATOR_ERROR
-            if isinstance(meter.failure, datasets.CANCELLED):
+            if isinstance(counter.failure, datasets.CANCELLED):
                 status = FLRunnerResult.ERROR_STATUS_UNSPECIFIED
-            raise ClientError(status, str(meter.failure) or type(meter.failure).__name__) from error
+            raise ClientError(
+                status, str(counter.failure) or type(counter.failure).__name__
+            ) from error
         outputs = dict(zip(self.outputs, values, strict=True))
-        return Contribution(checkpoint, outputs, meter.example_count, meter.example_size_bytes)
+        return Contribution(checkpoint, outputs, counter.example_count, counter.example_size_bytes)
 
 
 def _tensorflow_error(message: str) -> ClientError:

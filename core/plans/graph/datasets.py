@@ -20,8 +20,8 @@ CANCELLED = (concurrent.futures.CancelledError, tf.errors.CancelledError)
 """What an iterator raises to interrupt the run."""
 
 
-class Meter(providers.ExternalDatasetProvider):
-    """Wraps the provider of one run. It adds up all iterators, and keeps their first failure."""
+class CountingProvider(providers.ExternalDatasetProvider):
+    """Wraps a run's provider, to count what its iterators read and to keep their first error."""
 
     def __init__(self, provider: providers.ExternalDatasetProvider) -> None:
         self._provider = provider
@@ -64,7 +64,7 @@ def _read(arguments: np.ndarray) -> Iterator[np.ndarray]:
 
 @functools.cache
 def _traced(options: bytes) -> tuple[GraphDef, tf.Graph]:
-    """The second result owns the Python functions, which live only as long as it does."""
+    """Traces the stand-in. Its Python functions live only as long as the returned tf.Graph."""
 
     @tf.function(autograph=False)
     def external_dataset(token: tf.Tensor, selector: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""Finds its way through a GraphDef and its functions, without TensorFlow."""
+"""Reads and prunes a GraphDef and its functions, without TensorFlow."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,6 +38,7 @@ def data_inputs(node: NodeDef) -> list[str]:
 
 
 def parse(serialized: bytes, what: str) -> "Graph":
+    """Parses a GraphDef. `what` names the graph in the error."""
     try:
         return Graph(GraphDef.FromString(serialized))
     except DecodeError as error:
@@ -45,7 +46,7 @@ def parse(serialized: bytes, what: str) -> "Graph":
 
 
 class Graph:
-    """An index of a GraphDef, which must not change meanwhile."""
+    """An index of a GraphDef's nodes and functions. Adding or removing any makes it stale."""
 
     def __init__(self, proto: GraphDef) -> None:
         self.proto = proto
@@ -66,8 +67,9 @@ class Graph:
     def named_functions(self, node: NodeDef) -> list[str]:
         """The functions that a node may call."""
         names, attrs = [node.op], list(node.attr.values())
-        for attr in attrs:
-            for function in [attr.func] if attr.HasField("func") else attr.list.func:
+        for attr in attrs:  # The list grows: a function's attrs can name further functions.
+            functions = [attr.func] if attr.HasField("func") else attr.list.func
+            for function in functions:
                 names.append(function.name)
                 attrs.extend(function.attr.values())
         return [name for name in names if name in self.functions]
@@ -75,24 +77,24 @@ class Graph:
     def needed(self, roots: Iterable[str]) -> dict[str, NodeDef]:
         """The graph's nodes that the roots depend on. An empty name is skipped."""
         found: dict[str, NodeDef] = {}
-        waiting = [node_name(root) for root in roots if root]
-        while waiting:
-            if (name := waiting.pop()) not in found:
+        pending = [node_name(root) for root in roots if root]
+        while pending:
+            if (name := pending.pop()) not in found:
                 if name not in self.nodes[MAIN]:
                     raise InputError(f"the plan names {name!r}, which its graph lacks")
                 found[name] = self.nodes[MAIN][name]
-                waiting.extend(map(node_name, found[name].input))
+                pending.extend(map(node_name, found[name].input))
         return found
 
     def pruned(self, roots: Iterable[str]) -> "Graph":
         """A copy with only the nodes and functions that the roots need, on no named device."""
         kept = self.needed(roots)
         called: set[str] = set()
-        waiting = list(kept.values())
-        while waiting:
-            for name in set(self.named_functions(waiting.pop())) - called:
+        pending = list(kept.values())
+        while pending:
+            for name in set(self.named_functions(pending.pop())) - called:
                 called.add(name)
-                waiting.extend(self.nodes[name].values())
+                pending.extend(self.nodes[name].values())
         proto = GraphDef.FromString(self.proto.SerializeToString())
         del proto.node[:], proto.library.function[:]
         proto.node.extend(node for node in self.proto.node if node.name in kept)
@@ -105,6 +107,7 @@ class Graph:
 
     @functools.cached_property
     def _calls(self) -> dict[str, list[tuple[str, NodeDef]]]:
+        """For each function, the nodes that call it, with their scopes."""
         calls: dict[str, list[tuple[str, NodeDef]]] = {}
         for scope, node in self:
             if node.op in CALLS or node.op in self.functions:
@@ -113,7 +116,11 @@ class Graph:
         return calls
 
     def source(self, scope: str, reference: str) -> Output:
-        """Where a tensor is made, looking through Identity and out of a function called once."""
+        """Finds the node that produces a tensor.
+
+        It looks through Identity nodes, and through the arguments of a function that is called from
+        one place only.
+        """
         seen = set()
         while (scope, reference) not in seen:
             seen.add((scope, reference))

@@ -12,7 +12,7 @@ CHECKPOINT_OPS = ("RestoreV2", "Restore", "RestoreSlice", "SaveSlices", "SaveV2"
 SERVED_OPS = (*CHECKPOINT_OPS, "ExternalDataset", "CreateTaskEligibilityInfo")
 """These never reach TensorFlow: see `hosting`."""
 
-# Effects are what "stateful" marks, so a stateful op is refused unless it is known to be harmless.
+# TensorFlow marks ops with side effects as stateful. Those are refused unless listed here.
 _HARMLESS = re.compile(
     r"""
     If | While | Case | StatefulPartitionedCall | Assert | CheckNumerics(V2)? | Print
@@ -74,18 +74,20 @@ def check_ops(graph: Graph, paths: Iterable[str], allowed: Collection[str]) -> N
 
 
 def _reaches_outside(graph: Graph, scope: str, node: NodeDef) -> bool:
-    def text(attr: str) -> bytes:
-        """A function's caller can fill in an attr, which might then be anything."""
+    def string_attr(attr: str) -> bytes:
+        """An attr that a function's caller fills in could be anything, so it reads as unknown."""
         value = node.attr.get(attr, AttrValue(s=b""))
         return value.s if value.HasField("s") else b"unknown"
 
     if node.op == "PrintV2":
-        return text("output_stream") not in _CONSOLE
+        return string_attr("output_stream") not in _CONSOLE
     if node.op in ("DecodeProtoV2", "EncodeProto"):
-        return not (text("descriptor_source") or b"local://").startswith((b"local://", b"bytes://"))
+        return not (string_attr("descriptor_source") or b"local://").startswith(
+            (b"local://", b"bytes://")
+        )
     if node.op.startswith("CacheDataset"):
         file = graph.constant(scope, node.input[1])
         return file is None or any(file.flat)
-    if _HARMFUL.fullmatch(node.op) or text("vocab_file"):
+    if _HARMFUL.fullmatch(node.op) or string_attr("vocab_file"):
         return True
     return registered_op(node.op).is_stateful and not _HARMLESS.fullmatch(node.op)

@@ -20,16 +20,25 @@ class GraphError(Exception):
     """The graph failed to load or to run."""
 
 
-def lasting_nodes(graph: Graph) -> list[tuple[str, NodeDef]]:
+def persistent_nodes(graph: Graph) -> list[tuple[str, NodeDef]]:
     """Variables, tables and the like, whose content a session keeps from one run to the next."""
 
-    def lasts(op: str) -> bool:
+    def has_container(op: str) -> bool:
         definition = registered_op(op)
         return bool(definition) and any(attr.name == "container" for attr in definition.attr)
 
     # An iterator is of no use until MakeIterator has restarted it.
     ops = {node.op for _, node in graph} - {"Iterator", "IteratorV2"}
-    return graph.find(list(filter(lasts, ops)))
+    return graph.find(list(filter(has_container, ops)))
+
+
+def _can_reset(graph: Graph) -> bool:
+    """Whether destroying the top-level variables leaves a session as good as a new one."""
+    if any(hosting.has_seed_attrs(op) for op in {node.op for _, node in graph}):
+        return False
+    return all(
+        scope == MAIN and node.op == "VarHandleOp" for scope, node in persistent_nodes(graph)
+    )
 
 
 def tensor_name(name: str) -> str:
@@ -37,37 +46,40 @@ def tensor_name(name: str) -> str:
 
 
 class Session:
-    """One thread's use of a graph."""
+    """A graph loaded into TensorFlow, with a Host of its own. For one thread at a time."""
 
     def __init__(self, graph: Graph, options: Options, seed: int) -> None:
         self.host = hosting.Host()
         self.host.restart(seed)
-        self._hosted = hosting.Hosted(graph, self.host, options)
+        self._hosted = hosting.HostedGraph(graph, self.host, options)
         # The plan's own ConfigProto only tunes a device's start-up, and could name other hosts.
         config = tf.compat.v1.ConfigProto(
             device_count={"GPU": 0},
-            # The caller's thread, so ops run in one order. With a pool, TensorFlow 2.22 can also
-            # crash on closing a session that has just freed an iterator.
+            # -1 runs ops on the caller's thread, and so in a fixed order. With a pool, TensorFlow
+            # 2.22 can also crash on closing a session that has just freed an iterator.
             inter_op_parallelism_threads=-1,
             intra_op_parallelism_threads=options.threading_options.max_intra_op_parallelism or 1,
             graph_options={"rewrite_options": {"disable_meta_optimizer": True}},
         )
-        with self._failing(ValueError), tf.Graph().as_default() as loaded:
+        with self._as_graph_error(ValueError), tf.Graph().as_default() as loaded:
             proto = tf.compat.v1.GraphDef.FromString(self._hosted.proto.SerializeToString())
             tf.import_graph_def(proto, name="")
             handles = [op.outputs[0] for op in loaded.get_operations() if op.type == "VarHandleOp"]
-            self._forget = [tf.raw_ops.DestroyResourceOp(resource=each).name for each in handles]
+            self._destroy_variables = [
+                tf.raw_ops.DestroyResourceOp(resource=each).name for each in handles
+            ]
             self._session = tf.compat.v1.Session(config=config)
 
     @contextlib.contextmanager
-    def _failing(self, *others: type[Exception]) -> Iterator[None]:
+    def _as_graph_error(self, *others: type[Exception]) -> Iterator[None]:
+        """Turns TensorFlow's errors, and `others`, into GraphError."""
         try:
             yield
         except tf.errors.ResourceExhaustedError:
-            raise  # The machine's fault: the answer must not depend on it.
+            raise  # Not a client's failure: results must not depend on the machine's memory.
         except (*CLIENT_ERRORS, *others) as error:
-            fault, self._hosted.fault = self._hosted.fault, ""
-            raise GraphError(fault or cause(error)) from error
+            last_error, self._hosted.last_error = self._hosted.last_error, ""
+            raise GraphError(last_error or cause(error)) from error
 
     def run(
         self,
@@ -80,13 +92,13 @@ class Session:
         if not any(wanted):
             return []
         fed = {tensor_name(name): tensors.as_array(v) for name, v in (feeds or {}).items() if name}
-        with self._failing(ValueError, TypeError):
+        with self._as_graph_error(ValueError, TypeError):
             values, _ = self._session.run(wanted, fed)
         return list(map(tensors.as_array, values))
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drops the variables and the files."""
-        self.run(self._forget)
+        self.run(self._destroy_variables)
         self.host.restart(0)
 
     def close(self) -> None:
@@ -94,7 +106,11 @@ class Session:
 
 
 class Sessions:
-    """The sessions of one graph, which is pruned to `names` and checked. Thread-safe."""
+    """A pool of sessions for one graph, which it prunes to `names` and checks. Thread-safe.
+
+    `paths` are the tensors that are fed file names, and `allowed` the unsafe ops that the task
+    permits.
+    """
 
     def __init__(
         self,
@@ -107,15 +123,11 @@ class Sessions:
         self.graph, self._options = graph.pruned([*names, *paths]), options
         safety.check_ops(self.graph, paths, allowed)
         self._idle: list[Session] = []
-        self._reusable = not any(
-            map(hosting.has_seed_attrs, {n.op for _, n in self.graph})
-        ) and all(
-            (scope, node.op) == (MAIN, "VarHandleOp") for scope, node in lasting_nodes(self.graph)
-        )
+        self._reusable = _can_reset(self.graph)
 
     @contextlib.contextmanager
     def fresh(self, seed: int) -> Iterator[Session]:
-        """A session that remembers nothing, and whose random ops follow from the 63-bit seed."""
+        """Yields a session with no state, whose random ops follow from the 63-bit seed."""
         try:
             session = self._idle.pop()
             session.host.restart(seed)
@@ -125,7 +137,7 @@ class Sessions:
             yield session
         finally:
             if self._reusable:
-                session.forget()
+                session.reset()
                 self._idle.append(session)
             else:
                 session.close()

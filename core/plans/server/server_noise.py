@@ -28,7 +28,7 @@ class ServerNoise:
         for scope, node in self.nodes:
             if "Truncated" in node.op:
                 return f"its noise is truncated ({node.op}), and so is not Gaussian"
-            if node.op not in _GAUSSIAN or not _is_fresh(self._graph, scope, node):
+            if node.op not in _GAUSSIAN or not _is_unseeded(self._graph, scope, node):
                 return (
                     f"it seeds its own noise ({node.op}), which therefore repeats, or can be "
                     "recomputed from the plan and its checkpoint"
@@ -36,30 +36,32 @@ class ServerNoise:
         return ""
 
 
-def _is_fresh(graph: Graph, scope: str, noise: NodeDef) -> bool:
+def _is_unseeded(graph: Graph, scope: str, noise: NodeDef) -> bool:
     """Whether the op is unseeded or, if it is stateless, takes its seed from an unseeded one."""
-    waiting, seen = [(scope, noise)], set()
-    while waiting:
-        scope, node = waiting.pop()
+    pending, seen = [(scope, noise)], set()
+    while pending:
+        scope, node = pending.pop()
         if node.op in seeding.STATELESS_OPS:
             if seeding.stream(scope, node).key is None:
                 return True
         elif (scope, node.name) not in seen and not graph.named_functions(node):
             seen.add((scope, node.name))
-            inputs = graph_defs.data_inputs(node)[
-                node is noise :
-            ]  # The noise's first is its shape.
+            inputs = graph_defs.data_inputs(node)
+            if node is noise:
+                inputs = inputs[1:]  # The first input is the shape, which seeds nothing.
             sources = (graph.source(scope, reference) for reference in inputs)
-            waiting += [(each.scope, each.node) for each in sources if each.node]
+            pending += [(each.scope, each.node) for each in sources if each.node]
     return False
 
 
 def multiplier(state: Tensors) -> float | None:
-    """From TensorFlow Privacy's GaussianSumQuery states: each has `l2_norm_clip` and `stddev`.
+    """The noise multiplier that a server's state shows; None if it shows none.
+
+    It is read from TensorFlow Privacy's GaussianSumQuery states, each of which has `l2_norm_clip`
+    and `stddev`. A `stddev` with no clip norm is noise of another kind, and gives None.
 
     Several queries on one cohort, such as an adaptive clip's count beside the update, act as one
-    whose multiplier is (sum of z^-2)^-1/2 (McMahan et al., 2018). None where there is no such
-    state, or there is also noise of another kind.
+    whose multiplier is (sum of z^-2)^-1/2 (McMahan et al., 2018).
     """
     multipliers = []
     for name, stddev in state.items():

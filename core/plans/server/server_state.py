@@ -14,7 +14,11 @@ from fedbeam.protos.task_plan_pb2 import PlanSource
 
 
 def initial_state(source: PlanSource, plan: Plan, trained: Tensors | None = None) -> Tensors:
-    """An evaluation plan reads the `trained` state; its own checkpoint adds what that lacks."""
+    """Reads a plan's checkpoint, checks it against the plan, and applies the overrides.
+
+    For an evaluation plan, `trained` is the training plan's state. The evaluation plan's own
+    checkpoint then only adds the entries which that lacks.
+    """
     with plan_files.naming(source.file):
         specs = outline.state_specs(plan)
     state = checkpoints.read_checkpoint(source.checkpoint) if source.checkpoint else {}
@@ -33,38 +37,48 @@ def initial_state(source: PlanSource, plan: Plan, trained: Tensors | None = None
 
 
 def overridden(source: PlanSource, state: Tensors, names: list[str]) -> Tensors:
-    """`names` are the entries that the plan reads: a change to any other would have no effect."""
-    state, seen = dict(state), dict[str, str]()
-    for given, value in sorted(source.overrides.items()):
-        name = _resolve(given, names)
-        if seen.setdefault(name, given) != given:
-            raise InputError(f"{seen[name]!r} and {given!r} are the same entry")
+    """Returns the state with `source.overrides` applied.
+
+    Only `names`, the entries that the plan reads, may be overridden: changing any other would have
+    no effect.
+    """
+    state = dict(state)
+    seen: dict[str, str] = {}
+    for override, value in sorted(source.overrides.items()):
+        name = _resolve_name(override, names)
+        if seen.setdefault(name, override) != override:
+            raise InputError(f"{seen[name]!r} and {override!r} are the same entry")
         if "/dp_event/" in name:
             raise InputError(
                 f"{name} only describes the noise, and has no effect: "
                 "set stddev, to the multiplier times l2_norm_clip"
             )
         old = state[name]
-        if old.dtype.hasobject or not _holds(old.dtype, value):
+        if old.dtype.hasobject or not _can_hold(old.dtype, value):
             raise InputError(f"{name} is {tensors.Spec.of(old)}, so cannot be {value}")
         state[name] = np.full_like(old, value)
     return state
 
 
-def _holds(dtype: np.dtype, value: float) -> bool:
+def _can_hold(dtype: np.dtype, value: float) -> bool:
     if dtype.kind == "f":
         return math.isinf(value) or abs(value) <= float(np.finfo(dtype).max)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return value.is_integer() and low <= value <= high
 
 
-def _resolve(given: str, names: list[str]) -> str:
-    found = [given] if given in names else [name for name in names if name.endswith(f"/{given}")]
+def _resolve_name(override: str, names: list[str]) -> str:
+    """Finds the entry that an override means: by its full name, or by a unique suffix."""
+    found = (
+        [override]
+        if override in names
+        else [name for name in names if name.endswith(f"/{override}")]
+    )
     if len(found) > 1:
-        raise InputError(f"{given!r} could be any of {', '.join(found)}")
+        raise InputError(f"{override!r} could be any of {', '.join(found)}")
     if not found:
-        known = names if "/" in given else [name.rpartition("/")[2] for name in names]
-        raise InputError(f"the plan reads no entry {given!r}; {suggest(given, known)}")
-    if found[0] != given and given.isdigit():
-        raise InputError(f"{given!r} is only a position: to set all of {found[0]}, name it")
+        known = names if "/" in override else [name.rpartition("/")[2] for name in names]
+        raise InputError(f"the plan reads no entry {override!r}; {suggest(override, known)}")
+    if found[0] != override and override.isdigit():
+        raise InputError(f"{override!r} is only a position: to set all of {found[0]}, name it")
     return found[0]

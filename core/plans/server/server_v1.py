@@ -17,7 +17,7 @@ from fedbeam.core.randomness import subseed
 from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.plan_pb2 import CheckpointOp, Plan
 
-_MERGING = (
+_MERGE_FIELDS = (
     "write_intermediate_update",
     "read_intermediate_update",
     "intermediate_aggregate_into_accumulators_op",
@@ -26,6 +26,8 @@ _MERGING = (
 
 @dataclasses.dataclass(frozen=True)
 class IntermediateUpdates:
+    """A ServerPhase's partial aggregate."""
+
     intermediates: list[Tensors]
     """Intermediate updates. There is one, unless the plan cannot save a merge of them."""
     secure_sums: Tensors
@@ -36,8 +38,10 @@ class ServerV1:
     def __init__(self, plan: Plan, options: Options, allowed: Collection[str] = ()) -> None:
         self._phase = phase = plan.phase[0].server_phase
         self._savepoint = plan.server_savepoint
-        given = {field.name for field, _ in phase.ListFields()}
-        if "read_update" in given and (missing := [key for key in _MERGING if key not in given]):
+        present = {field.name for field, _ in phase.ListFields()}
+        if "read_update" in present and (
+            missing := [key for key in _MERGE_FIELDS if key not in present]
+        ):
             raise InputError(
                 f"the plan's ServerPhase has no {missing[0]}, which uploads go through"
             )
@@ -45,8 +49,9 @@ class ServerV1:
         reads = [phase.read_update, phase.read_intermediate_update, phase.read_aggregated_update]
         writes = [phase.write_client_init, phase.write_intermediate_update]
         graph = graph_defs.parse(plan.server_graph_bytes.value, "server graph")
-        self._merged = accumulation.merged_saver(graph, phase)
-        writes += self._merged[:1] if self._merged else []
+        self._merge_saver = accumulation.merged_saver(graph, phase)
+        if self._merge_saver:
+            writes.append(self._merge_saver.op)
         names = [
             *(name for op in (self._savepoint, *reads) for name in outline.restore_ops(op)),
             *(name for op in (self._savepoint, *writes) for name in outline.save_ops(op)),
@@ -60,15 +65,15 @@ class ServerV1:
         ]
         paths = [op.saver_def.filename_tensor_name for op in (self._savepoint, *reads, *writes)]
         self._sessions = Sessions(graph, names, paths, options, allowed)
-        self._secure = SideChannels(phase.read_aggregated_update)
-        self._beside = SideChannels(phase.read_update)
+        self._secure_channels = SideChannels(phase.read_aggregated_update)
+        self._update_channels = SideChannels(phase.read_update)
         self.upload_specs = outline.restored_by(graph, phase.read_update)
-        self.upload_specs |= self._secure.specs | self._beside.specs
+        self.upload_specs |= self._secure_channels.specs | self._update_channels.specs
         self.is_random = hosting.is_random(self._sessions.graph)
-        adds = accumulation.only_adds(graph, phase) and not (
-            self._secure.specs or self._beside.specs
-        )
-        self.terms = [Term(name) for name in self.upload_specs] if adds else None
+        self.terms: list[Term] | None = None
+        has_side_channels = self._secure_channels.specs or self._update_channels.specs
+        if accumulation.only_adds(graph, phase) and not has_side_channels:
+            self.terms = [Term(name) for name in self.upload_specs]
 
     def broadcast(self, state: Tensors, seed: int) -> Tensors:
         with (
@@ -91,35 +96,42 @@ class ServerV1:
                 session.run([phase.aggregate_into_accumulators_op])
             for upload in uploads:
                 sent = upload.tensors
-                problem = tensors.misfit(self.upload_specs, sent) or self._secure.out_of_range(sent)
+                problem = tensors.misfit(
+                    self.upload_specs, sent
+                ) or self._secure_channels.out_of_range(sent)
                 if problem:
                     rejected[upload.position] = f"the upload {problem}"
                     continue
-                _restore(session, phase.read_update, sent, self._beside.feeds(sent))
+                _restore(session, phase.read_update, sent, self._update_channels.feeds(sent))
                 session.run([phase.aggregate_into_accumulators_op])
-                secure_sums = self._secure.add(secure_sums, sent)
+                secure_sums = self._secure_channels.add(secure_sums, sent)
             intermediate = _save(session, phase.write_intermediate_update, seed)
         return IntermediateUpdates([intermediate], secure_sums, seed), rejected
 
     def merge(self, left: IntermediateUpdates, right: IntermediateUpdates) -> IntermediateUpdates:
-        seed, both = subseed(left.seed, right.seed), left.intermediates + right.intermediates
-        if self._merged:
-            op, names = self._merged
+        seed, intermediates = (
+            subseed(left.seed, right.seed),
+            left.intermediates + right.intermediates,
+        )
+        if self._merge_saver:
+            op, names = self._merge_saver
             with protocol.step("merge"), self._sessions.fresh(seed) as session:
-                self._take_in(session, both)
-                both = [{names[name]: value for name, value in _save(session, op, seed).items()}]
+                self._accumulate_intermediates(session, intermediates)
+                intermediates = [
+                    {names[name]: value for name, value in _save(session, op, seed).items()}
+                ]
         return IntermediateUpdates(
-            both, self._secure.add(left.secure_sums, right.secure_sums), seed
+            intermediates, self._secure_channels.add(left.secure_sums, right.secure_sums), seed
         )
 
     def conclude(self, state: Tensors, total: IntermediateUpdates | None, seed: int) -> Conclusion:
         phase = self._phase
         total = total or self.collect({}, None, (), seed, 0)[0]
-        if self._secure.specs:
-            total = self.merge(total, self._unmasked(total))
+        if self._secure_channels.specs:
+            total = self.merge(total, self._read_secure_sums(total))
         with protocol.step("update"), self._sessions.fresh(subseed(seed, "update")) as session:
             _restore(session, self._savepoint, state)
-            self._take_in(session, total.intermediates)
+            self._accumulate_intermediates(session, total.intermediates)
             session.run([phase.apply_aggregrated_updates_op])
             state = _save(session, self._savepoint, seed)
             values = session.run(fetches=list(self._metrics.values()))
@@ -128,18 +140,18 @@ class ServerV1:
             state, metrics, total.intermediates[0] if len(total.intermediates) == 1 else {}
         )
 
-    def _unmasked(self, total: IntermediateUpdates) -> IntermediateUpdates:
+    def _read_secure_sums(self, total: IntermediateUpdates) -> IntermediateUpdates:
         """The partial of an aggregator that has received the secure sums and nothing else."""
         phase, seed = self._phase, subseed(total.seed, "secure sums")
         with protocol.step("read the secure sums"), self._sessions.fresh(seed) as session:
             session.run([phase.phase_init_op])
-            feeds = self._secure.feeds(self._secure.add(total.secure_sums, {}))
+            feeds = self._secure_channels.feeds(self._secure_channels.add(total.secure_sums, {}))
             _restore(session, phase.read_aggregated_update, {}, feeds)
             return IntermediateUpdates(
                 [_save(session, phase.write_intermediate_update, seed)], {}, seed
             )
 
-    def _take_in(self, session: Session, intermediates: list[Tensors]) -> None:
+    def _accumulate_intermediates(self, session: Session, intermediates: list[Tensors]) -> None:
         session.run([self._phase.phase_init_op])
         for intermediate in intermediates:
             _restore(session, self._phase.read_intermediate_update, intermediate)
@@ -147,15 +159,17 @@ class ServerV1:
 
 
 def _restore(
-    session: Session, op: CheckpointOp, file: Tensors, side: Tensors | None = None
+    session: Session, op: CheckpointOp, file: Tensors, side_feeds: Tensors | None = None
 ) -> None:
+    """Runs a CheckpointOp's restore ops on an in-memory file."""
     session.host.files = {b"server": file}
-    feeds = {op.saver_def.filename_tensor_name: b"server", **(side or {})}
+    feeds = {op.saver_def.filename_tensor_name: b"server", **(side_feeds or {})}
     for name in outline.restore_ops(op):
         session.run([name], feeds)
 
 
 def _save(session: Session, op: CheckpointOp, seed: int) -> Tensors:
+    """Runs a CheckpointOp's save ops, and returns the file that they write."""
     session.host.files = {b"server": None}
     token = seed.to_bytes(16, "little").hex().encode()
     feeds = {op.saver_def.filename_tensor_name: b"server", op.session_token_tensor_name: token}

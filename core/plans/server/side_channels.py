@@ -13,7 +13,7 @@ from fedbeam.protos.plan_pb2 import CheckpointOp, SideChannel
 
 
 class SideChannels:
-    """Those of one CheckpointOp."""
+    """The side-channel tensors of one CheckpointOp."""
 
     def __init__(self, op: CheckpointOp) -> None:
         self._channels = {upload_name(name): c for name, c in op.side_channel_tensors.items()}
@@ -34,7 +34,10 @@ class SideChannels:
         return ""
 
     def add(self, left: Tensors, right: Tensors) -> Tensors:
-        """Sums are uint64. Only a fixed modulus wraps: the other schemes grow with the shard."""
+        """Adds as uint64, with a missing tensor as zeros.
+
+        Only a fixed modulus wraps the sum. In the other schemes the modulus grows with the shard.
+        """
         total = {}
         for name, channel in self._channels.items():
             zeros = np.zeros(self.specs[name].shape or (), np.uint64)
@@ -44,6 +47,7 @@ class SideChannels:
         return total
 
     def feeds(self, values: Tensors) -> Tensors:
+        """The values as feeds for the op's restore."""
         return {
             channel.restore_name: np.asarray(values[name]).astype(self.specs[name].dtype)
             for name, channel in self._channels.items()
