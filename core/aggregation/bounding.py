@@ -24,9 +24,10 @@ class Bounds:
         return min(2 * max_groups * self.linf, 2 * self.l1), min(spread * self.linf, 2 * self.l2)
 
     def apply(self, sums: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        """Clamps each sum, then scales each owner's sums down to meet L1 and L2.
+        """Clamps each sum, then scales each client's sums down to meet L1 and L2.
 
-        NaN counts as 0, and infinity as the largest value that the bounds allow.
+        `owners` has the client of each sum. NaN counts as 0, and infinity as the largest value that
+        the bounds allow.
         """
         largest = min(self.linf, self.l1, self.l2)
         sums = np.nan_to_num(sums, posinf=largest, neginf=-largest)
@@ -37,26 +38,27 @@ class Bounds:
         peaks = np.full(owners.max() + 1, np.finfo(float).tiny)
         np.maximum.at(peaks, owners, np.abs(sums))
         units = np.ldexp(1.0, np.frexp(peaks)[1] - 1)
-        small = sums / units[owners]
+        scaled = sums / units[owners]
         with np.errstate(divide="ignore", over="ignore"):
-            by_l1 = self.l1 / np.bincount(owners, np.abs(small))
-            by_l2 = self.l2 / np.sqrt(np.bincount(owners, small * small))
-        return small * np.minimum(units, np.minimum(by_l1, by_l2))[owners]
+            l1_scale = self.l1 / np.bincount(owners, np.abs(scaled))
+            l2_scale = self.l2 / np.sqrt(np.bincount(owners, scaled * scaled))
+        return scaled * np.minimum(units, np.minimum(l1_scale, l2_scale))[owners]
 
 
 def sample_rows(owners: np.ndarray, bits: np.ndarray, limit: int) -> np.ndarray:
-    """A mask that keeps `limit` of each owner's rows, chosen uniformly by its random `bits`.
+    """Returns a mask that keeps at most `limit` of each client's rows, chosen uniformly.
 
-    `owners` ascends. One owner's choice depends on nobody else.
+    `owners` has each row's client, in ascending order, and `bits` each client's random bits. One
+    client's choice depends on no other client.
     """
     counts = np.bincount(owners, minlength=len(bits))
-    over = np.flatnonzero(counts[owners] > limit)
-    whose = owners[over]
-    places = over - (np.cumsum(counts) - counts)[whose]
-    priority = randomness.mix(bits[whose] + places.astype(np.uint64))
+    contested = np.flatnonzero(counts[owners] > limit)
+    contested_owners = owners[contested]
+    places = contested - (np.cumsum(counts) - counts)[contested_owners]
+    priority = randomness.mix(bits[contested_owners] + places.astype(np.uint64))
     # One sort of (owner, priority), which share 64 bits.
     shift = np.uint64(len(bits).bit_length())
-    packed = (whose.astype(np.uint64) << (np.uint64(64) - shift)) | (priority >> shift)
+    packed = (contested_owners.astype(np.uint64) << (np.uint64(64) - shift)) | (priority >> shift)
     kept = np.ones(len(owners), bool)
-    kept[over[np.argsort(packed, kind="stable")]] = places < limit
+    kept[contested[np.argsort(packed, kind="stable")]] = places < limit
     return kept

@@ -25,20 +25,32 @@ _SUPPORTED = "aggregation takes float32, float64, int32, int64 and string"
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
+    """The name, NumPy dtype and shape of a tensor that is aggregated. An unknown size is -1."""
+
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
-    """-1 for a size that is unknown."""
 
     def check(self, tensor: np.ndarray) -> np.ndarray:
         """Returns the tensor, or raises InputError unless it has this dtype and shape."""
-        if not (spec := Spec(self.dtype, self.shape)).admits(tensor):
+        spec = Spec(self.dtype, self.shape)
+        if not spec.admits(tensor):
             raise InputError(f"tensor {self.name!r} is {Spec.of(tensor)}, but must be {spec}")
         return tensor
 
 
 def convert_data_type(dtype: Any) -> int:
-    """The aggregation DataType of a tf.DType or of its enum number."""
+    """Converts a TensorFlow dtype.
+
+    Args:
+        dtype: A tf.DType, or its number in TensorFlow's DataType enum.
+
+    Returns:
+        Its number in the aggregation core's DataType enum.
+
+    Raises:
+        InputError: It is not float32, float64, int32, int64 or string.
+    """
     number = getattr(dtype, "as_datatype_enum", dtype)
     if number not in NUMPY_TYPES:
         known = number in tensor_pb2.DataType.values()
@@ -48,9 +60,17 @@ def convert_data_type(dtype: Any) -> int:
 
 
 def convert_shape(shape: Any, *, unknown_sizes: bool = False) -> tuple[int, ...]:
-    """The sizes of a tf.TensorShape or a TensorShapeProto. A scalar has none.
+    """Converts a TensorFlow shape.
 
-    A size of -1 is an error, unless `unknown_sizes` allows it, as a group-by's columns need.
+    Args:
+        shape: A tf.TensorShape or a TensorShapeProto.
+        unknown_sizes: Whether a size may be -1, as in the columns of a group-by.
+
+    Returns:
+        The size of each dimension. A scalar has none.
+
+    Raises:
+        InputError: The rank is unknown, or a size is unknown and that is not allowed.
     """
     message = shape.as_proto() if hasattr(shape, "as_proto") else shape
     if message.unknown_rank:
@@ -63,7 +83,18 @@ def convert_shape(shape: Any, *, unknown_sizes: bool = False) -> tuple[int, ...]
 
 
 def convert_tensor_spec(spec: Any, *, unknown_sizes: bool = False) -> TensorSpec:
-    """Converts a TensorSpecProto or a tf.TensorSpec. The dtype is checked before the shape."""
+    """Converts a TensorFlow tensor spec.
+
+    Args:
+        spec: A tf.TensorSpec or a TensorSpecProto.
+        unknown_sizes: Whether a size may be -1.
+
+    Returns:
+        Its name, NumPy dtype and shape.
+
+    Raises:
+        InputError: The dtype, which is checked first, or the shape is not supported.
+    """
     try:
         dtype = NUMPY_TYPES[convert_data_type(spec.dtype)]
         shape = convert_shape(spec.shape, unknown_sizes=unknown_sizes)
@@ -73,7 +104,17 @@ def convert_tensor_spec(spec: Any, *, unknown_sizes: bool = False) -> TensorSpec
 
 
 def convert_tensor(tensor: Any) -> np.ndarray:
-    """A read-only array over a tf.Tensor or an array. Numbers are not copied."""
+    """Converts a TensorFlow tensor.
+
+    Args:
+        tensor: A tf.Tensor, a NumPy array, or a value that NumPy makes an array of.
+
+    Returns:
+        A read-only array. Numbers are not copied, and strings are objects that are bytes.
+
+    Raises:
+        InputError: The dtype is not supported.
+    """
     if getattr(getattr(tensor, "dtype", None), "as_datatype_enum", None):
         convert_data_type(tensor.dtype)
     array = np.asarray(tensor, object if isinstance(tensor, bytes) else None)

@@ -20,6 +20,8 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass
 class WeightedSum:
+    """A partial: the sum of some clients' weighted values, and the sum of their weights."""
+
     values: np.ndarray
     weight: float
 
@@ -34,7 +36,9 @@ class Dense:
     def __init__(self, config: Config) -> None:
         weighted = config.uri == WEIGHTED_MEAN
         config.require(
-            len(config.inputs) == 1 + weighted and not config.parameters and not config.inner,
+            len(config.inputs) == (2 if weighted else 1)
+            and not config.parameters
+            and not config.inner,
             "a value and a weight, and no more" if weighted else "exactly one input",
         )
         config.require(len(config.outputs) == 1, "exactly one output")
@@ -66,6 +70,7 @@ class Dense:
         return WeightedSum(values, weight)
 
     def presummed(self, values: np.ndarray, weight: float) -> WeightedSum:
+        """Returns the partial of uploads that were weighted and added up elsewhere."""
         return WeightedSum(np.array(values, self._output.dtype).reshape(self._output.shape), weight)
 
     def merge(self, left: WeightedSum, right: WeightedSum) -> WeightedSum:

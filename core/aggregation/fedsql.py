@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import randomness
-from fedbeam.core.aggregation.arguments import Config, UploadTensors
+from fedbeam.core.aggregation.arguments import Config, Parameter, UploadTensors
 from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.converters import TensorSpec
 from fedbeam.core.aggregation.group_by import Column, GroupBy
@@ -28,16 +28,17 @@ _WIDENINGS = {("int32", "int64"), ("float32", "float64")}
 
 @dataclasses.dataclass(frozen=True)
 class Columnar:
-    """A statistic as an intrinsic."""
+    """Runs a statistic, which works on Arrow columns, as an intrinsic, which works on tensors."""
 
     statistic: Statistic
     outputs: Sequence[TensorSpec]
     seed: int
 
     def misfit(self, vectors: Mapping[str, Sized]) -> str:
-        """Why an upload's lengths do not suit the statistic, if they do not."""
+        """Returns why an upload's lengths do not suit the statistic, or "" if they do."""
         lengths = {name: len(vectors[name]) for name in self.statistic.inputs}
-        if len(distinct := set(lengths.values())) > 1:
+        distinct = set(lengths.values())
+        if len(distinct) > 1:
             return f"the columns of a group-by must have one length; found {lengths}"
         if distinct != {1} and isinstance(self.statistic, Quantile):
             return f"a quantile takes one number from each client; found {lengths}"
@@ -48,7 +49,7 @@ class Columnar:
         if cause := self.misfit(tensors):
             raise InputError(cause)
         rows = max(map(len, tensors.values()))
-        columns = {name: pa.chunked_array([_arrow(values)]) for name, values in tensors.items()}
+        columns = {name: pa.chunked_array([_to_arrow(values)]) for name, values in tensors.items()}
         return self.add(Uploads(columns, np.zeros(rows, np.int64), np.array([client], np.uint64)))
 
     def add(self, uploads: Uploads) -> Pile:
@@ -61,10 +62,11 @@ class Columnar:
         return self.statistic.compact(pile.tables) if pile else nothing(self.statistic)
 
     def draw(self, number: int, factor: float = 1.0) -> Draw:
+        """Returns draw `number` of the noise, with epsilon multiplied by `factor`."""
         return Draw(randomness.stream(self.seed, "noise", number), factor)
 
     def release(self, total: pa.Table) -> Release:
-        """The server's answer, which is draw 0."""
+        """Returns the server's answer, which uses draw 0 of the noise."""
         return next(self.statistic.release(total, [self.draw(0)]))
 
     def report(self, total: Pile | None) -> dict[str, np.ndarray]:
@@ -80,12 +82,12 @@ def arrow_type(dtype: np.dtype) -> pa.DataType:
     return pa.binary() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
 
 
-def _arrow(values: np.ndarray) -> pa.Array:
+def _to_arrow(values: np.ndarray) -> pa.Array:
     return pa.array(values, arrow_type(values.dtype))
 
 
 def _as_columns(config: Config) -> Config:
-    """A sum's scalar specs stand for columns."""
+    """Gives a sum's scalar specs the shape [-1]: inside a group-by, they describe columns."""
     inputs, outputs = (
         [dataclasses.replace(spec, shape=spec.shape or (-1,)) for spec in specs]
         for specs in (config.inputs, config.outputs)
@@ -96,8 +98,8 @@ def _as_columns(config: Config) -> Config:
 def normalize(configs: Sequence[Config]) -> list[Config]:
     """Wraps the sums that stand alone in one group-by with no keys, which comes last."""
     others = [config for config in configs if config.uri != SUM]
-    if alone := [config for config in configs if config.uri == SUM]:
-        others.append(Config(GROUP_BY, [], [], [], alone))
+    if lone_sums := [config for config in configs if config.uri == SUM]:
+        others.append(Config(GROUP_BY, [], [], [], lone_sums))
     return [
         dataclasses.replace(config, inner=[_as_columns(inner) for inner in config.inner])
         if config.uri in (GROUP_BY, PRIVATE_GROUP_BY)
@@ -106,7 +108,10 @@ def normalize(configs: Sequence[Config]) -> list[Config]:
     ]
 
 
-def _numbers(config: Config, parameters: Sequence[tuple[str, np.ndarray]], *names: str) -> list:
+def _numeric_parameters(
+    config: Config, parameters: Sequence[Parameter], *names: str
+) -> list[float]:
+    """Returns the parameters' values, which must be one number for each of `names`."""
     values = [value for _, value in parameters]
     config.require(
         len(values) == len(names) and all(v.size == 1 and v.dtype.kind in "iuf" for v in values),
@@ -115,16 +120,17 @@ def _numbers(config: Config, parameters: Sequence[tuple[str, np.ndarray]], *name
     return [value.item() for value in values]
 
 
-def _minimum(config: Config, parameters: Sequence[tuple[str, np.ndarray]]) -> int:
+def _min_contributors(config: Config, parameters: Sequence[Parameter]) -> int:
+    """Returns the optional last parameter, min_contributors_to_group, or 0 if there is none."""
     if not parameters:
         return 0
-    (minimum,) = _numbers(config, parameters, _MINIMUM)
-    config.require(parameters[0][0].endswith(_MINIMUM), f"its last parameter named {_MINIMUM}")
+    (minimum,) = _numeric_parameters(config, parameters, _MINIMUM)
+    config.require(parameters[0].name.endswith(_MINIMUM), f"its last parameter named {_MINIMUM}")
     config.require(1 <= minimum < math.inf, f"{_MINIMUM} of 1 or more")
     return math.ceil(minimum)
 
 
-def _keys(config: Config) -> list[Column]:
+def _key_columns(config: Config) -> list[Column]:
     config.require(config.inputs or config.inner, "a key or a sum")
     config.require(len(config.inputs) == len(config.outputs), "an output for each key")
     keys = []
@@ -135,7 +141,7 @@ def _keys(config: Config) -> list[Column]:
     return keys
 
 
-def _sum(config: Config, uri: str) -> Column:
+def _sum_column(config: Config, uri: str) -> Column:
     config.require(config.uri == uri, f"to be {uri} here")
     config.require(len(config.inputs) == len(config.outputs) == 1, "one input and one output")
     value, output = config.inputs[0], config.outputs[0]
@@ -145,29 +151,37 @@ def _sum(config: Config, uri: str) -> Column:
         value.dtype == output.dtype or (value.dtype.name, output.dtype.name) in _WIDENINGS,
         "an output of the same dtype, or of twice its width",
     )
-    names = ("linf", "l1", "l2") if uri == PRIVATE_SUM else ()
-    limits = _numbers(config, config.parameters, *names)
-    bounds = Bounds(**{n: limit for n, limit in zip(names, limits, strict=True) if limit > 0})
+    if uri == PRIVATE_SUM:
+        limits = _numeric_parameters(config, config.parameters, "linf", "l1", "l2")
+        linf, l1, l2 = (limit if limit > 0 else math.inf for limit in limits)
+        bounds = Bounds(linf, l1, l2)
+    else:
+        _numeric_parameters(config, config.parameters)  # A plain sum must have none.
+        bounds = Bounds()
     return Column(value.name, output.name, arrow_type(output.dtype), bounds)
 
 
 def group_by(config: Config, seed: int) -> list[Columnar]:
-    sums = [_sum(inner, SUM) for inner in config.inner]
-    statistic = GroupBy(_keys(config), sums, _minimum(config, config.parameters), as_server=True)
+    sums = [_sum_column(inner, SUM) for inner in config.inner]
+    statistic = GroupBy(
+        _key_columns(config), sums, _min_contributors(config, config.parameters), as_server=True
+    )
     return [Columnar(statistic, config.all_outputs(), seed)]
 
 
 def private_group_by(config: Config, seed: int) -> list[Columnar]:
     first, rest = config.parameters[:3], config.parameters[3:]
-    epsilon, delta, max_groups = _numbers(config, first, "epsilon", "delta", "max groups")
+    epsilon, delta, max_groups = _numeric_parameters(
+        config, first, "epsilon", "delta", "max groups"
+    )
     config.require(epsilon > 0 and 0 < delta < 1, "epsilon above 0, and delta between 0 and 1")
     config.require(1 <= max_groups < math.inf, "max_groups_contributed of 1 or more")
     config.require(config.inner, "a private sum")
-    has_domain = bool(rest) and rest[0][1].dtype.kind == "O"
+    has_domain = bool(rest) and rest[0].value.dtype.kind == "O"
     statistic = PrivateGroupBy(
-        _keys(config),
-        [_sum(inner, PRIVATE_SUM) for inner in config.inner],
-        0 if has_domain else _minimum(config, rest),
+        _key_columns(config),
+        [_sum_column(inner, PRIVATE_SUM) for inner in config.inner],
+        0 if has_domain else _min_contributors(config, rest),
         as_server=True,
         spends=Budget(epsilon, delta),
         max_groups=int(max_groups),
@@ -183,11 +197,11 @@ def _domain(config: Config, parameters: Sequence[np.ndarray]) -> list[pa.Array]:
         and all(d.dtype == key.dtype for d, key in zip(domains, config.inputs, strict=True)),
         "key_names, and then a domain for each key, in the key's dtype",
     )
-    return [_arrow(values.ravel()) for values in domains]
+    return [_to_arrow(values.ravel()) for values in domains]
 
 
 def quantiles(config: Config, seed: int) -> list[Columnar]:
-    epsilon, delta = _numbers(config, config.parameters, "epsilon", "delta")
+    epsilon, delta = _numeric_parameters(config, config.parameters, "epsilon", "delta")
     config.require(epsilon > 0 and 0 <= delta < 1, "epsilon above 0, and delta in [0, 1)")
     config.require(config.inner and not config.inputs, "inner quantiles, and no input of its own")
     budget = Budget(epsilon, delta).share(1 / len(config.inner))
@@ -199,7 +213,7 @@ def quantiles(config: Config, seed: int) -> list[Columnar]:
         inner.require(value.dtype.kind in "if", "numeric values")
         single = output.dtype == np.float64 and output.shape in ((), (1,))
         inner.require(single, "one double as its output")
-        (quantile,) = _numbers(inner, inner.parameters, "quantile")
+        (quantile,) = _numeric_parameters(inner, inner.parameters, "quantile")
         inner.require(0 < quantile < 1, "a quantile between 0 and 1")
         statistic = Quantile(value.name, output.name, quantile, budget)
         parts.append(Columnar(statistic, [output], randomness.subseed(seed, index)))

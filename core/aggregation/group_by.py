@@ -16,28 +16,32 @@ CONTRIBUTORS = "contributors"
 
 @dataclasses.dataclass(frozen=True)
 class Column:
+    """A key or a sum of a group-by."""
+
     input: str
     output: str
     """A key with an empty name is grouped on, and not shown."""
     type: pa.DataType | None = None
-    """Left out: the type that the values have."""
+    """The output's type. If None, it follows from the values."""
     bounds: Bounds = dataclasses.field(default_factory=Bounds)
     """Read by a private group-by only."""
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupBy:
-    """Keys compare by their bits, and null is a key. With no keys there is one group.
+    """Sums columns over the rows that have the same keys.
 
-    A partial has a row for each group: the keys, then `sum0`, `sum1`, ..., then any counts.
+    Keys compare by their bits, and null is a key. With no keys there is one group. A partial has a
+    row for each group: the keys, then `sum0`, `sum1`, ..., then any counts.
     """
 
     keys: Sequence[Column]
     sums: Sequence[Column]
     min_contributors: int = 0
     as_server: bool = False
-    """Keep a real server's habits: a client counts once for each of its rows, and groups are in
-    order of appearance, or shuffled where some are left out. Otherwise they are sorted by key."""
+    """Whether to behave as a real server: a client counts as a contributor once for each of its
+    rows, and groups are in order of appearance, or shuffled if some may be left out. Otherwise a
+    client counts once, and groups are sorted by key."""
 
     @property
     def inputs(self) -> list[str]:
@@ -54,15 +58,15 @@ class GroupBy:
         values = [grouping.widen(uploads.columns[column.input]) for column in self.sums]
         columns = {f"key{index}": key for index, key in enumerate(keys)}
         columns |= {f"sum{i}": sums for i, sums in enumerate(grouping.add_by(groups, values))}
-        return pa.table(columns | self._further(uploads, groups, keys, len(first), seed))
+        return pa.table(columns | self._extra_columns(uploads, groups, keys, len(first), seed))
 
-    def _further(
+    def _extra_columns(
         self, uploads: Uploads, groups: np.ndarray, keys: list[pa.Array], size: int, seed: int
     ) -> dict[str, np.ndarray]:
-        """More columns of a partial, which add up as its sums do."""
+        """Returns a partial's columns besides its keys and sums. They merge by addition too."""
         if not self.min_contributors:
             return {}
-        if not self.as_server:
+        if not self.as_server:  # Keep one row for each pair of a client and a group.
             groups = np.unique(uploads.owners * size + groups) % max(size, 1)
         return {CONTRIBUTORS: np.bincount(groups, minlength=size)}
 
@@ -80,7 +84,7 @@ class GroupBy:
         return pa.table([*keys, *grouping.add_by(groups, columns[count:])], names)
 
     def exact(self, total: pa.Table) -> pa.Table:
-        return self._finish(total if self.as_server else self._sorted(total))
+        return self._exact_output(total if self.as_server else self._sorted(total))
 
     def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
         for draw in draws:
@@ -88,16 +92,16 @@ class GroupBy:
                 yield Release(self.exact(total))
                 continue
             kept = total.filter(total[CONTRIBUTORS].to_numpy() >= self.min_contributors)
-            yield Release(self._shuffled(self._finish(self._sorted(kept)), draw))
+            yield Release(self._shuffled(self._exact_output(self._sorted(kept)), draw))
 
     def _sorted(self, total: pa.Table) -> pa.Table:
         return total.take(grouping.key_order(total.columns[: len(self.keys)], total.num_rows))
 
     def _shuffled(self, table: pa.Table, draw: Draw) -> pa.Table:
-        """Sorting would tell the order of a key that is not shown."""
+        """Shuffles the rows as a server does: sorted rows would leak the order of a hidden key."""
         return table.take(draw.rng.permutation(table.num_rows)) if self.as_server else table
 
-    def _finish(self, total: pa.Table) -> pa.Table:
+    def _exact_output(self, total: pa.Table) -> pa.Table:
         return self._output(total, [total[f"sum{index}"] for index in range(len(self.sums))])
 
     def _output(self, groups: pa.Table, sums: Sequence[pa.Array]) -> pa.Table:

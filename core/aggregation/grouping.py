@@ -15,14 +15,15 @@ _BITS = {pa.float32(): pa.int32(), pa.float64(): pa.int64()}
 _KINDS = {pa.string(): "text", pa.binary(): "bytes"}
 
 
-def _bits(column: pa.ChunkedArray) -> pa.Array:
-    """Equal where the keys' bits are: NaN equals itself, and null does too."""
+def _as_bits(column: pa.ChunkedArray) -> pa.Array:
+    """Views floats as integers, so that keys compare by their bits and NaN equals itself."""
     if pa.types.is_null(column.type):
         return pa.nulls(len(column), pa.int8())
     return column.combine_chunks().view(_BITS.get(column.type, column.type))
 
 
-def _number(values: pa.Array) -> np.ndarray:
+def _dense_codes(values: pa.Array) -> np.ndarray:
+    """Numbers the distinct values, null among them, in order of first appearance."""
     return values.dictionary_encode("encode").indices.to_numpy().astype(np.int64)
 
 
@@ -30,15 +31,15 @@ def factorize(keys: Sequence[pa.ChunkedArray], rows: int) -> tuple[np.ndarray, n
     """Each row's group and each group's first row. Groups are numbered as they appear."""
     groups = np.zeros(rows, np.int64)
     for index, column in enumerate(keys):
-        codes = _number(_bits(column))
-        groups = _number(pa.array(groups * rows + codes)) if index else codes
+        codes = _dense_codes(_as_bits(column))
+        groups = _dense_codes(pa.array(groups * rows + codes)) if index else codes
     return groups, np.flatnonzero(np.diff(np.maximum.accumulate(groups), prepend=-1))
 
 
 def key_order(keys: Sequence[pa.ChunkedArray], rows: int) -> np.ndarray:
     """The order of distinct keys, nulls last. It does not depend on the order that they came in."""
     columns = [column for column in keys if not pa.types.is_null(column.type)]
-    columns += [_bits(column) for column in columns if column.type in _BITS]
+    columns += [_as_bits(column) for column in columns if column.type in _BITS]
     if not columns:
         return np.arange(rows)
     names = [str(index) for index in range(len(columns))]
@@ -57,7 +58,10 @@ def floats(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def add_by(groups: np.ndarray, columns: Sequence[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
-    """Each column's sum for group 0, 1, ..., in row order. As in SQL, nulls alone sum to null."""
+    """Returns each column's sum for group 0, 1, ..., added in row order.
+
+    As in SQL, a group that has only nulls sums to null.
+    """
     names = [f"c{index}" for index in range(len(columns))]
     grouped = pa.table([groups, *columns], ["group", *names]).group_by("group", use_threads=False)
     sums = grouped.aggregate([(name, "sum") for name in names]).sort_by("group")
@@ -77,14 +81,16 @@ def narrow(sums: pa.ChunkedArray | pa.Array, kind: pa.DataType | None, name: str
 
 
 def unify(columns: Sequence[pa.ChunkedArray], name: str) -> pa.ChunkedArray:
-    """One column after another. SQL has no fixed types, so integers may meet floats."""
+    """Concatenates columns in one type. SQL has no fixed types, so integers may meet floats."""
     kinds = {column.type for column in columns} - {pa.null()}
     if len(kinds) > 1 and kinds & _KINDS.keys():
         found = " and ".join(sorted({_KINDS.get(kind, "numbers") for kind in kinds}))
         raise InputError(f"column {name!r} holds both {found}: CAST it to one type")
     kind = pa.float64() if len(kinds) > 1 else next(iter(kinds), pa.null())
     try:
-        return pa.chunked_array([c for each in columns for c in each.cast(kind).chunks], kind)
+        return pa.chunked_array(
+            [chunk for column in columns for chunk in column.cast(kind).chunks], kind
+        )
     except pa.ArrowInvalid:
         raise InputError(
             f"column {name!r} holds both floats and integers that no float equals: "

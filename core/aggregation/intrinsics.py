@@ -17,21 +17,23 @@ from fedbeam.core.randomness import subseed
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
 
 Label = TypeVar("Label")
+_PartialT = TypeVar("_PartialT")
 
 
-class Intrinsic(Protocol):
+class Intrinsic(Protocol[_PartialT]):
     """The logic of one aggregation. Its data is in partials, which are picklable."""
 
-    def accumulate(self, upload: UploadTensors, client: int) -> Any:
-        """The partial of one upload, whose tensors fit their specs. It shares no memory with it.
+    def accumulate(self, upload: UploadTensors, client: int) -> _PartialT:
+        """Returns the partial of one upload, whose tensors fit their specs.
 
-        `client` is the uint64 key that the client's random choices follow from.
+        The partial shares no memory with the upload. `client` is the uint64 key that seeds the
+        client's random choices.
         """
 
-    def merge(self, left: Any, right: Any) -> Any:
-        """May reuse `left`'s memory, never `right`'s."""
+    def merge(self, left: _PartialT, right: _PartialT) -> _PartialT:
+        """Adds two partials. May reuse `left`'s memory, never `right`'s."""
 
-    def report(self, total: Any | None) -> dict[str, np.ndarray]:
+    def report(self, total: _PartialT | None) -> dict[str, np.ndarray]:
         """The output tensors. `total` is None where nothing was uploaded."""
 
 
@@ -54,11 +56,26 @@ class IntrinsicTotals:
 
 
 class Aggregation:
-    """Holds no data, so threads may share it.
+    """A plan's server-side aggregations, run on clients' uploads.
 
-    `state` has the tensors that the configs name as `state_tensor`. The private intrinsics'
-    noise follows from `seed`, which must differ between releases; left out, it is drawn.
-    A config that a real server would refuse raises InputError.
+        aggregation = Aggregation(configs)
+        total = aggregation.merge(aggregation.accumulate(first), aggregation.accumulate(second))
+        outputs = aggregation.report(total)
+
+    It holds no uploads itself, so threads may share it.
+
+    Args:
+        configs: The `aggregations` of a ServerPhaseV2.
+        state: The tensors that the configs name as `state_tensor`.
+        seed: Decides the private intrinsics' noise, so it must differ between releases. By default
+            it is drawn at random.
+
+    Attributes:
+        inputs: The specs of the tensors that each upload must have.
+        outputs: The specs of the tensors that `report` returns.
+
+    Raises:
+        InputError: A real server would refuse one of the configs.
     """
 
     def __init__(
@@ -68,21 +85,21 @@ class Aggregation:
         seed: int | None = None,
     ) -> None:
         seed = secrets.randbits(63) if seed is None else seed
-        read = fedsql.normalize([Config.read(config, state or {}) for config in configs])
-        for config in read:
+        parsed = fedsql.normalize([Config.read(config, state or {}) for config in configs])
+        for config in parsed:
             if config.uri not in _INTRINSICS:
                 hint = suggest(config.uri, _INTRINSICS)
                 raise InputError(f"unknown aggregation intrinsic {config.uri!r}; {hint}")
         self.intrinsics = [
             intrinsic
-            for index, config in enumerate(read)
+            for index, config in enumerate(parsed)
             for intrinsic in _INTRINSICS[config.uri](config, subseed(seed, index))
         ]
-        self.inputs = [spec for config in read for spec in config.all_inputs()]
-        self.outputs = [spec for config in read for spec in config.all_outputs() if spec.name]
+        self.inputs = [spec for config in parsed for spec in config.all_inputs()]
+        self.outputs = [spec for config in parsed for spec in config.all_outputs() if spec.name]
         names = collections.Counter(spec.name for spec in self.outputs)
-        if twice := [name for name, count in names.items() if count > 1]:
-            raise InputError(f"two aggregations give the output {twice[0]!r}")
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"two aggregations give the output {repeated[0]!r}")
 
     @property
     def terms(self) -> list[Term] | None:
@@ -97,24 +114,41 @@ class Aggregation:
         return list(dict.fromkeys(terms))
 
     def accumulate(self, upload: Mapping[str, Any], client: int = 0) -> IntrinsicTotals:
-        """The partial of one upload. Extra tensors are ignored.
+        """Checks one client's upload, and makes a partial aggregate of it.
 
-        An upload that is rejected raises InputError, and none of it is added. `client` is the
-        uint64 key that the client's random choices follow from.
+        Args:
+            upload: Tensors by name. Those that are not in `inputs` are ignored.
+            client: The uint64 key that seeds the client's random choices.
+
+        Returns:
+            The aggregate of this one upload, for `merge`.
+
+        Raises:
+            InputError: The upload is rejected, and none of it is added.
         """
         tensors = {}
         for spec in self.inputs:
             if spec.name not in upload:
                 raise InputError(f"the upload has no tensor {spec.name!r}")
             tensors[spec.name] = spec.check(convert_tensor(upload[spec.name]))
-        return IntrinsicTotals(1, [each.accumulate(tensors, client) for each in self.intrinsics])
+        return IntrinsicTotals(
+            1, [intrinsic.accumulate(tensors, client) for intrinsic in self.intrinsics]
+        )
 
     def collect(
         self,
         uploads: Iterable[tuple[Label, int, Mapping[str, Any]]],
         total: IntrinsicTotals | None = None,
     ) -> tuple[IntrinsicTotals | None, dict[Label, str]]:
-        """Adds each (label, client, upload) to `total`, and says by label why any was rejected."""
+        """Accumulates and merges many uploads, leaving out those that are rejected.
+
+        Args:
+            uploads: For each client: any label, its uint64 key, and its upload.
+            total: An aggregate to add them to.
+
+        Returns:
+            The aggregate, or None if nothing was added; and why each upload was rejected, by label.
+        """
         rejected = {}
         for label, client, upload in uploads:
             try:
@@ -139,12 +173,21 @@ class Aggregation:
         return IntrinsicTotals(count, parts)
 
     def merge(self, left: IntrinsicTotals, right: IntrinsicTotals) -> IntrinsicTotals:
-        """May reuse `left`'s memory, never `right`'s."""
+        """Returns the aggregate of both. May reuse `left`'s memory, never `right`'s."""
         pairs = zip(self.intrinsics, left.parts, right.parts, strict=True)
-        return IntrinsicTotals(left.count + right.count, [each.merge(a, b) for each, a, b in pairs])
+        return IntrinsicTotals(
+            left.count + right.count, [intrinsic.merge(a, b) for intrinsic, a, b in pairs]
+        )
 
     def report(self, total: IntrinsicTotals | None) -> dict[str, np.ndarray]:
-        """The output tensors, in the configs' order. `total` is None where nothing came."""
+        """Finishes the aggregation.
+
+        Args:
+            total: The aggregate of all uploads, or None if there were none.
+
+        Returns:
+            The output tensors by name, in the configs' order.
+        """
         parts = total.parts if total else [None] * len(self.intrinsics)
         return {
             name: values

@@ -7,6 +7,7 @@ Gaussian noise is calibrated by dp-accounting (Balle and Wang, 2018).
 import dataclasses
 import functools
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -18,11 +19,13 @@ NO_NOISE = 1e20
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
+    """A differential privacy budget."""
+
     epsilon: float
     delta: float
 
     def share(self, part: float) -> "Budget":
-        """Shares that add up to 1 compose to the whole. No share of NO_NOISE has noise."""
+        """Returns a fraction of the budget. An epsilon of NO_NOISE stays as it is."""
         epsilon = self.epsilon if self.epsilon >= NO_NOISE else self.epsilon * part
         return Budget(epsilon, self.delta * part)
 
@@ -32,8 +35,9 @@ class Budget:
 
 @dataclasses.dataclass(frozen=True)
 class Mechanism:
-    name: str
-    """laplace, gaussian or none."""
+    """The noise that is added to a sum."""
+
+    name: Literal["laplace", "gaussian", "none"]
     stddev: float
     threshold: float | None = None
     """The least noisy magnitude of a group that is shown, where the keys are not known."""
@@ -58,15 +62,17 @@ def calibrate(budget: Budget, bounds: Bounds, max_groups: int, selects: bool) ->
     from scipy import stats
 
     l1, l2 = bounds.sensitivities(max_groups)
-    laplace = stats.laplace(scale=l1 / budget.epsilon)
-    options = [(l1 / budget.epsilon * math.sqrt(2), "laplace", laplace, budget.delta)]
+    mechanism = Mechanism("laplace", l1 / budget.epsilon * math.sqrt(2))
+    distribution, delta = stats.laplace(scale=l1 / budget.epsilon), budget.delta
     if budget.delta > 0:
-        delta = budget.delta / 2 if selects else budget.delta
+        gaussian_delta = budget.delta / 2 if selects else budget.delta
         with np.errstate(divide="ignore"):
-            sigma = l2 * get_sigma_gaussian(budget.epsilon, delta)
-        options.append((sigma, "gaussian", stats.norm(scale=sigma), delta))
-    stddev, name, distribution, delta = min(options, key=lambda option: option[0])
+            sigma = l2 * get_sigma_gaussian(budget.epsilon, gaussian_delta)
+        if sigma < mechanism.stddev:
+            mechanism = Mechanism("gaussian", sigma)
+            distribution, delta = stats.norm(scale=sigma), gaussian_delta
     if not selects:
-        return Mechanism(name, stddev)
-    each_group = -math.expm1(math.log1p(-delta) / (2 * max_groups))
-    return Mechanism(name, stddev, bounds.linf + float(distribution.isf(each_group)))
+        return mechanism
+    delta_per_group = -math.expm1(math.log1p(-delta) / (2 * max_groups))
+    threshold = bounds.linf + float(distribution.isf(delta_per_group))
+    return dataclasses.replace(mechanism, threshold=threshold)

@@ -24,10 +24,15 @@ MAX_DOMAIN = 10_000_000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivateGroupBy(GroupBy):
-    """A partial holds the exact sums, and the bounded ones as `bounded0`, `bounded1`, ..."""
+    """A group-by that bounds each client's contribution and adds noise to the sums.
+
+    A partial holds the exact sums, and the bounded ones as `bounded0`, `bounded1`, ...
+    """
 
     spends: Budget
+    """The privacy budget of one release."""
     max_groups: int
+    """The most groups that one client contributes to."""
     domain: Sequence[pa.Array] | None = None
     """The values of each key. Every combination is released, and no other."""
 
@@ -45,10 +50,11 @@ class PrivateGroupBy(GroupBy):
                 raise InputError(f"choosing keys by the sum of {column.input!r} needs its linf")
             if l1 == math.inf and (l2 == math.inf or not self.spends.delta):
                 raise InputError(f"the sum of {column.input!r} needs linf, l1, or l2 and a delta")
-        if (size := math.prod(map(len, self.domain or ()))) > MAX_DOMAIN:
+        size = math.prod(map(len, self.domain or ()))
+        if size > MAX_DOMAIN:
             raise InputError(f"the domain has {size:,} groups; the limit is {MAX_DOMAIN:,}")
         if self.domain:
-            self._known_groups(nothing(self))
+            self._known_groups(nothing(self))  # Raises InputError now if the domain is bad.
 
     @property
     def budget(self) -> Budget:
@@ -62,7 +68,7 @@ class PrivateGroupBy(GroupBy):
     def _selects_by_sums(self) -> bool:
         return not self._knows_keys and not self.min_contributors
 
-    def _further(
+    def _extra_columns(
         self, uploads: Uploads, groups: np.ndarray, keys: list[pa.Array], size: int, seed: int
     ) -> dict[str, np.ndarray]:
         # A client's groups are taken in key order, so that its choice among them depends
@@ -75,14 +81,14 @@ class PrivateGroupBy(GroupBy):
         bits = randomness.client_bits(uploads.keys, seed, "groups")
         kept = sample_rows(owners, bits, self.max_groups)
         owners, groups = owners[kept], order[ranks[kept]]
-        further = {CONTRIBUTORS: np.bincount(groups, minlength=size)}
+        extra = {CONTRIBUTORS: np.bincount(groups, minlength=size)}
         for index, column in enumerate(self.sums):
             sums = np.bincount(pair_of_row, grouping.floats(uploads.columns[column.input]))
             bounded = column.bounds.apply(sums[kept], owners)
             if column.type and pa.types.is_integer(column.type):
                 bounded = np.trunc(bounded)
-            further[f"bounded{index}"] = np.bincount(groups, bounded, size).astype(float)
-        return further
+            extra[f"bounded{index}"] = np.bincount(groups, bounded, size).astype(float)
+        return extra
 
     def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
         groups, known = total.num_rows, 0
@@ -99,7 +105,7 @@ class PrivateGroupBy(GroupBy):
         exact = [grouping.floats(total[f"sum{index}"]) for index in indexes]
         bounded = [grouping.floats(total[f"bounded{index}"]) for index in indexes]
         for draw in draws:
-            mechanisms, noisy, kept = self._draw(
+            mechanisms, noisy, kept = self._add_noise(
                 draw, counts[candidates], [sums[candidates] for sums in bounded]
             )
             shown = candidates[kept]
@@ -112,7 +118,7 @@ class PrivateGroupBy(GroupBy):
             ]
             yield Release(table if self._knows_keys else self._shuffled(table, draw), deviations)
 
-    def _draw(
+    def _add_noise(
         self, draw: Draw, counts: np.ndarray, bounded: list[np.ndarray]
     ) -> tuple[list[Mechanism], list[np.ndarray], np.ndarray]:
         """Each sum's mechanism and noisy values, and which groups are shown."""
@@ -126,12 +132,12 @@ class PrivateGroupBy(GroupBy):
         budget = budget.share(1 / len(self.sums))
         mechanisms, noisy = [], []
         for column, sums in zip(self.sums, bounded, strict=True):
-            mechanisms.append(
-                calibrate(budget, column.bounds, self.max_groups, self._selects_by_sums)
-            )
-            noisy.append(sums + mechanisms[-1].draw(draw.rng, size))
+            mechanism = calibrate(budget, column.bounds, self.max_groups, self._selects_by_sums)
+            noisy_sums = sums + mechanism.draw(draw.rng, size)
             if self._selects_by_sums:
-                kept &= np.abs(noisy[-1]) >= mechanisms[-1].threshold
+                kept &= np.abs(noisy_sums) >= mechanism.threshold
+            mechanisms.append(mechanism)
+            noisy.append(noisy_sums)
         return mechanisms, noisy, kept
 
     def _known_groups(self, total: pa.Table) -> pa.Table:
@@ -140,14 +146,14 @@ class PrivateGroupBy(GroupBy):
         size = math.prod(map(len, domain))
         columns, stride = [], 1
         for key, values, found in zip(self.keys, domain, total.columns, strict=False):
-            values = _in_type(values, found.type, key)
+            values = _cast_domain(values, found.type, key)
             columns.append(values.take(np.arange(size) // stride % len(values)))
             stride *= len(values)
         columns += [pa.nulls(size, kind) for kind in total.schema.types[len(columns) :]]
         return pa.table(columns, total.column_names)
 
 
-def _in_type(values: pa.Array, kind: pa.DataType, key: Column) -> pa.Array:
+def _cast_domain(values: pa.Array, kind: pa.DataType, key: Column) -> pa.Array:
     """A key's domain in the type of the uploaded keys, so that the two compare."""
     fractions = pa.types.is_floating(values.type) and pa.types.is_integer(kind)
     try:
@@ -168,6 +174,7 @@ def _deviation(
     exact: np.ndarray,
     bounded: np.ndarray,
 ) -> Deviation:
+    """Splits a released column's error into that from bounding, dropped groups and noise."""
     private, survives = np.zeros(len(exact)), np.zeros(len(exact), bool)
     private[shown], survives[shown] = grouping.floats(released[column.output]), True
     with np.errstate(all="ignore"):  # An exact sum need not be finite.

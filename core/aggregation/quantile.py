@@ -21,15 +21,16 @@ RESERVOIR = 50_000
 
 _LARGEST = 1e20
 _GROWING = 100 * 1.01 ** np.arange(1, math.ceil(math.log(_LARGEST / 100, 1.01)))
-TOPS = np.concatenate([np.arange(1, 1001) / 10, _GROWING, [_LARGEST]])
+BUCKET_TOPS = np.concatenate([np.arange(1, 1001) / 10, _GROWING, [_LARGEST]])
 """Buckets are 0.1 wide up to 100, then grow by 1%. The first also holds all below 0."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantile:
-    """Nulls and NaN are left out. The private answer uses one number of each client.
+    """A quantile of one column. Nulls and NaN are left out.
 
-    A partial has a row for each number, which says whether it is its client's `chosen` one.
+    The private answer uses one number from each client. A partial has a row for each number, which
+    says whether it is its client's `chosen` one.
     """
 
     input: str
@@ -59,7 +60,7 @@ class Quantile:
     def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
         exact = self._at_rank(total["value"].to_numpy())
         chosen = total["value"].filter(total["chosen"]).to_numpy()
-        counts = np.bincount(_bucket(chosen), minlength=len(TOPS))
+        counts = np.bincount(_bucket(chosen), minlength=len(BUCKET_TOPS))
         for draw in draws:
             if self.budget is None:
                 yield Release(self._table(exact))
@@ -69,18 +70,20 @@ class Quantile:
             mechanism = Mechanism("none", 0.0)
             if epsilon < NO_NOISE:
                 mechanism = Mechanism("laplace", math.sqrt(2) * 2 / epsilon)
-                bounded = float(TOPS[_bucket(bounded)]) if len(chosen) else math.nan
-                private = self._private(counts, mechanism, draw.rng)
+                bounded = float(BUCKET_TOPS[_bucket(bounded)]) if len(chosen) else math.nan
+                private = self._above_threshold(counts, mechanism, draw.rng)
             errors = abs(bounded - exact), 0.0, abs(private - bounded), abs(private - exact)
             deviation = Deviation(self.output, mechanism, 1, 1, abs(exact), *errors)
             yield Release(self._table(private), [deviation])
 
-    def _private(self, counts: np.ndarray, noise: Mechanism, rng: np.random.Generator) -> float:
+    def _above_threshold(
+        self, counts: np.ndarray, noise: Mechanism, rng: np.random.Generator
+    ) -> float:
         if counts.sum() > RESERVOIR:
             counts = rng.multivariate_hypergeometric(counts, RESERVOIR)
         target = self.quantile * counts.sum() + noise.draw(rng, 1)
         passes = np.cumsum(counts) + noise.draw(rng, len(counts)) > target
-        return float(TOPS[np.argmax(passes) if passes.any() else -1])
+        return float(BUCKET_TOPS[np.argmax(passes) if passes.any() else -1])
 
     def _at_rank(self, values: np.ndarray) -> float:
         """The number that has floor(quantile * n) before it; NaN if there are none."""
@@ -94,4 +97,4 @@ class Quantile:
 
 
 def _bucket(values: np.ndarray | float) -> np.ndarray:
-    return np.searchsorted(TOPS[:-1], values, side="right")
+    return np.searchsorted(BUCKET_TOPS[:-1], values, side="right")

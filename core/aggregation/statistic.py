@@ -10,7 +10,7 @@ import pyarrow as pa
 from fedbeam.core.aggregation.mechanisms import Budget, Mechanism
 
 _TABLE_OVERHEAD_ROWS = 64
-_LEAST_BACKLOG_ROWS = 16_384
+_MIN_BACKLOG_ROWS = 16_384
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,15 +49,18 @@ class Deviation:
 
 @dataclasses.dataclass(frozen=True)
 class Release:
+    """A statistic's answer and, if it is private, how far each column is from the exact one."""
+
     table: pa.Table
     deviations: Sequence[Deviation] = ()
 
 
 class Statistic(Protocol):
-    """Holds no data. Its partials are tables, which `Pile` merges."""
+    """The logic of a group-by or a quantile. Its data is in partials, which are Arrow tables."""
 
     @property
-    def inputs(self) -> list[str]: ...
+    def inputs(self) -> list[str]:
+        """The names of the uploaded columns that it reads."""
 
     @property
     def budget(self) -> Budget | None:
@@ -77,22 +80,26 @@ class Statistic(Protocol):
 
 
 def nothing(statistic: Statistic) -> pa.Table:
-    """The partial of no client."""
+    """Returns the partial of no clients."""
     columns = dict.fromkeys(statistic.inputs, pa.chunked_array([], pa.null()))
     return statistic.add(Uploads(columns, np.zeros(0, np.int64), np.zeros(0, np.uint64)), 0)
 
 
 @dataclasses.dataclass
 class Pile:
-    """Partials, compacted only once they outweigh the first, so that merging takes linear time."""
+    """Partials that wait to be merged.
+
+    They are compacted into one only when the later ones have twice the rows of the first, so that
+    merging many takes linear time. `backlog` counts those later rows.
+    """
 
     tables: list[pa.Table]
     backlog: int = 0
 
     def merge(self, other: "Pile", statistic: Statistic) -> "Pile":
-        """In place. `other` is left as it is."""
+        """Adds `other`'s partials in place, and leaves `other` as it is."""
         self.tables += other.tables
         self.backlog += sum(table.num_rows + _TABLE_OVERHEAD_ROWS for table in other.tables)
-        if self.backlog > max(2 * self.tables[0].num_rows, _LEAST_BACKLOG_ROWS):
+        if self.backlog > max(2 * self.tables[0].num_rows, _MIN_BACKLOG_ROWS):
             self.tables, self.backlog = [statistic.compact(self.tables)], 0
         return self

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from fedbeam.core.contracts.names import LATENCY_COLUMNS
 from fedbeam.core.report import charts, elements
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.elements import Element, Note, Section, Table, TableCell, number
-from fedbeam.core.report.views import View, titled
+from fedbeam.core.report.views import RunView, titled
 
 _ERRORS = {
     "relative_error": "in all",
@@ -22,24 +23,29 @@ _ERRORS = {
 }
 
 
-def analytics(views: Sequence[View]) -> Section:
-    found: list[Element] = []
+_Row = dict[str, Any]
+"""A row of one of the run's Parquet tables."""
+
+
+def analytics(views: Sequence[RunView]) -> Section:
+    blocks: list[Element] = []
     for view in views:
-        if (result := view.run.result).num_columns:
+        result = view.run.result
+        if result.num_columns:
             keys = view.record.get("notes", {}).get("key_columns", ())
-            found.append(Table.of(titled("The result", view, views), result, keys))
-    return Section("Analytics", found)
+            blocks.append(Table.of(titled("The result", view, views), result, keys))
+    return Section("Analytics", blocks)
 
 
-def analytics_error(views: Sequence[View]) -> Section:
-    found: list[Element] = []
+def analytics_error(views: Sequence[RunView]) -> Section:
+    blocks: list[Element] = []
     for view in views:
         errors = view.run.table("errors")
         if not errors.num_rows:
             continue
         size = errors["magnitude"].to_numpy()
         size = np.where(size > 0, size, np.nan)
-        for name in list(_ERRORS)[1:]:
+        for name in ("bounding_error", "dropped_error", "noise_error"):
             share = pa.array(errors[name].to_numpy() / size)
             errors = errors.set_column(errors.schema.get_field_index(name), name, share)
         kept = [*_ERRORS, "groups", "groups_released"]
@@ -48,12 +54,12 @@ def analytics_error(views: Sequence[View]) -> Section:
         )
         means = means.sort_by([("column", "ascending"), ("epsilon", "ascending")]).to_pylist()
         if len({row["epsilon"] for row in means}) > 1:
-            found.append(_error_chart(titled("Relative error by epsilon", view, views), means))
+            blocks.append(_error_chart(titled("Relative error by epsilon", view, views), means))
         rows = [
             [
                 row["column"],
                 row["epsilon"],
-                *(_share(row[f"{name}_mean"]) for name in _ERRORS),
+                *(_percent_cell(row[f"{name}_mean"]) for name in _ERRORS),
                 TableCell(
                     f"{row['groups_released_mean']:,.0f} of {row['groups_mean']:,.0f}", "number"
                 ),
@@ -62,23 +68,23 @@ def analytics_error(views: Sequence[View]) -> Section:
         ]
         header = ["column", "epsilon", *_ERRORS.values(), "groups released"]
         caption = "Absolute errors over the exact total, as a mean over the draws of noise."
-        found.append(Table(titled("Relative error", view, views), header, rows, caption))
+        blocks.append(Table(titled("Relative error", view, views), header, rows, caption))
     warning = Note("These errors are computed from the exact sums, and are not private.")
-    return Section("Analytics error", [warning, *found] if found else [])
+    return Section("Analytics error", [warning, *blocks] if blocks else [])
 
 
-def _share(value: float | None) -> TableCell | None:
-    return (
-        None
-        if value is None or not np.isfinite(value)
-        else TableCell(number(100 * round(value, 9), 2) + "%", "number")
-    )
+def _percent_cell(value: float | None) -> TableCell | None:
+    if value is None or not np.isfinite(value):
+        return None
+    return TableCell(number(100 * round(value, 9), 2) + "%", "number")
 
 
-def _error_chart(title: str, means: list[dict]) -> Element:
+def _error_chart(title: str, means: list[_Row]) -> Element:
     series = []
     for index, column in enumerate(dict.fromkeys(row["column"] for row in means)):
-        points = [(r["epsilon"], r["relative_error_mean"]) for r in means if r["column"] == column]
+        points = [
+            (row["epsilon"], row["relative_error_mean"]) for row in means if row["column"] == column
+        ]
         x, y = np.array(points, float).T
         series.append(Line(column, x, y, charts.color(index)))
     wide = charts.spans_decades(series[0].x, 15)
@@ -98,27 +104,34 @@ def device(folders: Sequence[str]) -> Section:
                 latencies += [row | {"name": _model_name(row, place, len(rows))} for row in rows]
             elif kind == "export":
                 exports += [row | {"name": place} for row in tables.read_table(table).to_pylist()]
-    found = _latency(latencies[: elements.MAX_ROWS]) if latencies else []
-    return Section("On the device", found + ([_export(exports)] if exports else []))
+    blocks = _latency(latencies[: elements.MAX_ROWS]) if latencies else []
+    if exports:
+        blocks.append(_export(exports))
+    return Section("On the device", blocks)
 
 
-def _model_name(row: dict, place: str, models: int) -> str:
+def _model_name(row: _Row, place: str, models: int) -> str:
     return place if place and models == 1 else files.join(*row["model"].split("/")[-2:])
 
 
-def _size(row: dict) -> TableCell:
+def _size_cell(row: _Row) -> TableCell:
     return TableCell(elements.data_size(row["model_bytes"]), "number")
 
 
-def _latency(models: list[dict]) -> list[Element]:
+def _latency(models: list[_Row]) -> list[Element]:
     times = [[row[name] for name in LATENCY_COLUMNS.values()] for row in models]
     series = [
-        Line(row["name"], np.fromiter(LATENCY_COLUMNS, float), np.array(own), charts.color(index))
-        for index, (row, own) in enumerate(zip(models, times, strict=True))
+        Line(
+            row["name"],
+            np.fromiter(LATENCY_COLUMNS, float),
+            np.array(latencies),
+            charts.color(index),
+        )
+        for index, (row, latencies) in enumerate(zip(models, times, strict=True))
     ]
     rows = [
-        [row["name"], *own, row["load_ms"], _size(row), row["max_error"]]
-        for row, own in zip(models, times, strict=True)
+        [row["name"], *latencies, row["load_ms"], _size_cell(row), row["max_error"]]
+        for row, latencies in zip(models, times, strict=True)
     ]
     header = ["model", *(f"p{p} ms" for p in LATENCY_COLUMNS), "load ms", "size", "largest error"]
     caption = "Measured on the machine that ran the benchmark, which is not a phone."
@@ -128,8 +141,8 @@ def _latency(models: list[dict]) -> list[Element]:
     ]
 
 
-def _export(exports: list[dict]) -> Table:
-    def lost(row: dict) -> TableCell | None:
+def _export(exports: list[_Row]) -> Table:
+    def lost(row: _Row) -> TableCell | None:
         share = row["accuracy_lost"]
         return None if share is None else TableCell(f"{100 * share:.2f} points", "number")
 
@@ -137,7 +150,7 @@ def _export(exports: list[dict]) -> Table:
         [
             row["name"] or "export",
             row["precision"],
-            _size(row),
+            _size_cell(row),
             lost(row),
             row["max_error"],
             f"{row['examples']:,} {row['data']} examples, round {row['round']:,}",

@@ -14,8 +14,16 @@ from fedbeam.core.report.elements import Chart, LegendEntry
 
 # Okabe and Ito's colours, which stay apart under colour blindness, and three more.
 COLORS = (
-    *("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7"),
-    *("#56b4e9", "#332288", "#999933", "#882255", "#44474d"),
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#d55e00",
+    "#cc79a7",
+    "#56b4e9",
+    "#332288",
+    "#999933",
+    "#882255",
+    "#44474d",
 )
 GREY = "#aab1bb"
 MAX_POINTS = 400
@@ -39,11 +47,13 @@ def color(index: int) -> str:
     return COLORS[index % len(COLORS)]
 
 
-def thin(x: np.ndarray, *series: np.ndarray) -> list[np.ndarray]:
-    """At most MAX_POINTS points: means of neighbours, but for the last, which stays exact."""
+def downsample(x: np.ndarray, *series: np.ndarray) -> list[np.ndarray]:
+    """Reduces to at most MAX_POINTS points by averaging neighbours. The last stays exact."""
     if len(x) <= MAX_POINTS:
         return [x, *series]
-    starts = np.append(np.linspace(0, len(x) - 1, MAX_POINTS - 1, False, dtype=int), len(x) - 1)
+    starts = np.append(
+        np.linspace(0, len(x) - 1, MAX_POINTS - 1, endpoint=False, dtype=int), len(x) - 1
+    )
     return [np.add.reduceat(y, starts) / np.diff(starts, append=len(x)) for y in (x, *series)]
 
 
@@ -58,12 +68,15 @@ def lines(
     shares: bool = False,
     limits: Sequence[float] = (),
 ) -> Chart:
-    """Values that are not finite are left out. `limits` are drawn as level lines."""
+    """Draws a line chart, without the values that are not finite.
+
+    `shares` labels the y axis in percent, and `limits` are drawn as horizontal lines.
+    """
     axes, drawn, thinned = _axes(x_label), [np.zeros(0)], False
     for line in series:
         kept = np.isfinite(line.x) & np.isfinite(line.y)
         band = [edge[kept] for edge in (line.low, line.high) if edge is not None]
-        x, y, *band = thin(line.x[kept], line.y[kept], *band)
+        x, y, *band = downsample(line.x[kept], line.y[kept], *band)
         thinned |= len(x) < kept.sum()
         axes.plot(
             x,
@@ -92,19 +105,22 @@ def lines(
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     if thinned:
         caption += " Neighbouring points are averaged."
-    keys = [
-        LegendEntry(s.label, s.color, "dotted" if s.dotted else "solid") for s in series if s.label
+    legend = [
+        LegendEntry(line.label, line.color, "dotted" if line.dotted else "solid")
+        for line in series
+        if line.label
     ]
-    keys += [LegendEntry("threshold", _INK, "dashed")] * bool(limits)
-    return Chart(title, _svg(axes), list(dict.fromkeys(keys)), caption.strip())
+    if limits:
+        legend.append(LegendEntry("threshold", _INK, "dashed"))
+    return Chart(title, _svg(axes), list(dict.fromkeys(legend)), caption.strip())
 
 
 def stacked(
     title: str, layers: Sequence[Line], x_label: str, caption: str = "", shares: bool = False
 ) -> Chart:
-    """Layers with the same x, each a step on top of the one before."""
+    """Draws a stacked step chart of layers that have the same x."""
     axes = _axes(x_label)
-    x, *heights = thin(layers[0].x, *(layer.y for layer in layers))
+    x, *heights = downsample(layers[0].x, *(layer.y for layer in layers))
     edges = np.concatenate([[x[0] - 0.5], (x[1:] + x[:-1]) / 2, [x[-1] + 0.5]])
     steps = [np.append(height, height[-1]) for height in heights]
     axes.stackplot(edges, steps, colors=[layer.color for layer in layers], step="post", linewidth=0)
@@ -113,18 +129,19 @@ def stacked(
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     else:
         axes.yaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=_STEPS))
-    keys = [LegendEntry(layer.label, layer.color, "area") for layer in layers]
-    return Chart(title, _svg(axes), keys, caption)
+    legend = [LegendEntry(layer.label, layer.color, "area") for layer in layers]
+    return Chart(title, _svg(axes), legend, caption)
 
 
 def histogram(title: str, sizes: np.ndarray, x_label: str, caption: str = "") -> Chart:
-    """Of positive whole numbers."""
+    """Draws a histogram of positive whole numbers, on a log scale if they range widely."""
     axes, least, most = _axes(x_label), sizes.min(), sizes.max()
-    if wide := bool(most > 30 * least):
+    if most > 30 * least:
+        caption = f"Log scale. {caption}"
         # Narrower bins would hold unequal numbers of the small integers.
-        split = 1 if least < 8 else 2
-        low, high = np.floor(split * np.log2([least, most]))
-        edges = 2 ** (np.arange(low, high + 2) / split)
+        bins_per_octave = 1 if least < 8 else 2
+        low, high = np.floor(bins_per_octave * np.log2([least, most]))
+        edges = 2 ** (np.arange(low, high + 2) / bins_per_octave)
         _logarithmic(axes, "x")
     else:
         step = (most - least) // 30 + 1
@@ -133,10 +150,11 @@ def histogram(title: str, sizes: np.ndarray, x_label: str, caption: str = "") ->
     heights = np.histogram(sizes, edges)[0]
     axes.bar(edges[:-1], heights, np.diff(edges), align="edge", color=COLORS[0], edgecolor="white")
     axes.yaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=_STEPS))
-    return Chart(title, _svg(axes), (), ("Log scale. " * wide + caption).strip())
+    return Chart(title, _svg(axes), (), caption.strip())
 
 
 def spans_decades(values: np.ndarray, factor: float = 200) -> bool:
+    """Says whether the values are positive and range widely enough for a log scale."""
     return bool(len(values)) and values.min() > 0 and values.max() > factor * values.min()
 
 

@@ -12,7 +12,7 @@ from fedbeam.core.models.features.sample import spread_over
 from fedbeam.core.report import charts, client_rows, elements
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.elements import Chart, Element, Note, Section
-from fedbeam.core.report.views import View, titled
+from fedbeam.core.report.views import RunView, titled
 from fedbeam.core.stores import column_values
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
@@ -20,11 +20,11 @@ from fedbeam.core.stores.store import Store
 SAMPLED_CLIENTS = 60
 
 
-def population(views: Sequence[View]) -> Section:
-    """Runs that split the same data in the same way are shown once."""
-    distinct: dict[bytes, tuple[View, Store | None]] = {}
+def population(views: Sequence[RunView]) -> Section:
+    """Charts the clients' sizes and labels. Runs that split the same data alike are shown once."""
+    distinct: dict[bytes, tuple[RunView, Store | None]] = {}
     for view in views:
-        store = _store(view)
+        store = _open_store(view)
         key = repr(store.source).encode() + store.counts.tobytes() if store else view.name.encode()
         distinct.setdefault(key, (view, store))
     shown = [view for view, _ in distinct.values()]
@@ -33,60 +33,69 @@ def population(views: Sequence[View]) -> Section:
         if store is None:
             found.append(Note(f"The store of {view.name} is gone, so its labels cannot be shown."))
         counts = store.counts if store else client_rows.sizes(view).column(0).to_numpy()
-        if counts.any():
-            found.append(_sizes(titled("Clients by size", view, shown), counts, store is not None))
-        if (
-            store
-            and counts.any()
-            and (skew := _skew(titled("Labels of clients", view, shown), view, store))
-        ):
-            found.append(skew)
+        if not counts.any():
+            continue
+        found.append(
+            _size_histogram(titled("Clients by size", view, shown), counts, store is not None)
+        )
+        if store:
+            skew = _label_skew_chart(titled("Labels of clients", view, shown), view, store)
+            if skew:
+                found.append(skew)
     return Section("The clients' data", found)
 
 
-def _store(view: View) -> Store | None:
+def _open_store(view: RunView) -> Store | None:
     try:
         return view.run.store()
     except InputError:
         return None
 
 
-def _sizes(title: str, counts: np.ndarray, everyone: bool) -> Chart:
-    held = counts[counts > 0]
-    who = f"{len(counts):,} clients hold" if everyone else f"{len(counts):,} clients reported"
+def _size_histogram(title: str, counts: np.ndarray, whole_population: bool) -> Chart:
+    nonempty = counts[counts > 0]
+    who = (
+        f"{len(counts):,} clients hold" if whole_population else f"{len(counts):,} clients reported"
+    )
     caption = f"{who} {counts.sum():,} examples: "
     if counts.min() == counts.max():
         caption += f"{counts[0]:,} each."
     else:
         caption += f"from {counts.min():,} to {counts.max():,} each, "
         caption += f"with a median of {np.median(counts):,.0f}."
-    if empty := len(counts) - len(held):
+    if empty := len(counts) - len(nonempty):
         caption += f" Not drawn: {elements.count(empty, 'client')} with none."
-    return charts.histogram(title, held, "examples a client", caption)
+    return charts.histogram(title, nonempty, "examples a client", caption)
 
 
-def _label_column(view: View, store: Store) -> str | None:
+def _label_column(view: RunView, store: Store) -> str | None:
     """The model's class label, or else the label by which the data was split."""
     names = [
-        v for key, v in view.settings.items() if key.startswith("data.") and key.endswith(".label")
+        value
+        for key, value in view.settings.items()
+        if key.startswith("data.") and key.endswith(".label")
     ]
-    if files.stat(path := files.join(view.run.folder, ENCODER_FILE)):
+    path = files.join(view.run.folder, ENCODER_FILE)
+    if files.stat(path):
         targets = Encoder.from_json(files.read(path)).targets
-        names[:0] = [
+        class_labels = [
             feed.fields[0].column
             for feed in targets
             if feed.classes and len(feed.fields) == 1 and not feed.mask_shape
         ]
+        names = class_labels + names
     for name in names:
         try:
             return find_column(store.schema, name, "label")
-        except InputError:  # The user's function made it.
+        except InputError:  # The column is made by model.preprocess, and is not stored.
             continue
     return None
 
 
-def _skew(title: str, view: View, store: Store) -> Chart | None:
-    if not (column := _label_column(view, store)):
+def _label_skew_chart(title: str, view: RunView, store: Store) -> Chart | None:
+    """Charts each label's share in a sample of clients; None if there are no labels to show."""
+    column = _label_column(view, store)
+    if not column:
         return None
     rows = store.read(spread_over(store, np.arange(len(store)), SAMPLED_CLIENTS), [column])
     flat = column_values.flatten(rows.table[column])
@@ -99,15 +108,15 @@ def _skew(title: str, view: View, store: Store) -> Chart | None:
     names, classes = np.unique(labels[kept], return_inverse=True)
     if len(names) < 2:
         return None
-    tally = np.zeros((len(rows.offsets) - 1, len(names)))
-    np.add.at(tally, (owners[kept], classes), 1)
-    tally = tally[tally.any(axis=1)]
-    shares = tally / tally.sum(axis=1, keepdims=True)
+    label_counts = np.zeros((len(rows.offsets) - 1, len(names)))
+    np.add.at(label_counts, (owners[kept], classes), 1)
+    label_counts = label_counts[label_counts.any(axis=1)]
+    shares = label_counts / label_counts.sum(axis=1, keepdims=True)
     shares = shares[np.lexsort((-shares.max(axis=1), shares.argmax(axis=1)))]
-    common = np.sort(np.argsort(-tally.sum(axis=0), kind="stable")[: len(charts.COLORS)])
+    common = np.sort(np.argsort(-label_counts.sum(axis=0), kind="stable")[: len(charts.COLORS)])
     x = np.arange(1, len(shares) + 1)
     layers = [
-        Line(_name(names[label]), x, shares[:, label], charts.color(index))
+        Line(_label_text(names[label]), x, shares[:, label], charts.color(index))
         for index, label in enumerate(common)
     ]
     if len(common) < len(names):
@@ -116,12 +125,12 @@ def _skew(title: str, view: View, store: Store) -> Chart | None:
     caption = (
         f"A bar for each of {elements.count(len(shares), 'sampled client')}. A typical client's "
         f"commonest label makes up {np.median(shares.max(axis=1)):.0%} of its examples; "
-        f"with all pooled, {tally.sum(axis=0).max() / tally.sum():.0%}."
+        f"with all pooled, {label_counts.sum(axis=0).max() / label_counts.sum():.0%}."
     )
     return charts.stacked(title, layers, "clients, by commonest label", caption, shares=True)
 
 
-def _name(label: object) -> str:
+def _label_text(label: object) -> str:
     if isinstance(label, bytes):
         label = label.decode(errors="replace")
     return (f"{label:g}" if isinstance(label, float) else str(label))[:40]

@@ -1,5 +1,6 @@
 """Summaries of `clients/` and `evaluation/`, which are streamed and never held whole."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 
@@ -10,14 +11,17 @@ import pyarrow.parquet as pq
 
 from fedbeam.core import files
 from fedbeam.core.contracts import tables
-from fedbeam.core.report.views import View
+from fedbeam.core.report.views import RunView
 
 BUCKETS = 60
 _KEYS = {"round": pa.int64(), "client_id": pa.string()}
 
 
-def failures(view: View, table: str) -> pa.Table:
-    """By status and message, commonest first. Messages that differ only in values count as one."""
+def failures(view: RunView, table: str) -> pa.Table:
+    """Counts failures by status and message, commonest first.
+
+    Messages that differ only in the values that they quote count as one.
+    """
     columns = {"contribution_result": pa.string(), "error_status": pa.string()}
     return _query(
         view,
@@ -38,7 +42,7 @@ def failures(view: View, table: str) -> pa.Table:
     )
 
 
-def latest_scores(view: View, table: str, metric: str, since: int) -> pa.Table:
+def latest_scores(view: RunView, table: str, metric: str, since: int) -> pa.Table:
     """Each client's latest finite value from round `since` on, in rising order."""
     return _query(
         view,
@@ -54,7 +58,7 @@ def latest_scores(view: View, table: str, metric: str, since: int) -> pa.Table:
     )
 
 
-def deciles(view: View, table: str, metric: str) -> pa.Table:
+def deciles(view: RunView, table: str, metric: str) -> pa.Table:
     """The 10th, 50th and 90th percentile over clients, in up to BUCKETS runs of rounds."""
     return _query(
         view,
@@ -65,13 +69,13 @@ def deciles(view: View, table: str, metric: str) -> pa.Table:
             SELECT (min(round) + max(round)) / 2 AS round,
                 quantile_cont(value, [0.1, 0.5, 0.9]) AS q
             FROM rows AS r(round, value) WHERE isfinite(value)
-            GROUP BY (round - 1) // {-(-view.last_round // BUCKETS)}
+            GROUP BY (round - 1) // {math.ceil(view.last_round / BUCKETS)}
         ) ORDER BY round
         """,
     )
 
 
-def sizes(view: View) -> pa.Table:
+def sizes(view: RunView) -> pa.Table:
     """The most examples that each client has reported in a round."""
     columns = _KEYS | {"example_count": pa.int64()}
     return _query(
@@ -80,7 +84,7 @@ def sizes(view: View) -> pa.Table:
 
 
 def _query(
-    view: View, table: str, columns: dict[str, pa.DataType], sql: str, since: int = 1
+    view: RunView, table: str, columns: dict[str, pa.DataType], sql: str, since: int = 1
 ) -> pa.Table:
     """Runs SQL on `rows`: those columns, from round `since` to the last that the view has."""
     schema, last = pa.schema(columns), view.last_round
@@ -90,7 +94,7 @@ def _query(
             with files.open_read(path) as source:
                 file = pq.ParquetFile(source)
                 present = [name for name in columns if name in file.schema_arrow.names]
-                for batch in file.iter_batches(1 << 18, _groups(file, since), present):
+                for batch in file.iter_batches(1 << 18, _row_groups_since(file, since), present):
                     rows = tables.widen(pa.table(batch), schema).cast(schema)
                     span = pc.min_max(rows["round"]).as_py()
                     if span["min"] < since or span["max"] > last:
@@ -107,10 +111,12 @@ def _query(
             return database.sql(sql).to_arrow_table()
 
 
-def _groups(file: pq.ParquetFile, since: int) -> list[int]:
+def _row_groups_since(file: pq.ParquetFile, since: int) -> list[int]:
     """The row groups that reach round `since`."""
     column = file.schema_arrow.get_field_index("round")
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     return [
-        i for i, g in enumerate(groups) if g.num_rows and g.column(column).statistics.max >= since
+        index
+        for index, group in enumerate(groups)
+        if group.num_rows and group.column(column).statistics.max >= since
     ]

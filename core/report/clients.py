@@ -1,4 +1,4 @@
-"""How the model serves each client, and how the clients' turns ended."""
+"""The spread of scores across clients, and the clients' failures."""
 
 import re
 from collections.abc import Sequence
@@ -10,11 +10,19 @@ from fedbeam.core.contracts.outcomes import FAILURE_COLUMNS
 from fedbeam.core.report import charts, client_rows, elements
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.elements import Element, Note, Section, Table, TableCell
-from fedbeam.core.report.views import EVAL, NON_FINITE, View, all_metrics, prefixed, titled
+from fedbeam.core.report.views import (
+    EVAL,
+    NON_FINITE,
+    RunView,
+    all_metrics,
+    prefixed,
+    table_by_run,
+    titled,
+)
 from fedbeam.core.task.stopping import lower_is_better
 
-WORST = 8
-CAUSES = 12
+MAX_WORST_CLIENTS = 8
+MAX_CAUSES = 12
 _FAILURE_COLORS = ("#e69f00", "#b42318", "#882255", "#44474d", "#cc79a7")
 
 
@@ -22,14 +30,15 @@ def lead_metric(metrics: Sequence[str]) -> str | None:
     """The metric that people judge by: an accuracy, another score, or else the loss."""
 
     def rank(name: str) -> tuple[bool, ...]:
-        counts = bool(re.search("num_|count|examples|batches|weight", name))  # As plans report.
-        return counts, not name.endswith("accuracy"), lower_is_better(name)
+        # Plans report counts among their metrics.
+        is_count = bool(re.search("num_|count|examples|batches|weight", name))
+        return is_count, not name.endswith("accuracy"), lower_is_better(name)
 
     return min(metrics, key=rank, default=None)
 
 
-def spread(views: Sequence[View]) -> Section:
-    """Of held-out clients where there are any, and else of those that trained lately."""
+def spread(views: Sequence[RunView]) -> Section:
+    """Shows the spread of scores over held-out clients, or else over those that trained lately."""
     sources = [
         (view, "evaluation" if view.columns_of("evaluation") else "clients") for view in views
     ]
@@ -40,7 +49,7 @@ def spread(views: Sequence[View]) -> Section:
     curves, bands, summary, worst, notes = [], [], [], [], []
     for view, table in sources:
         held_out = table == "evaluation"
-        last = view.last(EVAL + metric if held_out else metric)[1]
+        last = view.last(EVAL + metric if held_out else metric).round
         since = last if held_out else last - last // 10
         scores = client_rows.latest_scores(view, table, metric, since)
         if not (last and scores.num_rows):
@@ -54,7 +63,7 @@ def spread(views: Sequence[View]) -> Section:
         band = client_rows.deciles(view, table, metric)
         round, low, median, high = (column.to_numpy() for column in band.columns)
         bands.append(Line(name, round, median, view.color, low=low, high=high))
-        worst.append(_worst(titled("Worst served", view, views), metric, scores))
+        worst.append(_worst_clients_table(titled("Worst served", view, views), metric, scores))
         rounds = f"round {last:,}" if since == last else f"rounds {since:,} to {last:,}"
         notes.append(
             f"Held-out clients, scored with the model of {rounds}."
@@ -64,8 +73,8 @@ def spread(views: Sequence[View]) -> Section:
         )
     if not curves:
         return Section("Across clients", [])
-    first = len(views) == 1
-    header = ["run", "clients", "least", "10%", "median", "90%", "most"][first:]
+    header = ["run", "clients", "least", "10%", "median", "90%", "most"]
+    summary_table = table_by_run(Table(f"{metric} across clients", header, summary), views)
     caption = "The median client, and the range of the middle 80%."
     return Section(
         "Across clients",
@@ -74,42 +83,47 @@ def spread(views: Sequence[View]) -> Section:
             charts.lines(f"{metric}, from least to most", curves, "percentile of clients"),
             charts.lines(f"{metric} of clients, by round", bands, "round", caption),
             *worst,
-            Table(f"{metric} across clients", header, [row[first:] for row in summary]),
+            summary_table,
         ],
     )
 
 
-def _worst(title: str, metric: str, scores: pa.Table) -> Table:
-    rows = np.arange(min(WORST, scores.num_rows))
-    rows = scores.num_rows - 1 - rows if lower_is_better(metric) else rows
+def _worst_clients_table(title: str, metric: str, scores: pa.Table) -> Table:
+    rows = np.arange(min(MAX_WORST_CLIENTS, scores.num_rows))
+    if lower_is_better(metric):  # The scores ascend, so the worst are last.
+        rows = scores.num_rows - 1 - rows
     return Table.of(
         title, scores.take(rows).rename_columns(["client", metric, "examples", "round"])
     )
 
 
-def outcomes(views: Sequence[View]) -> Section:
-    found: list[Element] = []
+def outcomes(views: Sequence[RunView]) -> Section:
+    by_round: list[Element] = []
     causes: list[Element] = []
     for view in views:
         selected = int(view.total("selected"))
         if view.total("failed"):
             if view.rounds.num_rows > 1:
-                found.append(_by_round(titled("Clients in each round", view, views), view))
-            causes.append(_causes(titled("Failures by cause", view, views), view, "clients"))
+                by_round.append(
+                    _outcomes_by_round(titled("Clients in each round", view, views), view)
+                )
+            causes.append(_causes_table(titled("Failures by cause", view, views), view, "clients"))
         elif selected:
             text = f"No client failed, in {elements.count(selected, 'turn')} over all rounds."
             causes.append(Note(prefixed(text, view, views)))
-        if spoilt := int(view.total(NON_FINITE)):
-            text = f"{elements.count(spoilt, 'upload')} held NaN or infinity, and still counted."
+        if non_finite := int(view.total(NON_FINITE)):
+            text = (
+                f"{elements.count(non_finite, 'upload')} held NaN or infinity, and still counted."
+            )
             causes.append(Note(prefixed(text, view, views), "warn"))
         if view.total("eval_failed") and view.columns_of("evaluation"):
             causes.append(
-                _causes(titled("Failures in evaluation", view, views), view, "evaluation")
+                _causes_table(titled("Failures in evaluation", view, views), view, "evaluation")
             )
-    return Section("Outcomes", found + causes)
+    return Section("Outcomes", by_round + causes)
 
 
-def _by_round(title: str, view: View) -> Element:
+def _outcomes_by_round(title: str, view: RunView) -> Element:
     rounds = view.values("round")
     layers = [Line("succeeded", rounds, view.values("succeeded"), "#b9d7ea")] + [
         Line(column.replace("_", " "), rounds, view.values(column), _FAILURE_COLORS[index])
@@ -119,7 +133,7 @@ def _by_round(title: str, view: View) -> Element:
     return charts.stacked(title, layers, "round")
 
 
-def _causes(title: str, view: View, table: str) -> Table:
+def _causes_table(title: str, view: RunView, table: str) -> Table:
     causes = client_rows.failures(view, table)
     total = causes["turns"].to_numpy().sum()
     rows = [
@@ -133,8 +147,8 @@ def _causes(title: str, view: View, table: str) -> Table:
             .replace("_", " "),
             cause["client"],
         ]
-        for cause in causes.slice(0, CAUSES).to_pylist()
+        for cause in causes.slice(0, MAX_CAUSES).to_pylist()
     ]
-    rest = causes["turns"].to_numpy()[CAUSES:]
+    rest = causes["turns"].to_numpy()[MAX_CAUSES:]
     caption = f"{rest.sum():,} more failures have {len(rest):,} other causes." if len(rest) else ""
     return Table(title, ["cause", "failures", "share", "status", "e.g. client"], rows, caption)

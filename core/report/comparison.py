@@ -17,43 +17,47 @@ _RESULT_ROWS = "result_rows"
 
 
 def compare(trials: Sequence[Trial], runs: Sequence[Run]) -> pa.Table:
-    """A trial's metrics are its last values. One that did not finish is counted, and left out."""
+    """Compares the settings by their trials' last metrics. Unfinished trials are only counted."""
     groups: dict[str, list[dict[str, Any]]] = {}
     settings = {trial.label: trial.setting for trial in trials}
     for trial, run in zip(trials, runs, strict=True):
         summarized = summary.summarize(run)
-        if (result := run.result).num_columns:
+        result = run.result
+        if result.num_columns:
             summarized["metrics"][_RESULT_ROWS] = result.num_rows
         groups.setdefault(trial.label, []).append(summarized)
     columns: dict[str, Any] = {"setting": list(settings)}
     for key in dict.fromkeys(key for setting in settings.values() for key in setting):
         columns[key] = _setting_column([setting.get(key) for setting in settings.values()])
-    figures = tables.rounds_table(list(map(_figures, groups.values())))
+    figures = tables.rounds_table(list(map(_setting_statistics, groups.values())))
     return pa.table(columns | {name: figures[name] for name in figures.column_names})
 
 
 def _setting_column(values: list[Any]) -> list[Any]:
+    """Returns the values as they are if all are numbers or all are booleans, and else as text."""
     kinds = {float if type(value) is int else type(value) for value in values if value is not None}
     if kinds in ({float}, {bool}):
         return values
     return [None if value is None else as_text(value) for value in values]
 
 
-def _figures(summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    finished = [each for each in summaries if each["status"] == "finished"]
-    failures = [each["message"] for each in summaries if each["status"] != "finished"]
+def _setting_statistics(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    finished = [trial for trial in summaries if trial["status"] == "finished"]
+    failures = [trial["message"] for trial in summaries if trial["status"] != "finished"]
     row = {
         "trials": len(summaries),
         "failed": len(failures),
         "failure": failures[0] if failures else "",
-        "thresholds_met": sum(all(v["met"] for v in each["thresholds"]) for each in finished),
+        "thresholds_met": sum(
+            all(verdict["met"] for verdict in trial["thresholds"]) for trial in finished
+        ),
     }
     scores = [
-        {**each["metrics"], "rounds": each["round"], "seconds": each["seconds"]}
-        for each in finished
+        {**trial["metrics"], "rounds": trial["round"], "seconds": trial["seconds"]}
+        for trial in finished
     ]
-    for name in dict.fromkeys(name for each in scores for name in each):
-        values = [each[name] for each in scores if isinstance(each.get(name), int | float)]
+    for name in dict.fromkeys(name for trial in scores for name in trial):
+        values = [trial[name] for trial in scores if isinstance(trial.get(name), int | float)]
         if values:
             with np.errstate(all="ignore"):  # An epsilon may be infinite.
                 row[f"{name}_mean"] = np.mean(values)
@@ -63,6 +67,14 @@ def _figures(summaries: list[dict[str, Any]]) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class SweepResult:
+    """What a sweep returns. Printed, it is a table of the settings.
+
+    Attributes:
+        folder: The sweep's folder.
+        comparison: A row for each setting, with each metric's mean and standard deviation.
+        runs: The run of each trial.
+    """
+
     folder: str
     comparison: pa.Table
     runs: list[Run]

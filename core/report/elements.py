@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -12,14 +12,18 @@ from fedbeam.core.contracts.arrays import to_python
 MAX_ROWS = 50
 MAX_CHARACTERS = 300
 
+Tone = Literal["", "good", "warn", "bad"]
+"""The CSS class that colours a tile or a note."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
+    """One headline figure."""
+
     label: str
     value: str
     detail: str = ""
-    tone: str = ""
-    """good, bad, or neither."""
+    tone: Tone = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +34,14 @@ class Tiles:
 @dataclasses.dataclass(frozen=True)
 class Note:
     text: str
-    tone: str = ""
+    tone: Tone = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class TableCell:
     text: str
-    kind: str = ""
-    """number, good, bad, or plain text."""
+    kind: Literal["", "number", "good", "bad"] = ""
+    """Its CSS class. Plain text has none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +53,20 @@ class Table:
 
     @classmethod
     def of(cls, title: str, table: pa.Table, keys: Sequence[str] = ()) -> "Table":
-        """The first rows of an Arrow table. Numbers in `keys`, such as years, are spelled out."""
-        cut = f"The first {MAX_ROWS} of {table.num_rows:,} rows." * (table.num_rows > MAX_ROWS)
+        """Shows the first rows of an Arrow table. Columns in `keys`, such as years, stay text."""
+        caption = ""
+        if table.num_rows > MAX_ROWS:
+            caption = f"The first {MAX_ROWS} of {table.num_rows:,} rows."
         columns = [
             [str(value) if name in keys else value for value in to_python(column[:MAX_ROWS])]
             for name, column in zip(table.column_names, table.columns, strict=True)
         ]
         rows = [list(row) for row in zip(*columns, strict=True)]
-        return cls(title, table.column_names, rows, cut)
+        return cls(title, table.column_names, rows, caption)
+
+    def without_first_column(self) -> "Table":
+        rows = [row[1:] for row in self.rows]
+        return dataclasses.replace(self, header=self.header[1:], rows=rows)
 
     @property
     def cells(self) -> list[list[TableCell]]:
@@ -75,7 +85,7 @@ class LegendEntry:
 
     label: str
     color: str
-    style: str = "solid"
+    style: Literal["solid", "dotted", "dashed", "area"] = "solid"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +117,7 @@ def _cell(value: Any) -> TableCell:
 
 
 def number(value: float | None, digits: int = 4) -> str:
+    """Formats a number to `digits` significant digits. None and NaN become a dash."""
     if value is None or math.isnan(value):
         return "\N{EN DASH}"
     if math.isinf(value):
@@ -117,17 +128,19 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounds something to nothing, or nearly all to all."""
+    """Formats a share as a percentage, and never rounds it to 0% or to 100%."""
     if 0 < share < 0.001:
         return "<0.1%"
     return ">99.9%" if 0.999 < share < 1 else f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+    """Returns, for example, "1 client" or "2 clients"."""
+    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
 
 
 def time_unit(seconds: float) -> tuple[str, float]:
+    """Returns the name of a unit that suits the duration, and its length in seconds."""
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))
     return next(((name, size) for name, size in units if seconds >= 2 * size), ("seconds", 1))
 
@@ -138,6 +151,7 @@ def duration(seconds: float) -> str:
 
 
 def byte_unit(size: float) -> tuple[str, float]:
+    """Returns the name of a unit that suits the size, and its size in bytes."""
     units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
     return next(((name, unit) for name, unit in units if size >= unit), ("bytes", 1))
 

@@ -14,14 +14,21 @@ from fedbeam.core.report.elements import (
     Tiles,
     number,
 )
-from fedbeam.core.report.views import EVAL, View, all_metrics, differing_keys, prefixed
+from fedbeam.core.report.views import (
+    EVAL,
+    RunView,
+    all_metrics,
+    differing_keys,
+    prefixed,
+    table_by_run,
+)
 from fedbeam.core.results.summary import verdict_words
 
 MAX_METRICS = 6
 _NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon does not cover them."
 
 
-def status(view: View) -> str:
+def status(view: RunView) -> str:
     record, done = view.record, view.last_round
     planned = record["task"].get("training", {}).get("rounds", 1)
     rounds = elements.count(done, "round") if done == planned else f"{done:,} of {planned:,} rounds"
@@ -29,26 +36,33 @@ def status(view: View) -> str:
     return f"{word}: {rounds}"
 
 
-def answer(views: Sequence[View]) -> Section:
-    found: list[Element] = [note for view in views if (note := _state(view, len(views) > 1))]
+def result(views: Sequence[RunView]) -> Section:
+    """The first section: each run's status, final metrics, thresholds and privacy assumptions."""
+    notes = [_status_note(view, named=len(views) > 1) for view in views]
+    found: list[Element] = [note for note in notes if note]
     found += [Tiles(_tiles(views[0]))] if len(views) == 1 else _comparison(views)
     found += _thresholds(views)
     for view in views:
         if view.has("epsilon"):
             text = (view.record["privacy"] or {}).get("assumptions", "")
-            found += [Note(prefixed(text, view, views))] * bool(text)
+            if text:
+                found.append(Note(prefixed(text, view, views)))
     if any(view.has("epsilon") for view in views):
         found.append(Note(_NOT_PRIVATE))
     return Section("Result", found)
 
 
-def details(views: Sequence[View]) -> Section:
-    """Everything else that someone who repeats the run needs."""
+def details(views: Sequence[RunView]) -> Section:
+    """The last section: each run's task, last values and library versions."""
     names = [view.name for view in views] if len(views) > 1 else ["value"]
 
     def table(title: str, columns: Sequence[dict[str, Any]]) -> Table:
         keys = dict.fromkeys(key for column in columns for key in column)
-        return Table(title, ["", *names], [[k, *(c.get(k, "") for c in columns)] for k in keys])
+        return Table(
+            title,
+            ["", *names],
+            [[key, *(column.get(key, "") for column in columns)] for key in keys],
+        )
 
     finals = [{name: view.last(name)[0] for name in view.measurements} for view in views]
     found = [
@@ -56,10 +70,10 @@ def details(views: Sequence[View]) -> Section:
         table("Last values", finals),
         table("Versions", [view.record["versions"] for view in views]),
     ]
-    return Section("Task and versions", [each for each in found if each.rows], folded=True)
+    return Section("Task and versions", [block for block in found if block.rows], folded=True)
 
 
-def _state(view: View, named: bool) -> Note | None:
+def _status_note(view: RunView, named: bool) -> Note | None:
     state, message = view.record["status"], view.record["message"]
     if state == "running":
         message = "this is the run as far as its last checkpoint"
@@ -69,7 +83,7 @@ def _state(view: View, named: bool) -> Note | None:
     return Note(f"{view.name}. {text}" if named else text, "bad" if state == "failed" else "warn")
 
 
-def _tiles(view: View) -> list[Tile]:
+def _tiles(view: RunView) -> list[Tile]:
     tiles = [_metric_tile(view, metric) for metric in view.metrics[:MAX_METRICS]]
     if view.has("epsilon"):
         epsilon, delta = view.last("epsilon")[0], view.last("delta")[0]
@@ -90,7 +104,7 @@ def _tiles(view: View) -> list[Tile]:
     return tiles
 
 
-def _metric_tile(view: View, metric: str) -> Tile:
+def _metric_tile(view: RunView, metric: str) -> Tile:
     column = view.score(metric)
     value, round = view.last(column)
     source = view.evaluated_on if column.startswith(EVAL) else "training clients"
@@ -98,9 +112,15 @@ def _metric_tile(view: View, metric: str) -> Tile:
     return Tile(column, number(value), detail)
 
 
-def _comparison(views: Sequence[View]) -> list[Element]:
-    scores = {view.score(m): None for m in all_metrics(views)[:MAX_METRICS] for view in views}
-    columns = [c for c in (*scores, "epsilon", "delta") if any(view.has(c) for view in views)]
+def _comparison(views: Sequence[RunView]) -> list[Element]:
+    scores = {
+        view.score(metric): None for metric in all_metrics(views)[:MAX_METRICS] for view in views
+    }
+    columns = [
+        column
+        for column in (*scores, "epsilon", "delta")
+        if any(view.has(column) for view in views)
+    ]
     rows = [
         [
             view.name,
@@ -119,7 +139,7 @@ def _comparison(views: Sequence[View]) -> list[Element]:
     return found
 
 
-def _thresholds(views: Sequence[View]) -> list[Element]:
+def _thresholds(views: Sequence[RunView]) -> list[Element]:
     rows = [
         [
             view.name,
@@ -131,6 +151,7 @@ def _thresholds(views: Sequence[View]) -> list[Element]:
         for view in views
         for verdict in view.record["thresholds"]
     ]
-    first = len(views) == 1
-    header = ["run", "verdict", "metric", "value", "must be"][first:]
-    return [Table("Thresholds", header, [row[first:] for row in rows])] if rows else []
+    if not rows:
+        return []
+    header = ["run", "verdict", "metric", "value", "must be"]
+    return [table_by_run(Table("Thresholds", header, rows), views)]

@@ -14,5 +14,5 @@ def html(folder: str | os.PathLike[str]) -> str:
     if sweep.is_sweep(folder):
         return page.render(name, "", sweep.sweep_sections(folder)[:1], whole=False)
     views = open_views([folder])
-    sections = [headline.answer(views), artifacts.analytics(views), curves.by_round(views, limit=3)]
+    sections = [headline.result(views), artifacts.analytics(views), curves.by_round(views, limit=3)]
     return page.render(name, page.describe(views[0]), sections, whole=False)

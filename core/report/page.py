@@ -11,7 +11,7 @@ from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.report import artifacts, client_data, clients, curves, elements, headline, sweep
 from fedbeam.core.report.elements import Section
-from fedbeam.core.report.views import View, open_views
+from fedbeam.core.report.views import RunView, open_views
 from fedbeam.core.results import record
 
 MAX_RUNS = 10
@@ -35,7 +35,7 @@ def page(folders: Sequence[str]) -> str:
     views = open_views(runs) if runs else []
     if views:
         sections += [
-            headline.answer(views),
+            headline.result(views),
             artifacts.analytics(views),
             artifacts.analytics_error(views),
             curves.by_round(views),
@@ -44,15 +44,17 @@ def page(folders: Sequence[str]) -> str:
             clients.outcomes(views),
             client_data.population(views),
             curves.traffic(views),
-            curves.others(views),
+            curves.other_measurements(views),
         ]
-    sections += [on_device, *([headline.details(views)] if views else [])]
+    sections.append(on_device)
+    if views:
+        sections.append(headline.details(views))
     names = [os.path.basename(folder) for folder in folders if folder not in runs]
     title = ", ".join(names + [view.name for view in views])
     return render(title, describe(views[0]) if len(folders) == len(views) == 1 else "", sections)
 
 
-def describe(view: View) -> str:
+def describe(view: RunView) -> str:
     took = elements.duration(view.total("seconds"))
     return f"{headline.status(view)} in {took} · seed {view.record['seed']}"
 

@@ -23,14 +23,14 @@ from fedbeam.core.report.elements import (
     Tiles,
     number,
 )
-from fedbeam.core.report.views import EVAL, View, all_metrics
+from fedbeam.core.report.views import EVAL, RunView, all_metrics
 from fedbeam.core.results import record
 from fedbeam.core.results.run import Run
 from fedbeam.core.task.stopping import lower_is_better
 from fedbeam.core.task.sweeps import as_text
 
 MAX_DRAWN_TRIALS = 5
-"""Of each setting."""
+"""The most trials of one setting whose curves are drawn."""
 
 
 def is_sweep(folder: str) -> bool:
@@ -41,14 +41,19 @@ def trials(folder: str) -> dict[str, dict[str, Any]]:
     """The folder of each trial that has begun, and its setting."""
     listed = json.loads(files.read(files.join(folder, SWEEP_FILE)))["trials"]
     settings = {files.join(folder, "trials", trial["name"]): trial["setting"] for trial in listed}
-    return {path: s for path, s in settings.items() if files.stat(files.join(path, record.NAME))}
+    return {
+        path: setting
+        for path, setting in settings.items()
+        if files.stat(files.join(path, record.NAME))
+    }
 
 
 def sweep_sections(folder: str) -> list[Section]:
     settings = trials(folder)
     keys = list({key for setting in settings.values() for key in setting})
     views = [
-        View(Run(path), _setting(s, list(s), keys) or "as it is") for path, s in settings.items()
+        RunView(Run(path), _setting_label(setting, list(setting), keys) or "as it is")
+        for path, setting in settings.items()
     ]
     metrics = all_metrics(views)
     comparison = tables.read_table(files.join(folder, "comparison"))
@@ -58,12 +63,13 @@ def sweep_sections(folder: str) -> list[Section]:
     lead = lead_metric(evaluated or scores)
     found: list[Element] = [Note("The sweep has no comparison yet.", "warn")]
     if comparison.num_rows:
-        judged = any(view.record["thresholds"] for view in views)
-        found = _comparison(comparison, lead, (evaluated or scores)[:5], judged)
+        has_thresholds = any(view.record["thresholds"] for view in views)
+        found = _comparison(comparison, lead, (evaluated or scores)[:5], has_thresholds)
     drawn, hidden = _by_setting(views, lead)
     by_round = curves.by_round(drawn)
     note = "A line for each trial, coloured by its setting."
-    note += f" {elements.count(hidden, 'further setting')} not drawn." if hidden else ""
+    if hidden:
+        note += f" {elements.count(hidden, 'further setting')} not drawn."
     return [
         Section("Sweep", found),
         Section(by_round.title, [Note(note), *by_round.blocks] if by_round.blocks else []),
@@ -71,75 +77,91 @@ def sweep_sections(folder: str) -> list[Section]:
     ]
 
 
-def _rank(value: float | None, lead: str) -> float:
+def _sort_key(value: float | None, lead: str) -> float:
     """Sorts the best first, and those with no value last."""
     if value is None or not np.isfinite(value):
         return np.inf
     return value if lower_is_better(lead) else -value
 
 
-def _by_setting(views: list[View], lead: str | None) -> tuple[list[View], int]:
-    """Some trials of the best settings, named and coloured by setting, and how many are left."""
-    groups: dict[str, list[View]] = {}
+def _by_setting(views: list[RunView], lead: str | None) -> tuple[list[RunView], int]:
+    """Returns the trials to draw, coloured by setting, and how many settings are left out."""
+    groups: dict[str, list[RunView]] = {}
     for view in views:
         groups.setdefault(view.name, []).append(view)
 
     def rank(name: str) -> float:
-        return (
-            float(np.mean([_rank(view.last(lead)[0], lead) for view in groups[name]]))
-            if lead
-            else 0
-        )
+        if not lead:
+            return 0
+        return float(np.mean([_sort_key(view.last(lead).value, lead) for view in groups[name]]))
 
     drawn = [
-        View(view.run, name, charts.color(index))
+        RunView(view.run, name, charts.color(index))
         for index, name in enumerate(sorted(groups, key=rank)[: len(charts.COLORS)])
         for view in groups[name][:MAX_DRAWN_TRIALS]
     ]
     return drawn, max(len(groups) - len(charts.COLORS), 0)
 
 
-def _short(key: str, keys: list[str]) -> str:
+def _short_key(key: str, keys: list[str]) -> str:
     """The shortest ending of a key that no other key has."""
     parts = key.split(".")
-    endings = (".".join(parts[-size:]) for size in range(1, len(parts)))
-    return next((e for e in endings if sum(f".{k}".endswith(f".{e}") for k in keys) == 1), key)
+    for size in range(1, len(parts)):
+        ending = ".".join(parts[-size:])
+        if sum(f".{other}".endswith(f".{ending}") for other in keys) == 1:
+            return ending
+    return key
 
 
 def _comparison(
-    table: pa.Table, lead: str | None, scores: list[str], judged: bool
+    table: pa.Table, lead: str | None, scores: list[str], has_thresholds: bool
 ) -> list[Element]:
     names = table.column_names
     keys = names[names.index("setting") + 1 : names.index("trials")]
     rows = table.to_pylist()
     total, failed = (sum(row[name] for row in rows) for name in ("trials", "failed"))
     tiles = [Tile("trials", f"{total:,}", f"of {elements.count(len(rows), 'setting')}")]
-    tiles += [Tile("trials failed", f"{failed:,}", tone="bad")] * bool(failed)
-    shown = scores + ["epsilon"] * ("epsilon_mean" in names)
+    if failed:
+        tiles.append(Tile("trials failed", f"{failed:,}", tone="bad"))
+    shown = [*scores, "epsilon"] if "epsilon_mean" in names else scores
     drawn: list[Element] = []
     if lead:
-        rows.sort(key=lambda row: _rank(row[f"{lead}_mean"], lead))
-        tiles.insert(0, Tile(f"best {lead}", _spread(rows[0], lead).text, _setting(rows[0], keys)))
+        rows.sort(key=lambda row: _sort_key(row[f"{lead}_mean"], lead))
+        tiles.insert(
+            0,
+            Tile(
+                f"best {lead}", _mean_and_spread(rows[0], lead).text, _setting_label(rows[0], keys)
+            ),
+        )
         if (epsilon := rows[0].get("epsilon_mean")) is not None:
             tiles.insert(1, Tile("its epsilon", number(epsilon)))
         drawn += _charts(rows, keys, lead)
     listed, counts = rows[: 4 * elements.MAX_ROWS], ["trials", "failed"]
-    counts += ["thresholds_met"] * judged + ["failure"] * bool(failed)
+    if has_thresholds:
+        counts.append("thresholds_met")
+    if failed:
+        counts.append("failure")
     cells = [
-        [*(row[k] for k in keys), *(_spread(row, n) for n in shown), *(row[n] for n in counts)]
+        [
+            *(row[key] for key in keys),
+            *(_mean_and_spread(row, name) for name in shown),
+            *(row[name] for name in counts),
+        ]
         for row in listed
     ]
-    header = [*(_short(key, keys) for key in keys), *shown, *counts]
+    header = [*(_short_key(key, keys) for key in keys), *shown, *counts]
     caption = "Mean ± standard deviation over the trials that finished."
-    caption += f" The first {len(listed)} of {len(rows):,} settings." * (len(listed) < len(rows))
+    if len(listed) < len(rows):
+        caption += f" The first {len(listed)} of {len(rows):,} settings."
     return [Tiles(tiles), Table("Settings, best first", header, cells, caption), *drawn]
 
 
-def _setting(row: dict, keys: list[str], among: list[str] | None = None) -> str:
-    return ", ".join(f"{_short(key, among or keys)}={as_text(row[key])}" for key in keys)
+def _setting_label(row: dict, keys: list[str], among: list[str] | None = None) -> str:
+    """Returns "key=value, ...", with each key shortened as far as it stays unique `among` all."""
+    return ", ".join(f"{_short_key(key, among or keys)}={as_text(row[key])}" for key in keys)
 
 
-def _spread(row: dict, metric: str) -> TableCell:
+def _mean_and_spread(row: dict, metric: str) -> TableCell:
     mean, deviation = row[f"{metric}_mean"], row.get(f"{metric}_std")
     spread = f" ± {number(deviation, 2)}" if deviation and deviation > 1e-12 * abs(mean) else ""
     return TableCell(number(mean) + spread, "number")
@@ -157,7 +179,7 @@ def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
         for row in rows:
             if isinstance(row[column], int | float):
                 point = [row[column], row[f"{lead}_mean"], row.get(f"{lead}_std") or 0]
-                groups.setdefault(_setting(row, others, keys), []).append(point)
+                groups.setdefault(_setting_label(row, others, keys), []).append(point)
         series = []
         for index, (name, points) in enumerate(list(groups.items())[: len(charts.COLORS)]):
             x, y, spread = np.array(sorted(points, key=lambda point: point[0]), float).T
@@ -166,7 +188,7 @@ def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
         return charts.lines(f"{lead} by {title}", series, title, log_x=wide)
 
     found = [
-        chart(key, _short(key, keys), [other for other in keys if other != key])
+        chart(key, _short_key(key, keys), [other for other in keys if other != key])
         for key in filter(varies, keys)
     ][:5]
     if varies("epsilon_mean"):

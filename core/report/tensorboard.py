@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import files
-from fedbeam.core.report.views import View
+from fedbeam.core.report.views import RunView
 from fedbeam.core.stores.readers import tfrecord
 from fedbeam.protos.event_pb2 import Event
 
 NAME = "events.out.tfevents.fedbeam"
 
 
-def write_events(view: View, folder: str) -> None:
+def write_events(view: RunView, folder: str) -> None:
     """A scalar for each numeric column, with the round as its step. Replaces an earlier export."""
     numeric = (
         field.name

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from fedbeam.core import files
 from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.names import ROUND_COLUMNS
 from fedbeam.core.report import charts
+from fedbeam.core.report.elements import Table
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import BOOKKEEPING, is_headline, short_name
 
@@ -23,8 +24,17 @@ CLIENT_MEAN = "_client_mean"
 NON_FINITE = "non_finite"
 
 
+class LastValue(NamedTuple):
+    """A column's latest value and its round; None and 0 if the column has no value."""
+
+    value: float | None
+    round: int
+
+
 @dataclasses.dataclass
-class View:
+class RunView:
+    """A run, with the name and the colour that it has in the report."""
+
     run: Run
     name: str
     color: str = charts.COLORS[0]
@@ -53,16 +63,16 @@ class View:
     def total(self, column: str) -> float:
         return float(np.nansum(self.values(column)))
 
-    def last(self, column: str) -> tuple[float | None, int]:
-        """The latest value, and its round."""
-        filled = np.flatnonzero(~np.isnan(values := self.values(column)))
+    def last(self, column: str) -> LastValue:
+        values = self.values(column)
+        filled = np.flatnonzero(~np.isnan(values))
         if not len(filled):
-            return None, 0
-        return float(values[filled[-1]]), int(self.values("round")[filled[-1]])
+            return LastValue(None, 0)
+        return LastValue(float(values[filled[-1]]), int(self.values("round")[filled[-1]]))
 
     @property
     def last_round(self) -> int:
-        return self.last("round")[1]
+        return self.last("round").round
 
     @functools.cached_property
     def measurements(self) -> list[str]:
@@ -80,15 +90,19 @@ class View:
         """The measurements that score the model, without `eval_`."""
         names = [name for name in self.measurements if not name.endswith((CLIENT_MEAN, NON_FINITE))]
         if "model" in self.record["task"]:  # Its stages add columns of their own.
-            twins = {
+            with_client_mean = {
                 name.removesuffix(CLIENT_MEAN) for name in self.measurements if name not in names
             }
-            names = [n for n in names if n.startswith(EVAL) or n in twins or is_headline(n)]
-        plain = dict.fromkeys(name.removeprefix(EVAL) for name in names)
-        return sorted(plain, key=lambda name: not is_headline(name))
+            names = [
+                name
+                for name in names
+                if name.startswith(EVAL) or name in with_client_mean or is_headline(name)
+            ]
+        unprefixed = dict.fromkeys(name.removeprefix(EVAL) for name in names)
+        return sorted(unprefixed, key=lambda name: not is_headline(name))
 
     def _is_repeat(self, name: str) -> bool:
-        """A plan's metric `a/b` is also given as `b`."""
+        """Says whether this is a plan's metric `a/b` that `rounds/` also has as `b`."""
         short = self.values(short_name(name))
         return "/" in name and np.array_equal(self.values(name), short, equal_nan=True)
 
@@ -104,10 +118,12 @@ class View:
         return "held-out clients" if "held_out_clients" in evaluation else "evaluation"
 
     def columns_of(self, table: str) -> list[str]:
-        for path in tables.parts(files.join(self.run.folder, table))[:1]:
-            with files.open_read(path) as file:
-                return pq.read_schema(file).names
-        return []
+        """Returns the column names of one of the run's tables; none if it has no such table."""
+        paths = tables.parts(files.join(self.run.folder, table))
+        if not paths:
+            return []
+        with files.open_read(paths[0]) as file:
+            return pq.read_schema(file).names
 
     @functools.cached_property
     def settings(self) -> dict[str, str]:
@@ -115,32 +131,39 @@ class View:
         return _flatten(self.record["task"])
 
 
-def open_views(folders: Sequence[str]) -> list[View]:
+def open_views(folders: Sequence[str]) -> list[RunView]:
     """Names each run by the part of its path that tells it from the others."""
     parents = zip(*(folder.split("/")[:-1] for folder in folders), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, parents)))
     return [
-        View(Run(folder), "/".join(folder.split("/")[shared:]), charts.color(index))
+        RunView(Run(folder), "/".join(folder.split("/")[shared:]), charts.color(index))
         for index, folder in enumerate(folders)
     ]
 
 
-def differing_keys(views: Sequence[View]) -> list[str]:
+def differing_keys(views: Sequence[RunView]) -> list[str]:
     keys = dict.fromkeys(key for view in views for key in view.settings)
     keys.pop("thresholds", None)
     return [key for key in keys if len({view.settings.get(key) for view in views}) > 1]
 
 
-def all_metrics(views: Sequence[View]) -> list[str]:
+def all_metrics(views: Sequence[RunView]) -> list[str]:
     return list(dict.fromkeys(name for view in views for name in view.metrics))
 
 
-def titled(title: str, view: View, views: Sequence[View]) -> str:
+def titled(title: str, view: RunView, views: Sequence[RunView]) -> str:
+    """Adds the run's name to a title if the report has several runs."""
     return f"{title}: {view.name}" if len(views) > 1 else title
 
 
-def prefixed(text: str, view: View, views: Sequence[View]) -> str:
+def prefixed(text: str, view: RunView, views: Sequence[RunView]) -> str:
+    """Puts the run's name before a text if the report has several runs."""
     return f"{view.name}: {text}" if len(views) > 1 else text
+
+
+def table_by_run(table: Table, views: Sequence[RunView]) -> Table:
+    """Drops a table's first column, which names the run, if the report has only one."""
+    return table if len(views) > 1 else table.without_first_column()
 
 
 def _flatten(mapping: dict[str, Any], prefix: str = "") -> dict[str, str]:

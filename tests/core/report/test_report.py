@@ -189,7 +189,7 @@ def test_a_wrong_folder_or_output_is_refused(run, tmp_path):
 
 def test_thinning_keeps_the_mean_and_the_last_point():
     x = np.arange(100_001.0)
-    thin_x, thin_y = charts.thin(x, 2 * x)
+    thin_x, thin_y = charts.downsample(x, 2 * x)
     assert len(thin_x) == charts.MAX_POINTS and thin_x[-1] == 100_000
     np.testing.assert_allclose(thin_y, 2 * thin_x)
 
