@@ -19,6 +19,7 @@ from fedbeam.core.contracts.computation import RunContext
 from fedbeam.core.stages.aggregator import Aggregator, Totals, build_aggregator
 from fedbeam.core.stages.server_optimizers import ServerOptimizer
 from fedbeam.core.stages.stage import Sender
+from fedbeam.core.task.optimizer_settings import with_defaults
 from fedbeam.core.task.yaml_proto import fill
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
 from fedbeam.protos.task_pb2 import Task
@@ -91,7 +92,7 @@ def time_stage(sections: dict[str, Any], updates: np.ndarray, rounds: int) -> st
 
 
 def time_optimizer(config: Optimizer, updates: np.ndarray, rounds: int) -> float:
-    optimizer = ServerOptimizer(config)
+    optimizer = ServerOptimizer(with_defaults(config, "server"))
     state = optimizer.initial_state(updates.shape[1], np.float32)
     state = optimizer.apply(updates[0], updates[1], state, 1)[1]
     return milliseconds(lambda round: optimizer.apply(updates[0], updates[1], state, round), rounds)

@@ -65,9 +65,9 @@ def _demo(args: Namespace) -> None:
 
 def _run(args: Namespace) -> None:
     """Run a task, or continue it from its last checkpoint."""
-    from fedbeam.core.task.checks.consistency import check_consistency
+    from fedbeam.core.task.resolving import checked
 
-    check_consistency(task := _task(args))
+    checked(task := _task(args))
     _conclude(args, pipelines.simulate(task, args.output, beam_flags=args.beam_flags))
 
 

@@ -11,11 +11,14 @@ from fedbeam.core import files, user_code
 from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.contracts.names import ENCODER_FILE, MODEL_FILE
+from fedbeam.core.contracts.resolved_task import EvaluationSet
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.programs import runtime
 from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
+from fedbeam.core.task.client_split import split_clients
+from fedbeam.core.task.resolving import resolve
 from fedbeam.core.tflite import benchmark, samples
 from fedbeam.core.tflite.benchmark_files import CONFIG_NAME, write_case
 from fedbeam.pipelines.tflite_benchmark import bench_tflite, output_folder
@@ -23,6 +26,7 @@ from fedbeam.pipelines.tflite_benchmark import bench_tflite, output_folder
 _log = logging.getLogger(__name__)
 
 PRECISIONS = ("float32", "float16", "int8")
+_SCORED_DATA = {EvaluationSet.TEST_FILES: "test", EvaluationSet.HELD_OUT_CLIENTS: "held-out"}
 
 
 def export(
@@ -51,9 +55,12 @@ def export(
     run.find_code()
     # Only the task may name code to run.
     encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
-    data, sample = samples.scoring_sample(run, encoder, examples)
+    task = resolve(run.task)
+    test_set = run.store(test=True) if task.evaluation_set is EvaluationSet.TEST_FILES else None
+    clients, seed = split_clients(task, run.store(), test_set), task.settings.seed
+    sample = samples.scoring_sample(clients, encoder, examples, seed)
     precisions = PRECISIONS if precision == "all" else (precision,)
-    calibration = samples.calibration_sample(run, encoder) if "int8" in precisions else {}
+    calibration = samples.calibration_sample(clients, encoder, seed) if "int8" in precisions else {}
 
     runtime.load_tensorflow(run.task.options)
     from fedbeam.core.tflite.conversion import Converter
@@ -75,7 +82,7 @@ def export(
             "precision": name,
             "quantization": converted.quantization,
             "model_bytes": len(converted.flatbuffer),
-            "data": data,
+            "data": _SCORED_DATA.get(task.evaluation_set, "training"),
             "examples": len(next(iter(sample.values()))),
         }
         rows.append(about | found.columns)

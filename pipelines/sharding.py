@@ -13,8 +13,9 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.stores import folders, recipe
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.checks import data_keys
 from fedbeam.core.task.reading import Overrides, TaskSource, load_task
-from fedbeam.pipelines.head_start import Deliver
+from fedbeam.core.task.resolving import resolve
 from fedbeam.pipelines.launch import preflight
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.dataset_options_pb2 import DistributeOptions
@@ -37,9 +38,10 @@ def shard(
         data.store = files.absolute(output)
     if not data.store:
         raise InputError("say where the store goes: give --output, or set data.store")
-    if not (data.files or data.collections or data.provider):
+    if not data_keys.has_input(data):
         raise InputError("there is nothing to shard: give data.files or data.provider")
-    if not loaded.HasField("seed") and any(map(data.partition.HasField, recipe.RANDOM)):
+    data_keys.check_data(data)
+    if not loaded.HasField("seed") and data_keys.has_random_partition(data):
         raise InputError("a random partition needs a seed, so that runs can reuse it: set seed")
     runner = BeamRunner(beam_flags, data.store)
     if runner.dataflow:
@@ -51,7 +53,7 @@ def shard(
         loaded.seed,
         "",
         runner,
-        preflight.selectors(loaded),
+        preflight.provider_selectors(resolve(loaded)),
     )
 
 
@@ -62,16 +64,15 @@ def ensure_store(
     folder: str,
     runner: BeamRunner,
     selectors: Sequence[bytes] = (),
-    deliver: Deliver | None = None,
 ) -> Store:
     """The store in `data.store`, or else in `folder`. `selectors` are what a provider is asked."""
-    if data.store and not (data.files or data.collections or data.provider):
+    if data.store and not data_keys.has_input(data):
         return _open(data)
     folder = files.absolute(data.store or folder)
     wanted = recipe.for_task(data, distribute, seed, folder, selectors)
     if wanted.provider and runner.has_worker_processes:
         wanted = dataclasses.replace(wanted, provider=wanted.provider.for_other_processes())
-    return _ensure(wanted, folder, runner, deliver)
+    return _ensure(wanted, folder, runner)
 
 
 def ensure_test_store(
@@ -93,9 +94,7 @@ def _open(data: Data) -> Store:
     return store
 
 
-def _ensure(
-    wanted: recipe.Recipe, folder: str, runner: BeamRunner, deliver: Deliver | None = None
-) -> Store:
+def _ensure(wanted: recipe.Recipe, folder: str, runner: BeamRunner) -> Store:
     started = time.monotonic()
     transform = Shard(wanted, folder, fan_out=runner.has_parallel_workers)
     edition = transform.edition
@@ -106,12 +105,6 @@ def _ensure(
             _log.info("Reusing the store in %s", folder)
             return store
         folders.discard(edition)  # What a killed launch left.
-        if deliver:
-            deliver(edition)
-            if store := _finished(edition):
-                folders.publish(edition)
-                _announce(store, wanted, "while TensorFlow loaded")
-                return store
         hold = folders.EditionLock(edition, create=True)
     except OSError as error:
         raise InputError(f"cannot write a store in {folder}: {error.strerror}") from error

@@ -7,19 +7,19 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from fedbeam.core import files
+from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import RunError
 from fedbeam.core.processes import interrupts
 from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds import driver, ending
 from fedbeam.core.rounds.job import Job
-from fedbeam.core.task.checks.consistency import check_consistency
+from fedbeam.core.task import resolving
 from fedbeam.core.task.reading import Overrides, TaskSource, load_task
 from fedbeam.pipelines.launch import placement, thresholds
 from fedbeam.pipelines.launch.prepare import prepared
 from fedbeam.pipelines.launch.progress import ProgressDisplay
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
-from fedbeam.protos.task_pb2 import Task
 
 _log = logging.getLogger(__name__)
 
@@ -60,16 +60,15 @@ def open_job(
         yield job
 
 
-def checked_task(source: TaskSource, overrides: Overrides) -> Task:
-    task = load_task(source, overrides)
-    check_consistency(task)
-    thresholds.check_baselines(task)
+def checked_task(source: TaskSource, overrides: Overrides) -> ResolvedTask:
+    task = resolving.checked(load_task(source, overrides))
+    thresholds.check_baselines(task.settings)
     return task
 
 
 @contextlib.contextmanager
 def _opened(
-    task: Task, folder: str, runner: BeamRunner, even_finished: bool = False
+    task: ResolvedTask, folder: str, runner: BeamRunner, even_finished: bool = False
 ) -> Iterator[Job | None]:
     with prepared(task, folder, runner, even_finished) as job:
         if job:
@@ -79,7 +78,7 @@ def _opened(
         else:
             _log.info("The run in %s is already finished", folder)
             yield None
-        thresholds.record_verdicts(task, Run(folder))
+        thresholds.record_verdicts(task.settings, Run(folder))
 
 
 def stopping_jobs(

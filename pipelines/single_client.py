@@ -162,7 +162,7 @@ def _answer_queries(plan: Plan, examples: ClientExamples, seed: int) -> Contribu
     if not isinstance(examples, tuple):
         raise InputError("an example query needs a file or a store, in place of a provider")
     try:
-        plan_clients.check_phase(plan.phase[0].client_phase, Analytics())
+        plan_clients.check_phase(plan.phase[0].client_phase)
     except InputError as error:
         raise invalid(str(error)) from error
     clients = plan_clients.Clients(plan.phase[0].client_phase, examples[0], Analytics())

@@ -12,6 +12,7 @@ import apache_beam as beam
 from fedbeam.core import files
 from fedbeam.core.contracts import tables, trial_cache
 from fedbeam.core.contracts.names import SWEEP_FILE
+from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.processes import interrupts
 from fedbeam.core.report import comparison
@@ -19,9 +20,9 @@ from fedbeam.core.results import ownership
 from fedbeam.core.results.record import FORMAT_VERSION, to_json
 from fedbeam.core.results.run import Run
 from fedbeam.core.rounds.job import Job
-from fedbeam.core.stores import recipe
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.checks import data_keys
 from fedbeam.core.task.reading import Overrides, TaskSource, load_task, parse_overrides
 from fedbeam.core.task.sweeps import Trial, digest, expand
 from fedbeam.pipelines.launch import thresholds
@@ -66,7 +67,7 @@ def sweep(
             trial_cache.clear()
         runs = [Run(files.join(folder, "trials", trial.name)) for trial in trials]
         for each, run in zip(tasks, runs, strict=True):
-            thresholds.record_verdicts(each, run)
+            thresholds.record_verdicts(each.settings, run)
         table = comparison.compare(trials, runs)
         tables.write_part(files.join(folder, "comparison", "part-0.parquet"), table)
     if table["failed"].equals(table["trials"]):
@@ -84,20 +85,26 @@ def _first_seed(task: Task, folder: str) -> int:
 
 
 def _prepare(
-    trial: Trial, task: Task, folder: str, runner: BeamRunner, token: str, held: dict[str, Store]
+    trial: Trial,
+    resolved: ResolvedTask,
+    folder: str,
+    runner: BeamRunner,
+    token: str,
+    held: dict[str, Store],
 ) -> Job | None:
     """Trials whose clients are the same share a store.
 
     It is added to `held`, or a later trial's edition in the same folder would delete it.
     """
-    is_random = any(map(task.data.partition.HasField, recipe.RANDOM))
+    task = resolved.settings
+    is_random = data_keys.has_random_partition(task.data)
     sharding = [yaml_proto.to_mapping(m) for m in (task.data, task.options.distribute_options)]
     key = digest([sharding, list(task.evaluation.files), is_random and task.seed])
     if is_random and task.data.files:
         task.data.ClearField("store")  # One store cannot hold the partitions of several seeds.
     where, stores = files.join(folder, "trials", trial.name), files.join(folder, "stores", key)
     try:
-        with prepared(task, where, runner, stores=stores, sweep=token) as job:
+        with prepared(resolved, where, runner, stores=stores, sweep=token) as job:
             if job and job.store not in held:
                 held[job.store] = Store(job.store)
             return job

@@ -42,7 +42,7 @@ class RunRoundsInWorker(beam.PTransform):
 
     def __init__(self, job: Job, until: int | None = None) -> None:
         super().__init__()
-        self._job, self._until = job, until or job.task.training.rounds
+        self._job, self._until = job, until or job.task.settings.training.rounds
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
         return (
@@ -173,7 +173,7 @@ def _run_clients(
     ids: list[str | int], job: Job
 ) -> Iterator[tuple[str, FLRunnerResult, dict[str, float]]]:
     simulation, state = job.simulation(), driver.committed_state(job)
-    known, phase = simulation.population.ids, simulation.computation.training
+    known, phase = simulation.clients.population.ids, simulation.computation.training
     positions = pc.index_in(pa.array(map(str, ids), known.type), known)
     if positions.null_count:
         raise InputError(f"there is no client {ids[positions.to_pylist().index(None)]!r}")

@@ -28,7 +28,7 @@ def _run_trial(job: Job) -> str:
     try:
         with ending.recording_failure(job):
             if not files.stat(driver.stop_marker(job)):
-                driver.run_here(job, job.task.training.rounds, count_outcomes)
+                driver.run_here(job, job.task.settings.training.rounds, count_outcomes)
                 ending.finish(job)
                 _log.info("Trial %s ended", name)
     except FedbeamError as error:

@@ -17,7 +17,7 @@ from fedbeam.core.aggregation.statistic import Pile, Uploads, nothing
 from fedbeam.core.analytics import answer, running, sqlite_values, statements
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
-from fedbeam.core.analytics.statistics import build_statistics, check_keys
+from fedbeam.core.analytics.statistics import build_statistics
 from fedbeam.core.contracts.arrays import to_python
 from fedbeam.core.contracts.computation import Block, BlockResult, Conclusion, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
@@ -39,7 +39,6 @@ class Question:
     """The task's query and statistics, checked against each other and the data's columns."""
 
     def __init__(self, analytics: Analytics, schema: pa.Schema) -> None:
-        check_keys(analytics)
         self.analytics = analytics
         self.query = query = prepare(
             analytics.client_sql, "analytics.client_sql", schema, analytics

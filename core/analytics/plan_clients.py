@@ -10,20 +10,14 @@ from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.stores.store import Store
-from fedbeam.core.task.checks.keys import refuse_others
 from fedbeam.protos.plan_pb2 import ClientPhase
 from fedbeam.protos.task_analytics_pb2 import Analytics
 
-_PLAN_KEYS = ("client_sql", "collection_sql", "errors", "now", "max_steps", "max_memory_mb")
 _DTYPES = {"float": "float32", "double": "float64", "bytes": "object", "string": "object"}
 
 
-def check_phase(phase: ClientPhase, analytics: Analytics) -> None:
-    """Refuses a plan that every device would, and task keys that would have no effect."""
-    if not phase.HasField("example_query_spec"):
-        raise InputError(
-            "`analytics` has no effect, as the plan has no ExampleQuerySpec: remove it"
-        )
+def check_phase(phase: ClientPhase) -> None:
+    """Refuses a plan that every device would refuse."""
     queries = phase.example_query_spec.example_queries
     if not queries or not phase.HasField("federated_example_query"):
         raise InputError(
@@ -35,15 +29,6 @@ def check_phase(phase: ClientPhase, analytics: Analytics) -> None:
             route = routes[name].WhichOneof("protocol_config") if name in routes else None
             if route in (None, "secure_aggregation"):
                 raise InputError(f"the plan's vector {name!r} has no checkpoint aggregation entry")
-    uris = {query.example_selector.collection_uri for query in queries}
-    for uri in sorted(analytics.collection_sql.keys() - uris):
-        hint = suggest(uri, uris)
-        raise InputError(f"analytics.collection_sql: the plan reads no collection {uri!r}; {hint}")
-    if analytics.client_sql and uris <= analytics.collection_sql.keys():
-        raise InputError("analytics.client_sql has no effect, as each collection has its own SQL")
-    refuse_others(analytics, "analytics", _PLAN_KEYS, "beside a plan, which decides that")
-    if not (analytics.client_sql or analytics.collection_sql):
-        refuse_others(analytics, "analytics", ["errors"], "where there is no SQL")
 
 
 class Clients:
@@ -56,7 +41,7 @@ class Clients:
         analytics: Analytics,
         screen: Callable[[Outcomes, int], None] | None = None,
     ) -> None:
-        check_phase(phase, analytics)
+        check_phase(phase)
         self._queries = [
             ExampleQuery(spec, store.select(spec.example_selector.SerializeToString()), analytics)
             for spec in phase.example_query_spec.example_queries

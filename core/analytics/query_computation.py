@@ -1,7 +1,6 @@
 """Builds the Computation of an `analytics` task, or of a plan that has an ExampleQuerySpec."""
 
 import logging
-from typing import Any
 
 import apsw
 import numpy as np
@@ -25,20 +24,18 @@ _log = logging.getLogger(__name__)
 _BYTES_PER_VALUE = 8
 
 
-def check(task: Task, schema: pa.Schema) -> None:
-    """Raises InputError for any mistake that the task and the data's columns show."""
-    if not task.HasField("plan"):
-        Question(task.analytics, schema)
-        return
+def check_query_columns(task: Task, schema: pa.Schema) -> None:
+    """Raises InputError where the task's SQL or statistics do not fit the data's columns."""
+    Question(task.analytics, schema)
+
+
+def check_query_plan_columns(task: Task, schema: pa.Schema) -> None:
+    """Raises InputError where the plan's queries, or the SQL for them, do not fit the columns."""
     phase = load_plan(task.plan.file).phase[0].client_phase
-    plan_clients.check_phase(phase, task.analytics)
+    plan_clients.check_phase(phase)
     if task.data.files and not task.data.collections:  # Otherwise the columns may be others.
         for spec in phase.example_query_spec.example_queries:
             find_query(spec, schema, task.analytics)
-
-
-def build(context: RunContext) -> Computation:
-    return _of_plan(context) if context.task.HasField("plan") else _of_task(context)
 
 
 def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
@@ -49,7 +46,7 @@ def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
     return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows), np.asarray)
 
 
-def _privacy_notes(context: RunContext) -> dict[str, Any]:
+def _privacy_assumptions(context: RunContext) -> str:
     """What a private answer assumes. Refuses what would void it."""
     task = context.task
     if task.training.HasField("early_stopping"):
@@ -59,17 +56,18 @@ def _privacy_notes(context: RunContext) -> dict[str, Any]:
     assumptions = analytics_assumptions(task)
     if not context.notes:
         _log.info("%s", assumptions)
-    return {"privacy": {"assumptions": assumptions}}
+    return assumptions
 
 
-def _of_task(context: RunContext) -> Computation:
+def build_query(context: RunContext) -> Computation:
     task, population = context.task, context.population
     question = Question(task.analytics, population.schema)
     phase = Collection(question, population, task.seed)
     columns = ["contributors", "groups", "groups_released"]
     notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
+    assumptions = ""
     if phase.budget:
-        notes |= _privacy_notes(context)
+        assumptions = _privacy_assumptions(context)
         columns += ["relative_error", "epsilon", "delta"]
     if not context.notes:  # Workers and resumed runs get the notes, and need not try again.
         phase.try_out()
@@ -79,10 +77,19 @@ def _of_task(context: RunContext) -> Computation:
         else 1
     )
     workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
-    return Computation(phase.initial_state, phase, None, workload, phase.save, columns, notes=notes)
+    return Computation(
+        phase.initial_state,
+        phase,
+        None,
+        workload,
+        phase.save,
+        columns,
+        notes=notes,
+        privacy_assumptions=assumptions,
+    )
 
 
-def _of_plan(context: RunContext) -> Computation:
+def build_query_plan(context: RunContext) -> Computation:
     task = context.task
     plan = load_plan(task.plan.file)
     phases = plan.phase[0]
@@ -100,10 +107,6 @@ def _of_plan(context: RunContext) -> Computation:
 
         screen = Gate(task.plan, task.options, context.population, task.seed).screen
     clients = plan_clients.Clients(phases.client_phase, context.population, task.analytics, screen)
-    if task.plan.HasField("graph"):
-        raise InputError("plan.graph has no effect, as the plan's clients run no graph")
-    if task.HasField("evaluation"):
-        raise InputError("evaluation has no effect, as the plan trains nothing: remove it")
     initial = initial_state(task.plan, plan)
     phase: IntrinsicsPhase | GraphPhase
     if phases.HasField("server_phase_v2"):
@@ -113,10 +116,19 @@ def _of_plan(context: RunContext) -> Computation:
     else:
         raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
     notes = {"key_columns": phase.key_columns}
+    assumptions = ""
     if phase.is_private:
-        notes |= _privacy_notes(context)
+        assumptions = _privacy_assumptions(context)
     elif task.analytics.HasField("errors"):
         raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
     rows = phase.max_groups if phase.is_private else clients.counts.mean()
     workload = _workload(phases.client_phase.ByteSize(), len(clients.types), rows)
-    return Computation(lambda: initial, phase, None, workload, phase.save, notes=notes)
+    return Computation(
+        lambda: initial,
+        phase,
+        None,
+        workload,
+        phase.save,
+        notes=notes,
+        privacy_assumptions=assumptions,
+    )

@@ -1,6 +1,5 @@
 """Turns a task's `analytics` section into the statistics that the server computes."""
 
-import collections
 from typing import Any
 
 import pyarrow as pa
@@ -12,49 +11,14 @@ from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
 from fedbeam.core.aggregation.statistic import Statistic
 from fedbeam.core.analytics import sqlite_values
-from fedbeam.core.errors import InputError, suggest
-from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds, AnalyticsQuantile
+from fedbeam.core.errors import InputError
+from fedbeam.core.task.checks.query_keys import quantile_column
+from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds
 
 
 def _refuse(condition: object, message: str) -> None:
     if condition:
         raise InputError(f"analytics.{message}")
-
-
-def _name(quantile: AnalyticsQuantile) -> str:
-    return f"{quantile.column}_p{100 * quantile.quantile:.10g}"
-
-
-def check_keys(analytics: Analytics) -> None:
-    """Refuses keys that are missing, that conflict, or that would have no effect."""
-    quantiles, private = analytics.quantiles, analytics.HasField("privacy")
-    _refuse(not analytics.client_sql.strip(), "client_sql is required")
-    _refuse(analytics.collection_sql, "collection_sql has no effect without `plan`")
-    _refuse(not analytics.sum and not quantiles, "sum or analytics.quantiles is required")
-    _refuse(quantiles and analytics.group_by, "quantiles are over all clients: remove group_by")
-    _refuse(quantiles and analytics.min_clients, "min_clients is for sums: remove it or quantiles")
-    _refuse(analytics.HasField("errors") and not private, "errors needs analytics.privacy")
-    names = [*analytics.group_by, *analytics.sum, *map(_name, quantiles)]
-    for name, count in collections.Counter(map(str.lower, names)).items():
-        _refuse(count > 1, f"group_by, sum and quantiles name the column {name!r} twice")
-    if not private:
-        return
-    privacy = analytics.privacy
-    _refuse(
-        privacy.delta and not analytics.sum, "privacy.delta has no effect, as quantiles need none"
-    )
-    for key, given, wanted in (
-        ("bounds", privacy.bounds, analytics.sum),
-        ("domain", privacy.domain, analytics.group_by if privacy.domain else ()),
-    ):
-        for name in sorted(given):
-            _refuse(name not in wanted, f"privacy.{key}: unknown {name!r}; {suggest(name, wanted)}")
-        for name in wanted:
-            _refuse(name not in given, f"privacy.{key} needs an entry for {name!r}")
-    if analytics.group_by:
-        _refuse(not privacy.max_groups, "privacy.max_groups is required with group_by")
-    else:
-        _refuse(privacy.max_groups, "privacy.max_groups has no effect without group_by")
 
 
 def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) -> list[Statistic]:
@@ -90,7 +54,7 @@ def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) ->
         statistics.append(GroupBy(keys, sums, analytics.min_clients))
     budget = whole and Budget(whole.share(1 / shares).epsilon, 0.0)
     return statistics + [
-        Quantile(q.column, _name(q), q.quantile, budget) for q in analytics.quantiles
+        Quantile(q.column, quantile_column(q), q.quantile, budget) for q in analytics.quantiles
     ]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from fedbeam.protos.task_pb2 import Task
 Tensors = dict[str, np.ndarray]
 """Arrays by name: numeric, bool, or objects that are bytes. Shared ones are never written to."""
 
-Partial = Any
-"""The aggregate of some clients' uploads. Picklable."""
+Partial = TypeVar("Partial")
+"""The aggregate of some clients' uploads, in a form that the phase chooses. It must pickle."""
+
+Notes = dict[str, Any]
+"""JSON for run.json: the choices that a computation made, and why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +31,9 @@ class Block:
 
 
 @dataclasses.dataclass(frozen=True)
-class BlockResult:
-    partial: Partial
+class BlockResult(Generic[Partial]):
+    partial: Partial | None
+    """None where no client of the block has an upload."""
     outcomes: Outcomes
 
 
@@ -43,7 +47,7 @@ class Conclusion:
     """What the uploads came to, for `tensors/`."""
 
 
-class Phase(Protocol):
+class Phase(Protocol[Partial]):
     """One exchange between the server and some clients.
 
     Any call may be repeated or happen in another process, and gives the same bits.
@@ -55,7 +59,7 @@ class Phase(Protocol):
     def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
         """Splits clients into blocks, by a rule that knows nothing of the machine."""
 
-    def run(self, download: Tensors, block: Block) -> BlockResult:
+    def run(self, download: Tensors, block: Block) -> BlockResult[Partial]:
         """Runs a block. Called from several threads. A failing client is an outcome."""
 
     def merge(self, left: Partial, right: Partial) -> Partial:
@@ -87,8 +91,9 @@ class Computation:
     """Writes the product of a state (model.keras, server.ckp or result/) into a folder."""
     columns: Sequence[str] = ()
     """The metrics that `rounds/` will have, where they are known beforehand."""
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """JSON for run.json: the choices made, and why. A resumed run's context has them."""
+    notes: Notes = dataclasses.field(default_factory=dict)
+    privacy_assumptions: str = ""
+    """For a query that accounts for its own noise: what its epsilon assumes, in plain words."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +101,7 @@ class RunContext:
     """What a computation is built from, on the launcher and again on each worker."""
 
     task: Task
-    """With its seed set and its paths absolute."""
+    """Checked, with its seed set, its paths absolute and its optimizers' defaults filled in."""
     population: Population
     evaluation_population: Population | None
     """The central test set cut into pieces, or `population` itself for held-out clients."""
@@ -110,6 +115,7 @@ class RunContext:
     """The fitted preprocessing of a Keras task, as JSON."""
     held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(0))
     """The clients of `population` who never train."""
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: Notes = dataclasses.field(default_factory=dict)
+    """What the run chose when it began; empty while it is first built."""
     trial_cache: TrialCache = dataclasses.field(default_factory=TrialCache)
     """In a sweep, shared with other trials that have the same stores and encoder."""

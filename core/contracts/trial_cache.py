@@ -2,35 +2,47 @@
 
 import collections
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-_MOST = 8
+_MAX_ENTRIES = 8
 
-_shelves: dict[Hashable, "TrialCache"] = {}
+Cached = TypeVar("Cached")
 
 
 class TrialCache:
-    """The few things that were last used. Not thread-safe: jobs are built one at a time."""
+    """A small least-recently-used cache. Not thread-safe: jobs are built one at a time."""
 
     def __init__(self) -> None:
-        self._things: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
-    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self._things:
-            self._things[key] = make()
-        self._things.move_to_end(key)
-        if len(self._things) > _MOST:
-            self._things.popitem(last=False)
-        return self._things[key]
+    def get(self, key: Hashable, build: Callable[[], Cached]) -> Cached:
+        """The entry for `key`, which is built if there is none."""
+        if key not in self._entries:
+            self._entries[key] = build()
+        self._entries.move_to_end(key)
+        if len(self._entries) > _MAX_ENTRIES:
+            self._entries.popitem(last=False)
+        return self._entries[key]
 
 
-def cache_for(data: Hashable) -> TrialCache:
-    """A process keeps one shelf, so that the examples of only one data set are in memory."""
-    if data not in _shelves:
+class SweepTrial(NamedTuple):
+    """Says which trials can share a cache: those of one sweep that read the same stores."""
+
+    sweep: str
+    store: str
+    test_store: str
+
+
+_caches: dict[tuple[SweepTrial, str], TrialCache] = {}
+
+
+def cache_for(trial: SweepTrial, encoder: str) -> TrialCache:
+    """A process keeps one cache, so that the examples of only one data set are in memory."""
+    if (trial, encoder) not in _caches:
         clear()
-        _shelves[data] = TrialCache()
-    return _shelves[data]
+        _caches[trial, encoder] = TrialCache()
+    return _caches[trial, encoder]
 
 
 def clear() -> None:
-    _shelves.clear()
+    _caches.clear()

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.plans import outline
 from fedbeam.core.plans.client.records import PlanStore
@@ -15,6 +16,7 @@ from fedbeam.core.plans.server import server_noise, server_state
 from fedbeam.core.stores.column_values import is_text, leaf_type
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import plan_files
+from fedbeam.core.task.checks import privacy_keys
 from fedbeam.protos.plan_pb2 import Plan
 from fedbeam.protos.task_pb2 import Task
 
@@ -122,6 +124,16 @@ def _feeds(column: pa.DataType, dtype: np.dtype, converts: bool) -> bool:
     if types.is_integer(column):
         return dtype.kind == "i" or (converts and dtype.kind == "f")
     return dtype.hasobject or not is_text(column)
+
+
+def checked_noise_multiplier(task: ResolvedTask) -> float | None:
+    """The plan's noise multiplier, if it has one. Refuses the keys that this shows to be wrong."""
+    multiplier = noise_multiplier(task.settings)
+    if multiplier is None and task.settings.HasField("privacy"):
+        raise privacy_keys.plan_adds_no_noise()
+    if multiplier:
+        privacy_keys.check_private_stopping(task)
+    return multiplier
 
 
 def noise_multiplier(task: Task) -> float | None:

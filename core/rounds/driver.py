@@ -71,7 +71,7 @@ def start(job: Job, until: int) -> DriverState:
 def advance(job: Job, step: DriverState, result: BlockResult) -> DriverState:
     if step.exchange is None:
         return step
-    simulation, execution = job.simulation(), job.task.execution
+    simulation, execution = job.simulation(), job.task.settings.execution
     outcome = simulation.settle(step.exchange, result)
     if isinstance(outcome, Exchange):
         return dataclasses.replace(step, exchange=outcome)
@@ -104,7 +104,7 @@ def advance(job: Job, step: DriverState, result: BlockResult) -> DriverState:
 
 
 def _commit(job: Job, state: RoundState, reports: tuple[RoundReport, ...], keep: bool) -> None:
-    journal.commit(job.folder, job.launch, job.simulation().population.ids, state, reports, keep)
+    journal.commit(job.folder, job.launch, job.clients().population.ids, state, reports, keep)
 
 
 def drop_stale_files(job: Job, state: RoundState) -> None:
@@ -115,7 +115,7 @@ def drop_stale_files(job: Job, state: RoundState) -> None:
 
 def run_here(job: Job, until: int, count: Callable[[Outcomes], None]) -> None:
     """Runs up to round `until` in this process, with blocks on threads."""
-    simulation, threads = job.simulation(), budgets.threads(job.task.options)
+    simulation, threads = job.simulation(), budgets.threads(job.task.settings.options)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="block")
     try:
         step = start(job, until)

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fedbeam.core import files
+from fedbeam.core.contracts.resolved_task import TaskKind
 from fedbeam.core.errors import FedbeamError, RunError
 from fedbeam.core.results.record import PENDING, Record
 from fedbeam.core.results.run import Run
@@ -38,21 +39,24 @@ def finish(job: Job) -> None:
         record.save(status="interrupted", message=f"stopped after round {record['round']}")
         return
     if not record["contributed"]:
-        raise RunError(f"no client contributed to any round: {_why_nobody(Run(job.folder))}")
+        raise RunError(f"no client contributed to any round: {_why_nobody(job)}")
     state = driver.committed_state(job)
     job.simulation().computation.save(state.server, job.folder)
     message = record["stopped"]
-    if not message and state.round < job.task.training.rounds:
-        message = f"another round would pass privacy.max_epsilon, {job.task.privacy.max_epsilon:g}"
+    if not message and state.round < job.task.settings.training.rounds:
+        budget = job.task.settings.privacy.max_epsilon
+        message = f"another round would pass privacy.max_epsilon, {budget:g}"
     record.save(status="finished", message=message, commit={})
     driver.drop_stale_files(job, state)
     files.delete_folder(files.join(job.folder, PENDING))
 
 
-def _why_nobody(run: Run) -> str:
+def _why_nobody(job: Job) -> str:
+    """Why no client contributed."""
+    run = Run(job.folder)
     cause = commonest_failure(run)
     if run.metrics.get("abandoned"):
         return "rounds were abandoned with too few reports" + (f" ({cause})" if cause else "")
-    if "not finite" in cause and run.task.HasField("model"):
+    if "not finite" in cause and job.task.kind is TaskKind.KERAS:
         return f"{cause}; lower the client's learning rate, or scale the features in model.encode"
     return cause or "every cohort was empty"

@@ -12,13 +12,12 @@ import numpy as np
 
 from fedbeam.core.contracts.computation import Block, BlockResult, Computation, Phase, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
-from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.resolved_task import ClientSplit, EvaluationSet, ResolvedTask
 from fedbeam.core.contracts.round_state import RoundReport, RoundState
 from fedbeam.core.privacy.ledger import Ledger
 from fedbeam.core.sampling.scheduler import Cohort, Scheduler
 from fedbeam.core.task import stopping
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
-from fedbeam.protos.task_pb2 import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +50,15 @@ class Exchange:
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:
-    task: Task
-    population: Population
+    """A run's rounds, as functions from one state to the next."""
+
+    task: ResolvedTask
+    clients: ClientSplit
     computation: Computation
     scheduler: Scheduler
     ledger: Ledger | None
-    evaluation_clients: np.ndarray
+    cohort_size: float
+    """The number of reports that a round aims for."""
     last_round: int
     """`training.rounds`, or fewer where the privacy budget ends first."""
 
@@ -84,7 +86,9 @@ class Simulation:
         total = None if closing.abandoned else result.partial
         with np.errstate(all="ignore"):
             conclusion = self.computation.training.conclude(before.server, total, cohort.round)
-        cause = _non_finite(before.server, conclusion.state) or self._spoilt(exchange, result)
+        cause = _non_finite(before.server, conclusion.state) or self._divergence_reason(
+            exchange, result
+        )
         if cause:
             return Diverged(f"the run diverged in round {cohort.round}: {cause}")
         contributed = not closing.abandoned and bool(outcomes.succeeded.any())
@@ -103,7 +107,7 @@ class Simulation:
         }
         report = RoundReport(row, outcomes, closing.client_columns)
         if evaluates_after(self.task, state.round, self.last_round):
-            return self._exchange(state, report, self.evaluation_clients, state.round)
+            return self._exchange(state, report, self.clients.evaluated, state.round)
         return self._complete(state, report, row)
 
     def _exchange(
@@ -121,13 +125,13 @@ class Simulation:
             metrics = self.phase(True).conclude(state.server, result.partial, state.round).metrics
         totals = result.outcomes.totals()
         scores = {"example_count": totals["example_count"], "failed": totals["failed"], **metrics}
-        if self.task.evaluation.files:  # The pieces of a central test set are not clients.
+        if self.task.evaluation_set is EvaluationSet.TEST_FILES:  # Its pieces are not clients.
             scores = {name: scores[name] for name in scores if not name.endswith("_client_mean")}
         else:
             report = dataclasses.replace(report, evaluation=result.outcomes)
         row = report.row | {f"eval_{name}": value for name, value in scores.items()}
         # The extra evaluation after the last round must not steer a run that is then extended.
-        watched = report.row if state.round % self.task.evaluation.every else row
+        watched = report.row if state.round % self.task.settings.evaluation.every else row
         return self._complete(state, dataclasses.replace(report, row=row), watched)
 
     def _complete(
@@ -145,10 +149,10 @@ class Simulation:
             "privacy_assumptions": self.ledger.assumptions,
         }
 
-    def _spoilt(self, exchange: Exchange, result: BlockResult) -> str:
-        """Finds weights that are finite, yet so large that every client overflows on them.
+    def _divergence_reason(self, exchange: Exchange, result: BlockResult) -> str:
+        """Says why the model has diverged, if every client fails on it but not on the first model.
 
-        The model is to blame, and not the clients, if they succeed from the initial state.
+        That finds weights which are finite, yet so large that they overflow. Otherwise empty.
         """
         outcomes = result.outcomes
         errors = outcomes.status == FLRunnerResult.TENSORFLOW_ERROR
@@ -161,14 +165,15 @@ class Simulation:
         return f"every client fails on the model as it now is ({outcomes.messages[errors][0]})"
 
 
-def evaluates_after(task: Task, round: int, last_round: int) -> bool:
-    return task.HasField("evaluation") and (
-        round % task.evaluation.every == 0 or round == last_round
-    )
+def evaluates_after(task: ResolvedTask, round: int, last_round: int) -> bool:
+    return task.evaluates and (round % task.settings.evaluation.every == 0 or round == last_round)
 
 
 def _non_finite(before: Tensors, after: Tensors) -> str:
-    """A plan's metrics, and a value that was never finite such as its clip norm, do not count."""
+    """Says which of the server's tensors has stopped being finite; empty if none has.
+
+    A plan's metrics do not count, nor does a value that was never finite, such as no clip norm.
+    """
     for name, value in after.items():
         old = before.get(name)
         if value is old or value.dtype.kind != "f" or np.isfinite(value).all():

@@ -19,19 +19,14 @@ _log = logging.getLogger(__name__)
 
 
 def sampler_name(task: Task) -> str:
-    """`replay`, `custom`, `everyone`, `fixed` or `poisson`. Refuses keys that contradict."""
+    """`replay`, `custom`, `everyone`, `fixed` or `poisson`."""
     training = task.training
     if training.sampler:
-        if training.cohorts or training.HasField("sampling"):
-            other = "cohorts" if training.cohorts else "sampling"
-            raise InputError(f"training.sampler takes the place of training.{other}: give one")
         return "custom"
     if training.cohorts:
         return "replay"
     if training.clients_per_round:
         return training.sampling
-    if training.sampling == "poisson":
-        raise InputError("training.sampling: poisson needs training.clients_per_round, its mean")
     return "everyone"
 
 
@@ -57,11 +52,6 @@ def cohort_size(task: Task, clients: np.ndarray) -> float:
     for name, count in (("report_goal", goal), ("min_reports", least)):
         if count > most:
             raise InputError(f"fleet.{name} is {count}, but a round selects at most {most} clients")
-    if 0 < goal < least:
-        raise InputError(
-            f"fleet.min_reports ({least}) is above fleet.report_goal ({goal}), "
-            "so every round would be abandoned"
-        )
     return float(min(goal or mean, mean))
 
 

@@ -17,7 +17,6 @@ from fedbeam.core.stages.compression import Quantize, TopK
 from fedbeam.core.stages.private import PrivateClip
 from fedbeam.core.stages.secure_sum import SecureMean
 from fedbeam.core.stages.stage import Stage
-from fedbeam.core.task.checks.aggregation_keys import check_aggregation
 
 MAX_STACKED_BYTES = 4 << 30
 
@@ -25,7 +24,6 @@ MAX_STACKED_BYTES = 4 << 30
 def assemble(context: RunContext, size: int, dtype: DTypeLike) -> list[Stage]:
     """The clip comes last but one, so that its bound holds whatever the earlier stages do."""
     task, config = context.task, context.task.aggregation
-    check_aggregation(task)
     private = task.HasField("privacy")
     stages: list[Stage] = [Attack(config.attack.scale)] if config.HasField("attack") else []
     for index, reference in enumerate(config.stages):

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fedbeam.core.contracts.computation import Tensors
-from fedbeam.core.task.optimizer_settings import resolve
 from fedbeam.core.task.schedules import learning_rate
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
 
@@ -22,7 +21,8 @@ class ServerOptimizer:
     """
 
     def __init__(self, config: Optimizer):
-        self._config = resolve(config, "server")
+        """`config` has its defaults filled in."""
+        self._config = config
 
     def initial_state(self, size: int, dtype: DTypeLike) -> Tensors:
         config = self._config

@@ -1,6 +1,5 @@
-"""What a store is to be made of: a task's `data` section, checked, with its files listed."""
+"""What a store is to be made of: a task's `data` section, with its files listed."""
 
-import codecs
 import dataclasses
 import functools
 import hashlib
@@ -10,22 +9,20 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.errors import InputError
 from fedbeam.core.stores import folders
-from fedbeam.core.stores.readers import formats, text_types
+from fedbeam.core.stores.readers import formats
 from fedbeam.core.stores.readers.draining import ProviderSource
 from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.checks import data_keys
 from fedbeam.core.task.checks.keys import refuse_others
 from fedbeam.protos.dataset_options_pb2 import AutoShardPolicy, DistributeOptions
 from fedbeam.protos.task_data_pb2 import Data
 
 _log = logging.getLogger(__name__)
 
-RANDOM = ("iid", "dirichlet", "labels", "uneven")
-MAX_CLIENTS = 200_000_000
 TEST_PIECE = 1000
 
-_TEXT_KEYS = ("types", "decimal", "date_order", "encoding")
 _RULES = 1  # Raise it when the same files and settings would give other examples than before.
 
 
@@ -52,7 +49,10 @@ class Recipe:
 
     @property
     def column_key(self) -> str:
-        return f"data.partition.{self.scheme}" + ".label" * (self.scheme != "column")
+        """Where the task names that column."""
+        if self.scheme == "column":
+            return "data.partition.column"
+        return f"data.partition.{self.scheme}.label"
 
     def settings(self) -> dict[str, Any]:
         """Everything but the files that decides the store's content, as JSON."""
@@ -63,12 +63,12 @@ class Recipe:
         """The same for the same input. Nobody can tell when a provider's data has changed."""
         if self.provider:
             return secrets.token_hex(8)
-        listed = {uri: [vars(file) for file in some] for uri, some in self.files.items()}
-        text = json.dumps([folders.VERSION, _RULES, self.settings(), listed])
+        inputs = {uri: [vars(file) for file in listed] for uri, listed in self.files.items()}
+        text = json.dumps([folders.VERSION, _RULES, self.settings(), inputs])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def describe(self) -> str:
-        if self.scheme in RANDOM:
+        if self.scheme in data_keys.RANDOM_PARTITIONS:
             return f"{self.scheme}, seed {self.seed}"
         words = {"by_file": "by file", "named": "as given", "test": "in test pieces"}
         return f"by column {self.column}" if self.column else words.get(self.scheme, self.scheme)
@@ -81,37 +81,29 @@ def for_task(
     store: str,
     selectors: Sequence[bytes] = (),
 ) -> Recipe:
-    """Checks the settings and lists the files. It reads none of them."""
+    """Lists the files, and checks the settings against their formats. It reads none of them."""
     if data.provider:
-        refuse_others(
-            data, "data", ("provider", "store", "max_examples_per_client"), "with data.provider"
-        )
         source = ProviderSource.of(data.provider, selectors or [b""], data.max_examples_per_client)
         return Recipe(Data(), {}, "named", provider=source)
     found = _find(data, store)
-    kinds = {file.format for some in found.values() for file in some}
-    _check_reading(data, kinds)
-    given = [field.name for field, value in data.partition.ListFields() if value]
-    if len(given) > 1:
-        raise InputError(f"data.partition takes one key; found {given[0]} and {given[1]}")
+    kinds = {file.format for listed in found.values() for file in listed}
+    if kinds.isdisjoint(formats.TEXT):
+        refuse_others(data, "data", data_keys.FILE_KEYS, "without CSV or JSON Lines files")
+    scheme = data_keys.partition_scheme(data)
     if "dataset" in kinds:
-        if given or len(kinds) > 1:
-            other = "data.partition" if given else "files of other formats"
+        if scheme or len(kinds) > 1:
+            other = "data.partition" if scheme else "files of other formats"
             raise InputError(f"a Dataset proto names its own clients, so it cannot go with {other}")
         return Recipe(_settings(data), found, "named")
-    if not given:
+    if not scheme:
         return Recipe(_settings(data), found, *_auto_shard(distribute, found))
     if distribute.num_devices or distribute.auto_shard_policy:
         _log.info("data.partition decides the clients, in place of options.distribute_options")
-    scheme = given[0]
     if scheme == "by_file":
         _check_stems(found)
-    if scheme not in RANDOM:
+    if scheme not in data_keys.RANDOM_PARTITIONS:
         return Recipe(_settings(data), found, scheme)
-    clients = _check_clients(
-        getattr(data.partition, scheme).clients, f"data.partition.{scheme}.clients"
-    )
-    return Recipe(_settings(data), found, scheme, clients, seed)
+    return Recipe(_settings(data), found, scheme, getattr(data.partition, scheme).clients, seed)
 
 
 def for_test_set(patterns: Sequence[str], data: Data, store: str) -> Recipe:
@@ -139,13 +131,9 @@ def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
     find = functools.partial(formats.find, format=data.format, store=store)
     found = {"": find(data.files, "data.files")} if data.files else {}
     for collection in data.collections:
-        if collection.uri in found:
-            raise InputError(f"data.collections names {collection.uri!r} twice")
         found[collection.uri] = find(collection.files, "data.collections")
-    if not found:
-        raise InputError("the task has no data: give data.files, data.store or data.provider")
-    for some in found.values():
-        by_kind = {file.format in formats.RECORDS: file.path for file in some}
+    for listed in found.values():
+        by_kind = {file.format in formats.RECORDS: file.path for file in listed}
         if len(by_kind) > 1:
             raise InputError(
                 f"{by_kind[True]} holds serialized records and {by_kind[False]} a table: "
@@ -154,38 +142,15 @@ def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
     return found
 
 
-def _check_reading(data: Data, kinds: set[str]) -> None:
-    allowed = ["files", "collections", "partition", "store", "format", *_TEXT_KEYS]
-    refuse_others(data, "data", allowed, "without data.provider")
-    if not kinds & set(formats.TEXT):
-        refuse_others(data, "data", allowed[: -len(_TEXT_KEYS)], "without CSV or JSON Lines files")
-    for name, kind in data.types.items():
-        if kind.lower() not in text_types.KINDS:
-            hint = suggest(kind, text_types.KINDS)
-            raise InputError(f"data.types.{name}: unknown type {kind!r}; {hint}")
-        if name.casefold() == data.partition.column.casefold() and kind.lower() != "text":
-            raise InputError(f"data.types.{name}: the column of client ids is always text")
-    try:
-        codecs.lookup(data.encoding)
-    except LookupError as error:
-        raise InputError(f"data.encoding: unknown encoding {data.encoding!r}") from error
-
-
 def _check_stems(found: Mapping[str, Sequence[formats.File]]) -> None:
-    for some in found.values():
+    for listed in found.values():
         paths: dict[str, str] = {}
-        for file in some:
+        for file in listed:
             if (other := paths.setdefault(file.stem, file.path)) != file.path:
                 raise InputError(
                     f"data.partition.by_file: {other} and {file.path} would both be client "
                     f"{file.stem!r}; rename one, or use auto_shard_policy FILE"
                 )
-
-
-def _check_clients(clients: int, key: str) -> int:
-    if not 1 <= clients <= MAX_CLIENTS:
-        raise InputError(f"{key} must be from 1 to {MAX_CLIENTS:,}; found {clients:,}")
-    return clients
 
 
 def _auto_shard(
@@ -197,7 +162,8 @@ def _auto_shard(
         min(map(len, found.values())),
     )
     if distribute.HasField("num_devices"):
-        clients = _check_clients(distribute.num_devices, f"{key}.num_devices")
+        clients = distribute.num_devices
+        data_keys.check_client_count(clients, f"{key}.num_devices")
     elif policy == "FILE" or (policy == "AUTO" and fewest > 1):
         clients = fewest
     else:

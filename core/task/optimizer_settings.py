@@ -1,9 +1,16 @@
 """Which keys each optimizer takes, and the defaults that depend on the optimizer."""
 
+import copy
+from typing import Literal
+
 from fedbeam.core.errors import InputError
 from fedbeam.core.task.checks.keys import refuse_others
 from fedbeam.core.task.schedules import check_schedule
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
+from fedbeam.protos.task_pb2 import Task
+from fedbeam.protos.task_training_pb2 import Training
+
+Side = Literal["client", "server"]
 
 _COMMON = ("name", "learning_rate", "weight_decay", "schedule")
 _SGD = ("momentum", "nesterov")
@@ -23,14 +30,30 @@ _RATES = {"sgd": 0.01, "adam": 0.001, "adamw": 0.001, "adagrad": 0.001, "yogi": 
 _ACCUMULATORS = {"adagrad": 0.1, "yogi": 1e-6}
 
 
-def resolve(config: Optimizer, side: str) -> Optimizer:
-    """A checked copy with every default filled in. `side` is "client" or "server"."""
+def check_optimizers(training: Training) -> None:
+    _check(training.client_optimizer, "client")
+    _check(training.server_optimizer, "server")
+
+
+def _check(config: Optimizer, side: Side) -> None:
     path, name = f"training.{side}_optimizer", config.name
     refuse_others(config, path, _COMMON + _KEYS[side][name], f"on the {side}'s {name}")
     if config.nesterov and not config.momentum:
         raise InputError(f"{path}.nesterov has no effect without momentum: set {path}.momentum")
     check_schedule(config.schedule, f"{path}.schedule")
 
+
+def with_optimizer_defaults(task: Task) -> Task:
+    """A copy of the task in which both optimizers have every key set."""
+    complete = copy.deepcopy(task)
+    training = complete.training
+    training.client_optimizer.CopyFrom(with_defaults(task.training.client_optimizer, "client"))
+    training.server_optimizer.CopyFrom(with_defaults(task.training.server_optimizer, "server"))
+    return complete
+
+
+def with_defaults(config: Optimizer, side: Side) -> Optimizer:
+    name = config.name
     fedopt = config.form == "fedopt"
     resolved = Optimizer(
         learning_rate=1.0 if (side, name) == ("server", "sgd") else _RATES[name],

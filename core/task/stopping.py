@@ -5,8 +5,8 @@ import math
 import re
 from typing import Any
 
+from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.contracts.round_state import Progress
-from fedbeam.protos.task_pb2 import Task
 
 _COSTS = re.compile(
     r"loss|error|entropy|divergence|hinge|huber|cosh|poisson|perplexity|false_|fail"
@@ -14,20 +14,15 @@ _COSTS = re.compile(
 )
 
 
-def watched_metric(task: Task) -> str:
-    default = "eval_loss" if task.HasField("evaluation") else "loss"
-    return task.training.early_stopping.metric or default
-
-
 def lower_is_better(metric: str) -> bool:
     return bool(_COSTS.search(metric))
 
 
-def watch(task: Task, progress: Progress, row: dict[str, Any]) -> Progress:
+def watch(task: ResolvedTask, progress: Progress, row: dict[str, Any]) -> Progress:
     """Takes note of a round's row. A round without the metric changes nothing."""
-    if not task.training.HasField("early_stopping"):
+    if not task.stopping_metric:
         return progress
-    config, metric = task.training.early_stopping, watched_metric(task)
+    config, metric = task.settings.training.early_stopping, task.stopping_metric
     value = row.get(metric)
     if value is None or not math.isfinite(value):
         return progress

@@ -18,7 +18,6 @@ from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs
 from fedbeam.core.programs.calling import Traced
 from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.stores.examples import Examples
-from fedbeam.core.task.optimizer_settings import resolve
 from fedbeam.core.task.schedules import learning_rate
 from fedbeam.core.training import paths
 from fedbeam.core.training.local import RATE, LocalTraining
@@ -71,7 +70,7 @@ class KerasPhase(abc.ABC):
         self._layout, self._program, self._demands = local.layout, program, demands
         self._metrics = metrics
         self._specs = local.objective.encoder.specs
-        self._optimizer = resolve(context.task.training.client_optimizer, "client")
+        self._optimizer = context.task.training.client_optimizer
         self._report = Traced(lambda tally, _: local.objective.report(tally), optimize=False)
         download = self.broadcast(self.initial_state(), 1)
         recorded = context.notes.get(self.name, {}).get("path")

@@ -9,7 +9,6 @@ import tensorflow as tf
 from fedbeam.core import user_code
 from fedbeam.core.errors import FedbeamError, InputError
 from fedbeam.core.programs.program import ClientInputs, Values
-from fedbeam.core.task.optimizer_settings import resolve
 from fedbeam.core.training import embeddings, optimizers
 from fedbeam.core.training.objective import Objective, Pass
 from fedbeam.core.training.weights import Layout
@@ -66,7 +65,7 @@ class LocalTraining:
     ) -> None:
         self.objective, self.layout, self.sparse = objective, layout, sparse
         self._config = config
-        self._optimizer = resolve(config.client_optimizer, "client")
+        self._optimizer = config.client_optimizer
         self._flips_labels = flips_labels
         self._own_step = config.client_step and user_code.load(config.client_step, _STEP_KEY)
 

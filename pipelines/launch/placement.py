@@ -2,8 +2,7 @@
 
 import apache_beam as beam
 
-from fedbeam.core.rounds.job import Job, split_clients
-from fedbeam.core.sampling.scheduling import cohort_size
+from fedbeam.core.rounds.job import Job
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.transforms.rounds import RunRoundsFannedOut, RunRoundsInWorker
 
@@ -19,16 +18,16 @@ _LOCAL_JOB_BYTES = 256 << 20
 
 
 def choose_placement(job: Job, runner: BeamRunner) -> str:
-    task = job.task
+    task = job.task.settings
     if task.execution.placement != "auto":
         return task.execution.placement
     if not runner.has_worker_processes:
         return "in_worker"
     simulation = job.simulation()
-    workload, population = simulation.computation.workload, simulation.population
+    workload, population = simulation.computation.workload, simulation.clients.population
     per_example = _SECONDS_PER_EXAMPLE + workload.flops_per_example / _FLOPS
     per_client = _SECONDS_PER_CLIENT + workload.examples(population.counts).mean() * per_example
-    seconds = cohort_size(task, split_clients(task, population)[0]) * per_client
+    seconds = simulation.cohort_size * per_client
     return "fan_out" if seconds > _FAN_OUT_SECONDS else "in_worker"
 
 
@@ -38,7 +37,7 @@ def rounds_transform(job: Job, placement: str, done: int, runner: BeamRunner) ->
         return RunRoundsInWorker(job)
     if runner.name == "DaskRunner":  # It would compute a side input again for each later round.
         return RunRoundsFannedOut(job, done + 1, done + 1, lanes=_DASK_LANES)
-    count = job.task.execution.rounds_per_job or _rounds_per_job(job, runner)
+    count = job.task.settings.execution.rounds_per_job or _rounds_per_job(job, runner)
     return RunRoundsFannedOut(job, done + 1, min(done + count, job.simulation().last_round))
 
 
@@ -49,7 +48,7 @@ def _rounds_per_job(job: Job, runner: BeamRunner) -> int:
         empty = graph_bytes(RunRoundsFannedOut(job, 1, 0))
         one_round = graph_bytes(RunRoundsFannedOut(job, 0, 0)) - empty  # With any evaluation.
         task = job.task
-        share = (1 + 1 / task.evaluation.every) / 2 if task.HasField("evaluation") else 1
+        share = (1 + 1 / task.settings.evaluation.every) / 2 if task.evaluates else 1
         return max(1, int((GRAPH_BYTES - empty) / (one_round * share)))
     size = max(1, job.simulation().computation.workload.download_bytes)
     return max(1, min(10, _LOCAL_JOB_BYTES // (30 * size)))

@@ -1,4 +1,4 @@
-"""Checks of a task against its data and model, each made as early as it can be."""
+"""Checks of a task against its data and its model or plan, each made as early as it can be."""
 
 from collections.abc import Sequence
 
@@ -8,66 +8,74 @@ import pyarrow as pa
 
 from fedbeam.core import user_code
 from fedbeam.core.contracts.names import COUNTS, ROUND_COLUMNS
+from fedbeam.core.contracts.resolved_task import ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features import selection
-from fedbeam.core.rounds.job import computation_module, kind_of
+from fedbeam.core.programs import runtime
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.readers.formats import peek_schema
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
-from fedbeam.core.task import stopping
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
-from fedbeam.protos.task_pb2 import Task
 
 
-def check_before_sharding(task: Task) -> bool:
-    """Says whether the columns could be checked too. Their names are, before TensorFlow loads."""
-    schema = peek_schema(task.data)
-    if schema is not None and task.data.files and task.data.partition.column:
-        find_column(schema, task.data.partition.column, "data.partition.column")
-    if schema is not None and task.HasField("model") and not task.model.preprocess:
-        selection.select(task, schema)
-    computation_module(task)  # Loads TensorFlow, quietly, before the checks need it.
-    if kind_of(task) == "plans":
+def check_before_sharding(task: ResolvedTask) -> bool:
+    """Returns whether the columns could be checked too. Some formats show theirs only when read.
+
+    Column names are checked first, since loading TensorFlow takes seconds.
+    """
+    settings = task.settings
+    schema = peek_schema(settings.data)
+    if schema is not None and settings.data.files and settings.data.partition.column:
+        find_column(schema, settings.data.partition.column, "data.partition.column")
+    if schema is not None and task.kind is TaskKind.KERAS and not settings.model.preprocess:
+        selection.select(settings, schema)
+    if task.kind in (TaskKind.KERAS, TaskKind.PLAN):
+        runtime.load_tensorflow(settings.options)
+    if task.kind is TaskKind.PLAN:
         from fedbeam.core.plans.validation import check_plans
 
-        check_plans(task)
+        check_plans(settings)
     if schema is not None:
         check_columns(task, schema)
     return schema is not None
 
 
-def check_test_columns(task: Task, store: Store) -> None:
-    if kind_of(task) != "plans":  # An evaluation plan checks what it parses itself.
+def check_test_columns(task: ResolvedTask, store: Store) -> None:
+    if task.kind is TaskKind.KERAS:  # An evaluation plan checks what it parses itself.
         try:
             check_columns(task, store.schema)
         except InputError as error:
             raise InputError(f"in evaluation.files: {error}") from error
 
 
-def check_columns(task: Task, schema: pa.Schema) -> None:
-    match kind_of(task):
-        case "training":
+def check_columns(task: ResolvedTask, schema: pa.Schema) -> None:
+    match task.kind:
+        case TaskKind.KERAS:
             from fedbeam.pipelines.launch import fitting
 
-            fitting.check_columns(task, schema)
-        case "plans":
+            fitting.check_columns(task.settings, schema)
+        case TaskKind.PLAN:
             from fedbeam.core.plans.validation import check_features
 
-            check_features(task, schema)
-        case _:
-            from fedbeam.core.analytics.query_computation import check
+            check_features(task.settings, schema)
+        case TaskKind.QUERY:
+            from fedbeam.core.analytics.query_computation import check_query_columns
 
-            check(task, schema)
+            check_query_columns(task.settings, schema)
+        case TaskKind.QUERY_PLAN:
+            from fedbeam.core.analytics.query_computation import check_query_plan_columns
+
+            check_query_plan_columns(task.settings, schema)
 
 
-def selectors(task: Task) -> Sequence[bytes]:
-    """The ExampleSelectors for which a user's provider is asked."""
-    if not (task.HasField("plan") and task.data.provider):
+def provider_selectors(task: ResolvedTask) -> Sequence[bytes]:
+    """The serialized ExampleSelectors for which a user's provider is asked."""
+    if not (task.has_plan and task.settings.data.provider):
         return ()
     from fedbeam.core.plans import validation
 
-    return validation.selectors(task)
+    return validation.selectors(task.settings)
 
 
 def check_test_set(encoder: str, store: Store, code: user_code.Bundle, runner: BeamRunner) -> None:
@@ -84,7 +92,8 @@ def _check_piece(piece: int, encoder_json: str, store: Store, code: user_code.Bu
     code.install()
     encoder = Encoder.from_json(encoder_json)
     examples = ExampleCache(store, encoder.columns, encoder.encode, 0).get(np.array([piece]))
-    for _, cause in examples.failures.values():
+    if examples.failures:
+        _, cause = examples.failures[0]
         raise InputError(f"evaluation.files has an example that cannot be used: {cause}")
 
 
@@ -93,17 +102,20 @@ def check_metric_names(simulation: Simulation) -> None:
     task, columns = simulation.task, simulation.computation.columns
     if not columns:
         return
-    scores = [f"eval_{name}" for name in (*columns, *COUNTS)] if task.HasField("evaluation") else []
+    scores = [f"eval_{name}" for name in (*columns, *COUNTS)] if task.evaluates else []
     known = [*columns, *scores, *ROUND_COLUMNS, "failure_rate"]
-    watched = {f"thresholds[{i}].metric": each.metric for i, each in enumerate(task.thresholds)}
+    judged = [threshold.metric for threshold in task.settings.thresholds]
     on_device = []
-    if task.HasField("model") and any(name.startswith("tflite_") for name in watched.values()):
+    if task.kind is TaskKind.KERAS and any(name.startswith("tflite_") for name in judged):
         from fedbeam.core.tflite.benchmark import DEVICE_METRICS
 
         on_device = [f"tflite_{name}" for name in (*DEVICE_METRICS, *columns)]
-    if task.training.HasField("early_stopping"):
-        watched["training.early_stopping.metric"] = stopping.watched_metric(task)
-    for key, name in watched.items():
-        names = known + on_device if key.startswith("thresholds") else known
-        if name not in names:
-            raise InputError(f"{key}: the run has no metric {name!r}; {suggest(name, names)}")
+    for index, metric in enumerate(judged):
+        _require_metric(f"thresholds[{index}].metric", metric, known + on_device)
+    if task.stopping_metric:
+        _require_metric("training.early_stopping.metric", task.stopping_metric, known)
+
+
+def _require_metric(key: str, metric: str, known: list[str]) -> None:
+    if metric not in known:
+        raise InputError(f"{key}: the run has no metric {metric!r}; {suggest(metric, known)}")

@@ -8,22 +8,22 @@ import itertools
 import logging
 import platform
 import secrets
-import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from fedbeam.core import files, user_code
 from fedbeam.core.contracts import names
+from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
+from fedbeam.core.programs import runtime
 from fedbeam.core.results import ownership
 from fedbeam.core.results.record import PENDING, Record
-from fedbeam.core.rounds.job import Job, kind_of, split_clients
+from fedbeam.core.rounds.job import Job
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
-from fedbeam.core.task.options import budgets
-from fedbeam.pipelines import head_start, sharding
+from fedbeam.pipelines import sharding
 from fedbeam.pipelines.launch import preflight
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.task_pb2 import Task
@@ -34,7 +34,7 @@ _LIBRARIES = ("fedbeam", "apache-beam", "tensorflow", "keras", "numpy", "pyarrow
 
 @contextlib.contextmanager
 def prepared(
-    task: Task,
+    resolved: ResolvedTask,
     folder: str,
     runner: BeamRunner,
     even_finished: bool = False,
@@ -45,6 +45,7 @@ def prepared(
 
     Stores are kept in the folder, unless the task or `stores` names another.
     """
+    task = resolved.settings
     if runner.dataflow:
         runner.dataflow.check_task(task)
         runner.dataflow.join()
@@ -57,7 +58,7 @@ def prepared(
         if resumes:
             _refuse_changes(record, "task", now)
             _refuse_fewer_rounds(record, task)
-        store, test_store = _stores(task, folder, stores or folder, runner, resumes)
+        store, test_store = _stores(resolved, stores or folder, runner, resumes)
         held = {"data": store, "evaluation": test_store}  # Held, they stay on disk.
         now["data"] = {
             name: identity.data_identity(each.source) for name, each in held.items() if each
@@ -71,11 +72,8 @@ def prepared(
             _log.info("Resuming after round %d", record["round"])
         if runner.dataflow:
             runner.dataflow.stage_inputs(task)
-        # A resumed run keeps the encoder that it began with, unless that names users' code.
-        if task.HasField("model") and (task.model.preprocess or not resumes):
-            _write_encoder(task, store, test_store, folder, runner)
         job = Job(
-            task,
+            resolved,
             folder,
             launch=uuid.uuid4().hex,
             store=store.path,
@@ -85,6 +83,9 @@ def prepared(
             sweep=sweep,
         )
         try:
+            # A resumed run keeps the encoder that it began with, unless that names users' code.
+            if resolved.kind is TaskKind.KERAS and (task.model.preprocess or not resumes):
+                _write_encoder(job, store, test_store, runner)
             simulation = job.simulation()
             preflight.check_metric_names(simulation)
             _claim(record, job, simulation, now, resumes)
@@ -116,46 +117,39 @@ def _is_finished(record: Record, task: Task) -> bool:
 
 
 def _stores(
-    task: Task, folder: str, home: str, runner: BeamRunner, resumes: bool
+    task: ResolvedTask, home: str, runner: BeamRunner, resumes: bool
 ) -> tuple[Store, Store | None]:
     """The store and any test store, in `home`. A new run's task is checked against them."""
-    data, where = task.data, files.join(home, names.STORE)
-    with contextlib.ExitStack() as stack:
-        deliver = None
-        if not resumes and _gains_from_head_start(task, folder, runner):
-            drafts = files.join(folder, PENDING)
-            deliver = stack.enter_context(head_start.sharding(task, data.store or where, drafts))
-        checked = resumes or preflight.check_before_sharding(task)
-        distribute, selectors = task.options.distribute_options, preflight.selectors(task)
-        store = sharding.ensure_store(
-            data, distribute, task.seed, where, runner, selectors, deliver
-        )
-    if not checked:
+    settings = task.settings
+    columns_checked = resumes or preflight.check_before_sharding(task)
+    store = sharding.ensure_store(
+        settings.data,
+        settings.options.distribute_options,
+        settings.seed,
+        files.join(home, names.STORE),
+        runner,
+        preflight.provider_selectors(task),
+    )
+    if not columns_checked:
         preflight.check_columns(task, store.schema)
-    if not task.evaluation.files:
+    if task.evaluation_set is not EvaluationSet.TEST_FILES:
         return store, None
-    where = files.join(home, names.TEST_STORE)
-    test_store = sharding.ensure_test_store(list(task.evaluation.files), data, where, runner)
+    test_store = sharding.ensure_test_store(
+        list(settings.evaluation.files), settings.data, files.join(home, names.TEST_STORE), runner
+    )
     if not resumes:
         preflight.check_test_columns(task, test_store)
     return store, test_store
 
 
-def _gains_from_head_start(task: Task, folder: str, runner: BeamRunner) -> bool:
-    local = runner.is_local and not any(map(files.is_remote, (folder, task.data.store)))
-    waits = "tensorflow" not in sys.modules and kind_of(task) != "analytics"
-    return local and waits and budgets.cores() > 1 and bool(task.data.files)
-
-
-def _write_encoder(
-    task: Task, store: Store, test_store: Store | None, folder: str, runner: BeamRunner
-) -> None:
+def _write_encoder(job: Job, store: Store, test_store: Store | None, runner: BeamRunner) -> None:
+    runtime.load_tensorflow(job.task.settings.options)
     from fedbeam.pipelines.launch.fitting import fit_encoder
 
-    encoder = fit_encoder(task, store, split_clients(task, store)[0], runner)
+    encoder = fit_encoder(job.task.settings, store, job.clients().training, runner)
     if test_store:
-        preflight.check_test_set(encoder, test_store, _code(task, runner), runner)
-    files.write(files.join(folder, names.ENCODER_FILE), encoder.encode())
+        preflight.check_test_set(encoder, test_store, job.code, runner)
+    files.write(files.join(job.folder, names.ENCODER_FILE), encoder.encode())
 
 
 def _code(task: Task, runner: BeamRunner) -> user_code.Bundle:
@@ -183,7 +177,9 @@ def _claim(
         "contributed": False,
         "stopped": "",
     }
-    privacy = simulation.computation.notes.get("privacy")
+    privacy = None
+    if assumptions := simulation.computation.privacy_assumptions:
+        privacy = {"assumptions": assumptions}
     if ledger := simulation.ledger:
         _log.info("%s", ledger.assumptions)
         keys = ("noise_multiplier", "delta", "assumptions")
@@ -192,8 +188,8 @@ def _claim(
         status="running",
         message="",
         **({} if resumes else start),
-        seed=job.task.seed,
-        task=yaml_proto.to_mapping(job.task),
+        seed=job.task.settings.seed,
+        task=yaml_proto.to_mapping(job.task.settings),
         versions=versions,
         store=job.store,
         test_store=job.test_store,

@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fedbeam.core.results.run import Run
-from fedbeam.pipelines import head_start, open_job, simulate
-from fedbeam.protos.task_pb2 import Task
+from fedbeam.pipelines import open_job, simulate
 from tests import tiny
 
 COMMAND = "from fedbeam.pipelines.cli import console; print(console(), *sys.modules)"
@@ -31,11 +30,9 @@ def python(code, *arguments):
     return done.stdout.splitlines()[-1].split(), done.stderr
 
 
-def test_the_command_shards_while_tensorflow_loads_and_imports_no_extras(task, tmp_path):
-    two_cores = "from fedbeam.core.options import budgets; budgets.cores = lambda: 2\n"
-    (status, *loaded), log = python(two_cores + COMMAND, "run", task, "-o", tmp_path / "command")
+def test_the_command_imports_no_extras(task, tmp_path):
+    (status, *loaded), _ = python(COMMAND, "run", task, "-o", tmp_path / "command")
     assert status == "0"
-    assert "10 examples into 2 clients (by column user) while TensorFlow loaded" in log
     assert not {"pandas", "matplotlib", "scipy.signal", "google.cloud.bigquery"} & set(loaded)
     tiny.assert_same_run(Run(tmp_path / "command"), simulate(task, tmp_path / "python"))
 
@@ -95,16 +92,6 @@ def test_the_command_needs_no_pandas_for_times_in_nanoseconds(tmp_path):
     (status, *loaded), _ = python(code, "run", tmp_path / "task.yaml", "-o", tmp_path / "out")
     assert status == "0" and "pandas" not in loaded
     assert (tmp_path / "out" / "report.html").read_text().count("00:00:01.000000007") == 2
-
-
-@pytest.mark.parametrize("program", ["false", "/missing"])
-def test_a_second_process_that_cannot_start_only_costs_the_head_start(
-    tmp_path, monkeypatch, program
-):
-    monkeypatch.setattr(sys, "executable", program)
-    task = Task(data={"files": ["more than a pipe holds" * 10_000]})
-    with head_start.sharding(task, str(tmp_path / "store"), str(tmp_path / "drafts")) as deliver:
-        assert deliver is None
 
 
 def test_keras_still_finds_a_callers_scikit_learn(tmp_path):

@@ -15,6 +15,7 @@ from fedbeam.core.models.features.fields import Field
 from fedbeam.core.models.features.selection import as_text, plain
 from fedbeam.core.models.features.summaries import Summary, Want
 from fedbeam.core.stores import column_values
+from fedbeam.core.task.checks.model_keys import given_scale
 from fedbeam.protos.task_model_pb2 import Encoding
 
 MAX_FITTED_LENGTH = 10_000
@@ -146,7 +147,7 @@ class Draft:
         return dataclasses.replace(field, first_id=reserved)
 
     def _scaled(self, field: Field, summary: Summary) -> Field:
-        offset, divisor = encode_rules.given_scale(self.rule)
+        offset, divisor = given_scale(self.rule)
         if len(offset) > 1:
             own = slice(self.first_value, self.first_value + self.places)
             offset, divisor = offset[own], divisor[own]
@@ -179,7 +180,7 @@ def share_out_scales(drafts: Sequence[Draft]) -> None:
         by_entry.setdefault(draft.key, []).append(draft)
     for key, group in by_entry.items():
         places = [draft.places for draft in group]
-        given = len(encode_rules.given_scale(group[0].rule)[0])
+        given = len(given_scale(group[0].rule)[0])
         if all(places) and given not in (0, 1, sum(places)):
             raise InputError(
                 f"{key} gives {given} numbers for columns of {sum(places)} values; "

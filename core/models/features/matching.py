@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.models import signature
-from fedbeam.core.models.features import encode_rules, inputs, labels, selection
+from fedbeam.core.models.features import inputs, labels, selection
 from fedbeam.core.models.features.drafts import Draft, share_out_scales
 from fedbeam.core.models.features.encoder import Encoder, Feed, Structure
 from fedbeam.core.models.features.summaries import Summaries, Summary, Want
@@ -25,8 +25,6 @@ class Matching:
 
     def __init__(self, task: Task, sample: pa.Table, schema: pa.Schema) -> None:
         self._config = task.model
-        for index, rule in enumerate(task.model.encode):
-            encode_rules.check(f"model.encode[{index}]", rule)
         self._chosen = chosen = selection.select(task, schema)
         features, targets = map(selection.columns_of, (chosen.features, chosen.labels))
         self._features = {c: Draft.of(c, sample, chosen.rules.get(c)) for c in features}

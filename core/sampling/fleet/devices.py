@@ -38,13 +38,9 @@ def describes(task: Task, key: str, column: str) -> bool:
 def _draw(distribution: Distribution, name: str, keys: np.ndarray, seed: int) -> np.ndarray:
     given = {field.name for field, _ in distribution.ListFields()}
     low, high = distribution.min, distribution.max if "max" in given else np.inf
-    if low > high:
-        raise InputError(f"fleet.{name}: min ({low:g}) is above max ({high:g})")
     if "median" in given:
         spread = np.exp(distribution.sigma * randomness.client_normal(keys, seed, "device", name))
         return np.clip(distribution.median * spread, low, high)
-    if given != {"min", "max"}:
-        raise InputError(f"fleet.{name} needs either median (and sigma), or both min and max")
     return low + (high - low) * randomness.client_uniform(keys, seed, "device", name)
 
 

@@ -19,8 +19,6 @@ from fedbeam.core.stores.readers import text_files, text_readings
 from fedbeam.core.stores.readers.text_readings import READINGS, SERIAL
 from fedbeam.protos.task_data_pb2 import Data
 
-KINDS = ("text", "integer", "number", "boolean", "date", "timestamp", "list")
-
 _NUMBERS = ("integer", "number")
 _NAMES_A_DATE = re.compile(
     r"(?i:(?<![a-z])(date|day|datetime|timestamp))$|[a-z]Date$|(?i:^date[_ ])"

@@ -14,9 +14,10 @@ from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.stores import ids, schemas
 from fedbeam.core.stores.readers import example_parsing, text_types
-from fedbeam.core.stores.recipe import RANDOM, TEST_PIECE, Recipe
+from fedbeam.core.stores.recipe import TEST_PIECE, Recipe
 from fedbeam.core.stores.sharding import partitions, surveying
 from fedbeam.core.stores.sharding.surveying import PieceSurvey
+from fedbeam.core.task.checks.data_keys import RANDOM_PARTITIONS
 
 ONE_PART_BYTES = 256 << 20
 PART_BYTES = 64 << 20
@@ -109,7 +110,7 @@ def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
         places = pc.index_in(pa.array(list(survey.labels), pa.string()), labels).to_numpy()
         totals[places] += np.array(list(survey.labels.values()), np.int64)
     assignment = None
-    if recipe.scheme in RANDOM:
+    if recipe.scheme in RANDOM_PARTITIONS:
         options = getattr(recipe.data.partition, recipe.scheme)
         totals = totals if recipe.column else np.array(starts[-1:])
         assignment = partitions.draw(recipe.scheme, options, totals, recipe.seed)

@@ -1,10 +1,16 @@
-"""Checks that a task's sections make sense together, from the task alone."""
+"""Checks that a task's sections make sense together, and runs the checks of each section."""
 
+from fedbeam.core.contracts.resolved_task import ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
 from fedbeam.core.task import yaml_proto
 from fedbeam.core.task.checks.aggregation_keys import check_aggregation
+from fedbeam.core.task.checks.data_keys import check_data
+from fedbeam.core.task.checks.model_keys import check_model
+from fedbeam.core.task.checks.privacy_keys import check_privacy
+from fedbeam.core.task.checks.query_keys import check_query, check_query_plan
+from fedbeam.core.task.checks.sampling_keys import check_sampling
 from fedbeam.core.task.checks.training_keys import check_algorithm
-from fedbeam.core.task.optimizer_settings import resolve
+from fedbeam.core.task.optimizer_settings import check_optimizers
 from fedbeam.protos.task_pb2 import Task, Threshold
 
 # What the round itself reads. The rest of `training` describes a Keras client or server.
@@ -18,27 +24,21 @@ _ROUND_KEYS = (
 )
 
 
-def check_consistency(task: Task) -> None:
-    """Refuses what is missing, what conflicts, and any key that would have no effect."""
+def check_sections(task: Task) -> None:
+    """Refuses a task of which it is not clear what kind it is."""
     if task.HasField("sweep"):
         raise InputError("the task has a sweep: use `fedbeam sweep`, or add --set sweep=null")
-    if not task.data.ListFields():
-        raise InputError("the task has no data: give data.files, data.store or data.provider")
-    kinds = [kind for kind in ("model", "plan", "analytics") if task.HasField(kind)]
-    if not kinds:
+    check_data(task.data)
+    sections = [name for name in ("model", "plan", "analytics") if task.HasField(name)]
+    if not sections:
         raise InputError("the task has nothing to run: give model, plan or analytics")
-    if "model" in kinds and len(kinds) > 1:
-        raise InputError(f"give one of model, plan and analytics; found {' and '.join(kinds)}")
-    if "model" in kinds:
-        check_aggregation(task)
-        check_algorithm(task.training)
-        resolve(task.training.client_optimizer, "client")
-        resolve(task.training.server_optimizer, "server")
-    else:
-        _refuse_keras_keys(task, kinds[-1])
-    if "analytics" in kinds and task.HasField("privacy"):
+    if "model" in sections and len(sections) > 1:
+        raise InputError(f"give one of model, plan and analytics; found {' and '.join(sections)}")
+    if "model" not in sections:
+        _refuse_keras_keys(task, sections[-1])
+    if "analytics" in sections and task.HasField("privacy"):
         raise InputError("privacy is for training: an analytics task takes analytics.privacy")
-    if task.data.collections and "plan" not in kinds:
+    if task.data.collections and "plan" not in sections:
         raise InputError("data.collections is for plans, which select among them: use data.files")
     if task.HasField("evaluation"):
         _check_evaluation(task)
@@ -46,14 +46,36 @@ def check_consistency(task: Task) -> None:
         _check_threshold(threshold, f"thresholds[{index}]")
 
 
-def _refuse_keras_keys(task: Task, kind: str) -> None:
+def check_keys(task: ResolvedTask) -> None:
+    """Refuses what is missing, what conflicts, and any key that would have no effect."""
+    settings = task.settings
+    match task.kind:
+        case TaskKind.KERAS:
+            check_model(settings.model)
+            check_aggregation(settings)
+            check_algorithm(settings.training)
+            check_optimizers(settings.training)
+        case TaskKind.PLAN if settings.HasField("analytics"):
+            raise InputError(
+                "`analytics` has no effect, as the plan has no ExampleQuerySpec: remove it"
+            )
+        case TaskKind.QUERY:
+            check_query(settings.analytics)
+        case TaskKind.QUERY_PLAN:
+            check_query_plan(settings)
+    check_sampling(settings)
+    if settings.HasField("privacy"):
+        check_privacy(task)
+
+
+def _refuse_keras_keys(task: Task, section: str) -> None:
     unused: tuple[str, ...] = ("training.", "aggregation.", "evaluation.fine_tune")
-    if kind == "analytics":
+    if section == "analytics":
         unused += ("evaluation.",)
     for key, _, _ in yaml_proto.walk(task):
         if key.startswith(unused) and not key.startswith(_ROUND_KEYS):
-            reason = "the plan decides that" if kind == "plan" else "nothing is trained"
-            raise InputError(f"{key} has no effect with `{kind}`, as {reason}: remove it")
+            reason = "the plan decides that" if section == "plan" else "nothing is trained"
+            raise InputError(f"{key} has no effect with `{section}`, as {reason}: remove it")
 
 
 def _check_evaluation(task: Task) -> None:

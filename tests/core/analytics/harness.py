@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedbeam.core.analytics.query_computation import build
+from fedbeam.core.analytics.query_computation import build_query
 from fedbeam.core.contracts.computation import Block, RunContext
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.population import ClientRows
 from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.checks.query_keys import check_query
 from fedbeam.protos.task_pb2 import Task
 
 
@@ -41,7 +42,8 @@ class Clients:
 def computation(population, analytics, seed=0, **sections):
     task = Task()
     yaml_proto.fill(task, {"seed": seed, "analytics": analytics, **sections})
-    return build(RunContext(task, population, None, "", len(population.ids)))
+    check_query(task.analytics)
+    return build_query(RunContext(task, population, None, "", len(population.ids)))
 
 
 def run(population, analytics, cuts=(), **sections):

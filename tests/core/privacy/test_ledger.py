@@ -206,34 +206,10 @@ def test_a_plan_s_own_noise_is_accounted_like_a_model_s():
     assert "the plan's own" in spent.assumptions
 
 
-@pytest.mark.parametrize(
-    ("sections", "plan_noise", "message"),
-    [
-        ({"privacy": {"clip_norm": 1}}, None, "exactly one of"),
-        ({"privacy": {"noise_multiplier": 1, "target_epsilon": 1}}, None, "exactly one of"),
-        ({"privacy": {"target_epsilon": 1e-9, "delta": 1e-30}}, None, "no noise multiplier"),
-        ({"privacy": {"noise_multiplier": 2}}, 1.0, "noise_multiplier has no effect"),
-        ({"privacy": {"delta": 1e-6}, "plan": {"file": __file__}}, None, "no clip norm and noise"),
-        (
-            {
-                "privacy": {"noise_multiplier": 1},
-                "model": {"keras": len},
-                "training": {"sampler": len},
-            },
-            None,
-            "needs training.clients_per_round",
-        ),
-        ({"training": {"early_stopping": {}}}, 1.0, "'loss' is measured on the training clients"),
-        (
-            {"training": {"early_stopping": {}}, "evaluation": {"every": 1}},
-            1.0,
-            "'eval_loss' is measured on the training clients",
-        ),
-    ],
-)
-def test_what_would_void_epsilon_is_refused(sections, plan_noise, message):
-    with pytest.raises(InputError, match=message):
-        build_ledger(load_task(sections), np.arange(100), plan_noise)
+def test_a_target_that_no_noise_reaches_is_refused():
+    task = load_task({"privacy": {"target_epsilon": 1e-9, "delta": 1e-30}})
+    with pytest.raises(InputError, match="no noise multiplier"):
+        build_ledger(task, np.arange(100))
 
 
 def test_a_run_without_privacy_does_not_import_the_accountant():

@@ -10,6 +10,7 @@ from fedbeam.core.contracts.computation import Workload
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.sampling.scheduling import build_scheduler
 from fedbeam.core.stores import ids as client_ids
+from fedbeam.core.task.checks.sampling_keys import check_sampling
 from fedbeam.core.task.reading import load_task
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
@@ -27,7 +28,9 @@ def population(counts, ids=None):
 def scheduler(counts, clients=None, ids=None, **sections):
     people = population(counts, ids)
     clients = np.arange(len(people.counts)) if clients is None else np.array(clients)
-    return build_scheduler(load_task({"seed": 0, **sections}), people, clients, WORKLOAD)
+    task = load_task({"seed": 0, **sections})
+    check_sampling(task)
+    return build_scheduler(task, people, clients, WORKLOAD)
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ def largest(candidates):
     return np.argsort(-candidates.example_counts)[: candidates.size]
 
 
-@pytest.mark.parametrize("sampler", [largest, "tests.sampling.test_custom:largest"])
+@pytest.mark.parametrize("sampler", [largest, "tests.core.sampling.test_custom:largest"])
 def test_a_sampler_chooses_among_those_who_may_be_selected(sampler):
     training = {"sampler": sampler, "clients_per_round": 2}
     built = scheduler(

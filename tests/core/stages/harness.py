@@ -8,6 +8,7 @@ import tensorflow as tf
 from fedbeam.core.contracts.computation import RunContext
 from fedbeam.core.stages.aggregator import Totals, build_aggregator
 from fedbeam.core.stages.stage import Sender
+from fedbeam.core.task.checks.aggregation_keys import check_aggregation
 from fedbeam.core.task.yaml_proto import fill
 from fedbeam.protos.task_pb2 import Task
 
@@ -16,6 +17,7 @@ class Server:
     def __init__(self, size, counts=(1,) * 10, cohort_size=None, dtype=np.float32, **sections):
         task = Task()
         fill(task, {"seed": 0, **sections})
+        check_aggregation(task)
         population = types.SimpleNamespace(counts=np.array(counts))
         cohort_size = cohort_size or task.training.clients_per_round or len(counts)
         context = RunContext(task, population, None, "", cohort_size, task.privacy.noise_multiplier)

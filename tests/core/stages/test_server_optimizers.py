@@ -7,11 +7,12 @@ from numpy.testing import assert_allclose
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.stages.server_optimizers import ServerOptimizer
-from fedbeam.core.task.optimizer_settings import resolve
+from fedbeam.core.task.optimizer_settings import check_optimizers, with_defaults
 from fedbeam.core.task.schedules import learning_rate
 from fedbeam.core.training.stragglers import local_epochs
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
 from fedbeam.protos.task_pb2 import Task
+from fedbeam.protos.task_training_pb2 import Training
 
 HALVES = {"beta_1": 0.5, "beta_2": 0.5, "epsilon": 1}
 root = math.sqrt
@@ -19,7 +20,8 @@ root = math.sqrt
 
 def steps(updates, start=0.0, rounds=(1, 2, 3), **config):
     """How far the weights move in each round."""
-    optimizer = ServerOptimizer(Optimizer(**config))
+    check_optimizers(Training(server_optimizer=config))
+    optimizer = ServerOptimizer(with_defaults(Optimizer(**config), "server"))
     weights = np.full(np.size(updates[0]), start)
     state, moves = optimizer.initial_state(len(weights), np.float64), []
     for round, update in zip(rounds, updates, strict=True):
@@ -114,7 +116,7 @@ def test_bias_correction_counts_steps_and_not_rounds():
     ],
 )
 def test_schedules(schedule, expected):
-    config = resolve(Optimizer(learning_rate=2, schedule=schedule), "client")
+    config = with_defaults(Optimizer(learning_rate=2, schedule=schedule), "client")
     assert_allclose([learning_rate(config, t) / 2 for t in range(1, 6)], expected, atol=1e-12)
 
 
@@ -133,7 +135,7 @@ def test_schedules(schedule, expected):
 )
 def test_keys_that_make_no_sense_are_refused(side, config, message):
     with pytest.raises(InputError, match=message):
-        resolve(Optimizer(**config), side)
+        check_optimizers(Training(**{f"{side}_optimizer": config}))
 
 
 def test_stragglers_do_any_number_of_epochs_short_of_all():

@@ -9,6 +9,7 @@ from fedbeam.core.stores import folders, recipe
 from fedbeam.core.stores.readers import tfrecord
 from fedbeam.core.stores.sharding import building
 from fedbeam.core.stores.store import Store
+from fedbeam.core.task.checks.data_keys import check_data
 from fedbeam.core.task.reading import load_task
 from fedbeam.protos.example_pb2 import Example
 
@@ -22,6 +23,7 @@ def task(files=None, partition=None, seed=0, distribute=None, **data):
 
 def build(folder, *arguments, selectors=(), **settings):
     loaded, root = load_task(task(*arguments, **settings)), str(folder / "store")
+    check_data(loaded.data)
     distribute = loaded.options.distribute_options
     wanted = recipe.for_task(loaded.data, distribute, loaded.seed, root, selectors)
     folders.claim(root)

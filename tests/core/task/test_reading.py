@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from fedbeam.core import user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.task import identity, yaml_proto
-from fedbeam.core.task.checks.consistency import check_consistency
 from fedbeam.core.task.reading import load_task
+from fedbeam.core.task.resolving import checked
 from fedbeam.protos import dataset_options_pb2
 from fedbeam.protos.task_pb2 import Task
 
@@ -128,7 +128,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
 )
 def test_sections_must_fit_together(sections, message):
     with pytest.raises(InputError, match=message):
-        check_consistency(load_task({"data": {"files": __file__}, **sections}))
+        checked(load_task({"data": {"files": __file__}, **sections}))
 
 
 @given(

@@ -3,6 +3,7 @@ import pytest
 from fedbeam.core.contracts.round_state import Progress
 from fedbeam.core.task import stopping
 from fedbeam.core.task.reading import load_task
+from fedbeam.core.task.resolving import resolve
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,8 @@ from fedbeam.core.task.reading import load_task
     ],
 )
 def test_a_metric_improves_in_its_own_direction(metric, best):
-    task, progress = load_task({"training": {"early_stopping": {"metric": metric}}}), Progress()
+    task = resolve(load_task({"training": {"early_stopping": {"metric": metric}}}))
+    progress = Progress()
     for value in 2, 1, 3:
         progress = stopping.watch(task, progress, {metric: value})
     assert progress.best == best

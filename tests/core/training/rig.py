@@ -10,8 +10,9 @@ import pyarrow as pa
 from fedbeam.core.contracts.computation import Block, RunContext
 from fedbeam.core.rounds.merging import merge_in_order
 from fedbeam.core.stores.writing import write_store
-from fedbeam.core.task.checks.consistency import check_consistency
+from fedbeam.core.task.optimizer_settings import with_optimizer_defaults
 from fedbeam.core.task.reading import load_task
+from fedbeam.core.task.resolving import checked
 from fedbeam.core.training.keras_computation import build
 from fedbeam.pipelines.launch.fitting import fit_encoder
 
@@ -79,7 +80,7 @@ class Rig:
             merged = defaults.get(name[:-1] if name == "model_" else name, {}) | section
             defaults[name.rstrip("_")] = {k: v for k, v in merged.items() if v is not None}
         task = load_task({"seed": 0, "data": {"store": str(folder / "store")}, **defaults})
-        check_consistency(task)
+        task = with_optimizer_defaults(checked(task).settings)
         encoder = fit_encoder(task, store, np.arange(len(tables)), None)
         tests = store if "evaluation" in sections else None
         return cls(

@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.stores.writing import write_store
+from fedbeam.core.task.checks.model_keys import check_model
 from fedbeam.core.task.reading import load_task
 from fedbeam.pipelines.launch.fitting import check_columns, fit_encoder
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
@@ -25,7 +26,9 @@ def embedding(length, ids, outputs=3, sequence=False):
 def make_task(model, extra=None, **keys):
     section = {"keras": model, "label": "y", "loss": SPARSE, **keys}
     section = {key: value for key, value in section.items() if value is not None}
-    return load_task({"seed": 0, "model": section, **(extra or {})})
+    task = load_task({"seed": 0, "model": section, **(extra or {})})
+    check_model(task.model)
+    return task
 
 
 def fit(folder, table, model, extra=None, clients=1, **keys):

@@ -1,0 +1,95 @@
+"""Puts a run's Simulation together: its computation, its scheduler and its privacy ledger."""
+
+import bisect
+from collections.abc import Callable
+
+from fedbeam.core import files
+from fedbeam.core.contracts import trial_cache
+from fedbeam.core.contracts.computation import Computation, Notes, RunContext
+from fedbeam.core.contracts.names import ENCODER_FILE
+from fedbeam.core.contracts.resolved_task import ClientSplit, ResolvedTask, TaskKind
+from fedbeam.core.errors import InputError
+from fedbeam.core.privacy.ledger import Ledger, build_ledger
+from fedbeam.core.programs import runtime
+from fedbeam.core.rounds.simulation import Simulation
+from fedbeam.core.sampling.scheduling import build_scheduler, cohort_size
+from fedbeam.core.task import optimizer_settings
+from fedbeam.protos.task_pb2 import Task
+
+
+def build_simulation(
+    task: ResolvedTask,
+    clients: ClientSplit,
+    folder: str,
+    notes: Notes,
+    trial: trial_cache.SweepTrial | None = None,
+) -> Simulation:
+    """The launcher and each worker call this, and get the same simulation."""
+    settings = optimizer_settings.with_optimizer_defaults(task.settings)
+    build_computation = _computation_builder(task)
+    ledger = build_ledger(settings, clients.training, _plan_noise_multiplier(task))
+    encoder = ""
+    if task.kind is TaskKind.KERAS:
+        # It is not part of the job: a vocabulary can take megabytes, and Beam copies the job into
+        # each step.
+        encoder = files.read(files.join(folder, ENCODER_FILE)).decode()
+    context = RunContext(
+        task=settings,
+        population=clients.population,
+        evaluation_population=clients.evaluation_population,
+        folder=folder,
+        cohort_size=cohort_size(settings, clients.training),
+        noise_multiplier=ledger.noise_multiplier if ledger else 0.0,
+        encoder=encoder,
+        held_out=clients.held_out,
+        notes=notes,
+        trial_cache=trial_cache.cache_for(trial, encoder) if trial else trial_cache.TrialCache(),
+    )
+    computation = build_computation(context)
+    private = ledger is not None or bool(computation.privacy_assumptions)
+    scheduler = build_scheduler(
+        settings, clients.population, clients.training, computation.workload, private
+    )
+    last_round = _last_round(settings, ledger)
+    return Simulation(
+        task, clients, computation, scheduler, ledger, context.cohort_size, last_round
+    )
+
+
+def _computation_builder(task: ResolvedTask) -> Callable[[RunContext], Computation]:
+    """Imports only what the task needs, so that a query never loads TensorFlow."""
+    if task.kind in (TaskKind.QUERY, TaskKind.QUERY_PLAN):
+        from fedbeam.core.analytics.query_computation import build_query, build_query_plan
+
+        return build_query_plan if task.has_plan else build_query
+    runtime.load_tensorflow(task.settings.options)
+    if task.kind is TaskKind.PLAN:
+        from fedbeam.core.plans import plan_computation
+
+        return plan_computation.build
+    from fedbeam.core.training import keras_computation
+
+    return keras_computation.build
+
+
+def _plan_noise_multiplier(task: ResolvedTask) -> float | None:
+    if task.kind is not TaskKind.PLAN:
+        return None
+    from fedbeam.core.plans.validation import checked_noise_multiplier
+
+    return checked_noise_multiplier(task)
+
+
+def _last_round(task: Task, ledger: Ledger | None) -> int:
+    """`training.rounds`, or fewer where the privacy budget ends first."""
+    rounds = task.training.rounds
+    if ledger is None or not task.privacy.HasField("max_epsilon"):
+        return rounds
+    budget = task.privacy.max_epsilon
+    affordable = bisect.bisect_right(range(1, rounds + 1), budget, key=ledger.epsilon)
+    if not affordable:
+        raise InputError(
+            f"privacy.max_epsilon is {budget:g}, but the first round alone spends "
+            f"{ledger.epsilon(1):.3g}"
+        )
+    return affordable

@@ -1,0 +1,70 @@
+"""Checks a task's `data` section, as far as that is possible without listing its files."""
+
+import codecs
+import collections
+
+from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.task.checks.keys import refuse_others
+from fedbeam.protos.task_data_pb2 import Data
+
+RANDOM_PARTITIONS = ("iid", "dirichlet", "labels", "uneven")
+MAX_CLIENTS = 200_000_000
+
+FILE_KEYS = ("files", "collections", "partition", "store", "format")
+"""The keys for files of any format."""
+_TEXT_KEYS = ("types", "decimal", "date_order", "encoding")
+_PROVIDER_KEYS = ("provider", "store", "max_examples_per_client")
+_COLUMN_TYPES = ("text", "integer", "number", "boolean", "date", "timestamp", "list")
+
+
+def has_input(data: Data) -> bool:
+    """Whether there is something to shard. Without it, `data.store` is used as it is."""
+    return bool(data.files or data.collections or data.provider)
+
+
+def partition_scheme(data: Data) -> str:
+    """The key of `data.partition` that is set; empty where there is none."""
+    schemes = [field.name for field, value in data.partition.ListFields() if value]
+    if len(schemes) > 1:
+        raise InputError(f"data.partition takes one key; found {schemes[0]} and {schemes[1]}")
+    return schemes[0] if schemes else ""
+
+
+def has_random_partition(data: Data) -> bool:
+    """Whether the seed decides who gets which examples."""
+    return partition_scheme(data) in RANDOM_PARTITIONS
+
+
+def check_data(data: Data) -> None:
+    if not (has_input(data) or data.store):
+        raise InputError("the task has no data: give data.files, data.store or data.provider")
+    if data.provider:
+        refuse_others(data, "data", _PROVIDER_KEYS, "with data.provider")
+        return
+    refuse_others(data, "data", FILE_KEYS + _TEXT_KEYS, "without data.provider")
+    for uri, count in collections.Counter(each.uri for each in data.collections).items():
+        if count > 1:
+            raise InputError(f"data.collections names {uri!r} twice")
+    scheme = partition_scheme(data)
+    if scheme in RANDOM_PARTITIONS:
+        clients = getattr(data.partition, scheme).clients
+        check_client_count(clients, f"data.partition.{scheme}.clients")
+    _check_text_keys(data)
+
+
+def check_client_count(clients: int, key: str) -> None:
+    if not 1 <= clients <= MAX_CLIENTS:
+        raise InputError(f"{key} must be from 1 to {MAX_CLIENTS:,}; found {clients:,}")
+
+
+def _check_text_keys(data: Data) -> None:
+    for name, kind in data.types.items():
+        if kind.lower() not in _COLUMN_TYPES:
+            hint = suggest(kind, _COLUMN_TYPES)
+            raise InputError(f"data.types.{name}: unknown type {kind!r}; {hint}")
+        if name.casefold() == data.partition.column.casefold() and kind.lower() != "text":
+            raise InputError(f"data.types.{name}: the column of client ids is always text")
+    try:
+        codecs.lookup(data.encoding)
+    except LookupError as error:
+        raise InputError(f"data.encoding: unknown encoding {data.encoding!r}") from error

@@ -1,0 +1,46 @@
+"""Refuses a `privacy` section that is incomplete, and the settings that would void its epsilon."""
+
+from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
+from fedbeam.core.errors import InputError
+from fedbeam.core.task.checks.keys import refuse_others
+
+_PLAN_KEYS = ("delta", "max_epsilon")
+
+
+def check_privacy(task: ResolvedTask) -> None:
+    """For a task that has a `privacy` section."""
+    privacy, training = task.settings.privacy, task.settings.training
+    if task.has_plan:
+        refuse_others(privacy, "privacy", _PLAN_KEYS, "where the plan does its own clip and noise")
+    if task.kind is TaskKind.QUERY_PLAN:
+        raise plan_adds_no_noise()
+    if task.kind is not TaskKind.KERAS:
+        return
+    if privacy.HasField("noise_multiplier") == privacy.HasField("target_epsilon"):
+        raise InputError("privacy needs exactly one of noise_multiplier and target_epsilon")
+    if training.sampler and not training.clients_per_round:
+        raise InputError(
+            "privacy with training.sampler needs training.clients_per_round: the noised sum is "
+            "divided by that fixed number"
+        )
+    if privacy.noise_multiplier or privacy.target_epsilon:
+        check_private_stopping(task)
+
+
+def check_private_stopping(task: ResolvedTask) -> None:
+    """For a run that adds noise. Whether a plan does shows only once its graph has been read."""
+    metric = task.stopping_metric
+    scored_apart = task.evaluation_set in (EvaluationSet.TEST_FILES, EvaluationSet.HELD_OUT_CLIENTS)
+    if metric and not (scored_apart and metric.startswith("eval_")):
+        raise InputError(
+            f"training.early_stopping voids the privacy guarantee: {metric!r} is measured on the "
+            "training clients without noise, and would choose the model. Watch an eval_ metric, "
+            "of evaluation.files or evaluation.held_out_clients"
+        )
+
+
+def plan_adds_no_noise() -> InputError:
+    return InputError(
+        "privacy has no effect, as no clip norm and noise can be read from this plan, and "
+        "fedbeam adds none to a plan"
+    )

@@ -1,0 +1,42 @@
+"""Checks the keys that say who takes part in a round: the sampler's and the fleet's."""
+
+import math
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.task.checks.keys import given
+from fedbeam.protos.task_fleet_pb2 import Distribution, Fleet
+from fedbeam.protos.task_pb2 import Task
+from fedbeam.protos.task_training_pb2 import Training
+
+
+def check_sampling(task: Task) -> None:
+    _check_sampler(task.training)
+    _check_fleet(task.fleet)
+
+
+def _check_sampler(training: Training) -> None:
+    if training.sampler and (training.cohorts or training.HasField("sampling")):
+        other = "cohorts" if training.cohorts else "sampling"
+        raise InputError(f"training.sampler takes the place of training.{other}: give one")
+    if training.sampling == "poisson" and not (training.clients_per_round or training.cohorts):
+        raise InputError("training.sampling: poisson needs training.clients_per_round, its mean")
+
+
+def _check_fleet(fleet: Fleet) -> None:
+    if 0 < fleet.report_goal < fleet.min_reports:
+        raise InputError(
+            f"fleet.min_reports ({fleet.min_reports}) is above fleet.report_goal "
+            f"({fleet.report_goal}), so every round would be abandoned"
+        )
+    for field, value in fleet.ListFields():
+        if isinstance(value, Distribution):
+            _check_distribution(value, f"fleet.{field.name}")
+
+
+def _check_distribution(distribution: Distribution, key: str) -> None:
+    keys = set(given(distribution))
+    low, high = distribution.min, distribution.max if "max" in keys else math.inf
+    if low > high:
+        raise InputError(f"{key}: min ({low:g}) is above max ({high:g})")
+    if "median" not in keys and keys != {"min", "max"}:
+        raise InputError(f"{key} needs either median (and sigma), or both min and max")

@@ -1,0 +1,40 @@
+"""The one way from a user's task to the ResolvedTask that the rest of fedbeam takes."""
+
+from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
+from fedbeam.core.task import plan_files
+from fedbeam.core.task.checks import consistency
+from fedbeam.protos.task_pb2 import Task
+
+
+def checked(task: Task) -> ResolvedTask:
+    """Resolves a task, and refuses every mistake that shows without its data and its model."""
+    consistency.check_sections(task)
+    resolved = resolve(task)
+    consistency.check_keys(resolved)
+    return resolved
+
+
+def resolve(task: Task) -> ResolvedTask:
+    """For a task that is known to be sound, such as a stored run's."""
+    evaluation_set = _evaluation_set(task)
+    stopping_metric = ""
+    if task.training.HasField("early_stopping"):
+        default = "loss" if evaluation_set is EvaluationSet.NONE else "eval_loss"
+        stopping_metric = task.training.early_stopping.metric or default
+    return ResolvedTask(task, _kind(task), evaluation_set, stopping_metric)
+
+
+def _kind(task: Task) -> TaskKind:
+    if task.HasField("plan"):
+        return TaskKind.QUERY_PLAN if plan_files.is_query_plan(task.plan.file) else TaskKind.PLAN
+    return TaskKind.QUERY if task.HasField("analytics") else TaskKind.KERAS
+
+
+def _evaluation_set(task: Task) -> EvaluationSet:
+    if not task.HasField("evaluation"):
+        return EvaluationSet.NONE
+    if task.evaluation.files:
+        return EvaluationSet.TEST_FILES
+    if task.evaluation.held_out_clients:
+        return EvaluationSet.HELD_OUT_CLIENTS
+    return EvaluationSet.TRAINING_CLIENTS
