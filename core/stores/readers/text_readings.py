@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +39,10 @@ LOOKS_TYPED = (
 CODE = rf"^(0\d+|\d{{{_INT64_DIGITS},}})$"
 """Digits that name something: a postcode with a leading zero, or a very long id."""
 
-SERIAL = "serial"
+ReadingKind = Literal["boolean", "integer", "number", "date", "timestamp", "list"]
+Convention = Literal["", "point", "comma", "day_first", "month_first", "serial"]
+
+SERIAL: Convention = "serial"
 """The convention of a spreadsheet's unformatted dates: days since 30 December 1899."""
 _SERIAL_OF_1970 = 25_569
 
@@ -123,9 +127,9 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 class Reading:
     """One way to read a column's text as typed values."""
 
-    kind: str
+    kind: ReadingKind
     """The word for it in `data.types`."""
-    convention: str
+    convention: Convention
     """The value of `data.decimal` or `data.date_order` that it stands for, if any; or SERIAL."""
     type: pa.DataType
     pattern: str
@@ -139,7 +143,7 @@ def without_missing(cells: pa.Array) -> pa.Array:
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 
-def _number_reading(kind: str, convention: str) -> Reading:
+def _number_reading(kind: ReadingKind, convention: Convention) -> Reading:
     mark, group = (".", ",") if convention == "point" else (",", ".")
     digits = rf"(\d+|[1-9]\d{{0,2}}([{group}{_SPACE}]\d{{3}})+)"
     if kind == "number":
@@ -170,7 +174,7 @@ def _list_reading(number: str, target: pa.DataType) -> Reading:
     return Reading("list", "", pa.list_(target), rf"\[\s*({items})?\s*\]", parse)
 
 
-def _date_reading(kind: str, convention: str) -> Reading:
+def _date_reading(kind: ReadingKind, convention: Convention) -> Reading:
     order = ("%d", "%m") if convention == "day_first" else ("%m", "%d")
     days = [mark.join([*order, year]) for mark in "/-." for year in ("%y", "%Y")]
     names = itertools.product(" -", ("%b", "%B"), ("%y", "%Y"))
@@ -203,7 +207,7 @@ def _parse_dates(formats: list[str], target: pa.DataType, values: pa.Array) -> p
     return parsed.column(0).combine_chunks().cast(target).take(encoded.indices)
 
 
-def _serial_reading(kind: str) -> Reading:
+def _serial_reading(kind: ReadingKind) -> Reading:
     """Reads a spreadsheet's day numbers. Five digits span 1927 to 2173; a fraction is the time."""
     target = pa.date32() if kind == "date" else pa.timestamp("us")
 
@@ -218,12 +222,14 @@ def _serial_reading(kind: str) -> Reading:
 
 READINGS = [
     Reading("boolean", "", pa.bool_(), "(?i:true|false)", lambda values: values.cast(pa.bool_())),
-    *(_number_reading(kind, mark) for mark in ("point", "comma") for kind in ("integer", "number")),
-    *(
-        _date_reading(kind, order)
-        for order in ("day_first", "month_first")
-        for kind in ("date", "timestamp")
-    ),
+    _number_reading("integer", "point"),
+    _number_reading("number", "point"),
+    _number_reading("integer", "comma"),
+    _number_reading("number", "comma"),
+    _date_reading("date", "day_first"),
+    _date_reading("timestamp", "day_first"),
+    _date_reading("date", "month_first"),
+    _date_reading("timestamp", "month_first"),
     _list_reading(r"-?\d{1,18}", pa.int64()),
     _list_reading(r"-?(\d+(\.\d*)?([eE][-+]?\d+)?|nan|NaN|inf)", pa.float64()),
     _serial_reading("date"),

@@ -16,7 +16,7 @@ from fedbeam.core.contracts import arrays
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
 from fedbeam.core.stores.readers import text_files, text_readings
-from fedbeam.core.stores.readers.text_readings import READINGS, SERIAL
+from fedbeam.core.stores.readers.text_readings import READINGS, SERIAL, Convention
 from fedbeam.protos.task_data_pb2 import Data
 
 _NUMBERS = ("integer", "number")
@@ -221,7 +221,11 @@ def _fitting_readings(column: ColumnSurvey, data: Data, kind: str | None = None)
 
 
 def _decide(
-    name: str, column: ColumnSurvey, kind: str | None, data: Data, evident_conventions: set[str]
+    name: str,
+    column: ColumnSurvey,
+    kind: str | None,
+    data: Data,
+    evident_conventions: set[Convention],
 ) -> TypeDecision:
     text = pa.string()
     fits = _fitting_readings(column, data, kind)
@@ -274,8 +278,8 @@ def _holds_codes(column: ColumnSurvey, kind: str) -> bool:
 
 
 def _infer_convention(
-    column: ColumnSurvey, evident_conventions: set[str], numbers: bool
-) -> str | None:
+    column: ColumnSurvey, evident_conventions: set[Convention], numbers: bool
+) -> Convention | None:
     """The convention that the other columns, or the file's separator, leave beyond doubt."""
     if len(evident_conventions) == 1 and (column.semicolons or evident_conventions != {"comma"}):
         return next(iter(evident_conventions))
