@@ -99,12 +99,12 @@ def _run_rounds(job: Job, runner: BeamRunner) -> None:
     record, last = Record.of_launch(job.folder, job.launch), job.simulation().last_round
     where = placement.choose_placement(job, runner)
     record.save(placement=where)
-    display = ProgressDisplay(record["round"], last)
+    display = ProgressDisplay(record.fields["round"], last)
     driver.listeners[job.launch] = display.note
     try:
         with stopping_jobs([job], runner) as signals:
             while not ending.is_over(job, record):
-                done = record["round"]
+                done = record.fields["round"]
                 if signals:
                     raise interrupts.Interrupted(
                         signals[0], f"stopped after round {done}; the same command continues"
@@ -112,14 +112,14 @@ def _run_rounds(job: Job, runner: BeamRunner) -> None:
                 runner.run(
                     "rounds",
                     placement.rounds_transform(job, where, done, runner).__ror__,
-                    lambda: display.reach(Record(job.folder)["round"]),
+                    lambda: display.reach(Record(job.folder).fields["round"]),
                 )
                 record = Record.of_launch(job.folder, job.launch)
-                if record["round"] == done and record["status"] != "failed":
+                if record.fields["round"] == done and record.fields["status"] != "failed":
                     raise RunError(f"the runner ended its job without running round {done + 1}")
                 if where == "fan_out":
                     driver.drop_stale_files(job, driver.committed_state(job))
-                display.reach(record["round"])
+                display.reach(record.fields["round"])
     finally:
         del driver.listeners[job.launch]
         display.close()

@@ -1,6 +1,8 @@
-"""How much of one client a run can show: what the sampler hides, and how often it can return."""
+"""What the privacy accountant may assume: how clients are sampled, and how often each returns."""
 
 import dataclasses
+import math
+from typing import Literal
 
 import numpy as np
 
@@ -16,35 +18,39 @@ from fedbeam.protos.task_pb2 import Task
 class Participation:
     """The rounds that one client can contribute to. By default, all of them."""
 
-    most: int = NO_LIMIT
+    max_rounds: int = NO_LIMIT
     separation: int = 0
+    """The least number of rounds that a client sits out between two contributions."""
     tree: bool = False
+    """Whether the noise is tree-aggregated."""
     replayed: np.ndarray | None = None
-    """What `releases` comes to for the cohorts file alone, by round."""
+    """By round, the bound on `releases` that the cohorts file gives, if there is one."""
 
     def releases(self, round: int) -> int:
-        """The rounds so far cost what this many Gaussian releases of one round's sum do."""
+        """Returns how many Gaussian releases of a round's sum cost as much as these rounds."""
         if self.tree:
-            bound = squared_sensitivity(round, self.most, self.separation)
+            bound = squared_sensitivity(round, self.max_rounds, self.separation)
         else:
-            bound = min(self.most, -(-round // (self.separation + 1)))
+            bound = min(self.max_rounds, math.ceil(round / (self.separation + 1)))
         return bound if self.replayed is None else min(bound, int(self.replayed[round]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Exposure:
+    """How exposed one client is: the assumptions that epsilon is computed from."""
+
     participation: Participation
     statement: str
     """The assumptions, in plain words."""
-    sampling: str | None = None
-    """`poisson` or `fixed`, where the draw amplifies privacy."""
+    sampling: Literal["poisson", "fixed"] | None = None
+    """The kind of draw, if it amplifies privacy."""
     selected: int = 0
     population: int = 0
     sensitivity: int = 1
     """How many clip norms one client can move a round's sum by, given who was selected."""
 
 
-def _clocked(task: Task) -> dict[str, bool]:
+def _time_dependencies(task: Task) -> dict[str, bool]:
     """The ways in which the time decides who can be selected."""
     return {
         "daily availability": describes(task, "availability", "hours"),
@@ -52,14 +58,14 @@ def _clocked(task: Task) -> dict[str, bool]:
     }
 
 
-def _obstacles(task: Task) -> list[str]:
+def _amplification_obstacles(task: Task) -> list[str]:
     """What keeps rounds from being independent, secret and uniform draws from the population."""
     fleet = task.fleet
     causes = {
         "tree noise": task.privacy.mechanism == "tree",
         "replayed cohorts": task.training.cohorts,
         "the task's own sampler": task.training.sampler,
-        **_clocked(task),
+        **_time_dependencies(task),
         "minimum separation": fleet.min_separation,
         "the participation limit": fleet.max_participations,
         # One client can tip a round over the threshold, and so bring in everyone else's update.
@@ -69,23 +75,23 @@ def _obstacles(task: Task) -> list[str]:
     return [cause for cause, present in causes.items() if present]
 
 
-def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
+def _replayed_sensitivity(cohorts: Cohorts, tree: bool) -> np.ndarray:
     """The greatest squared sensitivity of any client, after 0, 1, 2, ... of the file's rounds."""
     clients = cohorts.ids.dictionary_encode().indices.to_numpy()
     rounds = len(cohorts.offsets) - 1
     order = np.argsort(clients, kind="stable")
     clients = clients[order].astype(np.int64)
-    when = np.repeat(np.arange(rounds), np.diff(cohorts.offsets))[order]
-    turn = np.arange(len(clients))
-    first = np.maximum.accumulate(np.where(np.diff(clients, prepend=-1), turn, 0))
+    round_of = np.repeat(np.arange(rounds), np.diff(cohorts.offsets))[order]
+    positions = np.arange(len(clients))
+    first_positions = np.maximum.accumulate(np.where(np.diff(clients, prepend=-1), positions, 0))
     if not tree:
         worst = np.zeros(rounds + 1, np.int64)
-        np.maximum.at(worst, when + 1, turn - first + 1)
+        np.maximum.at(worst, round_of + 1, positions - first_positions + 1)
         return np.maximum.accumulate(worst)
-    # Each node adds the square of the client's turns in it, in the round that completes it.
+    # A node adds the square of a client's participations in it, in the round that completes it.
     span = 2 * rounds + 1
     nodes = [
-        np.unique(clients * span + (((when >> height) + 1) << height), return_counts=True)
+        np.unique(clients * span + (((round_of >> height) + 1) << height), return_counts=True)
         for height in range(rounds.bit_length())
     ]
     events, counts = (np.concatenate(part) for part in zip(*nodes, strict=True))
@@ -98,45 +104,56 @@ def _replayed(cohorts: Cohorts, tree: bool) -> np.ndarray:
     return np.maximum.accumulate(worst[: rounds + 1])
 
 
-def _sizes_steer(task: Task, displaces: bool) -> bool:
+def _sizes_affect_schedule(task: Task, displaces: bool) -> bool:
     """Whether one client's number of examples can change who else reports.
 
     `displaces` says that the report goal turns clients away.
     """
     fleet, training = task.fleet, task.training
-    later = training.rounds > 1
-    clocked = later and any(_clocked(task).values())
-    timed = describes(task, "examples_per_second", "examples_per_second")
-    limited = fleet.min_separation or fleet.max_participations
-    redrawn = later and training.clients_per_round and limited
-    tied = fleet.min_reports > 1 or displaces or clocked or redrawn
-    decides = fleet.min_examples or (timed and (fleet.deadline_seconds or fleet.report_goal))
-    return bool(training.sampler or (timed and clocked) or (tied and decides))
+    several_rounds = training.rounds > 1
+    depends_on_time = several_rounds and any(_time_dependencies(task).values())
+    size_sets_time = describes(task, "examples_per_second", "examples_per_second")
+    has_limits = fleet.min_separation or fleet.max_participations
+    limits_change_draws = several_rounds and training.clients_per_round and has_limits
+    clients_interact = fleet.min_reports > 1 or displaces or depends_on_time or limits_change_draws
+    size_decides_report = fleet.min_examples or (
+        size_sets_time and (fleet.deadline_seconds or fleet.report_goal)
+    )
+    return bool(
+        training.sampler
+        or (size_sets_time and depends_on_time)
+        or (clients_interact and size_decides_report)
+    )
 
 
 def _public_schedule(task: Task, displaces: bool) -> str:
-    counts = ", and so are the numbers of examples, on which that can depend"
-    return f"who reports in which round is taken as public{counts * _sizes_steer(task, displaces)}."
+    statement = "who reports in which round is taken as public"
+    if _sizes_affect_schedule(task, displaces):
+        statement += ", and so are the numbers of examples, on which that can depend"
+    return statement + "."
 
 
 def analytics_assumptions(task: Task) -> str:
-    """In plain words, for a private query."""
+    """Returns the assumptions behind a private query's epsilon, in plain words."""
     statement = (
         "Epsilon covers result/ alone. Neighbouring data sets differ in one client's data being "
         "replaced, as on a real server, which takes up to twice the noise of adding or removing one"
     )
-    # Within a round a displaced client is one replaced; over several, one can displace many.
+    # In one round, displacing a client is the same as replacing it, which epsilon covers. Over
+    # several rounds, one client can displace many.
     displaces = bool(task.fleet.report_goal) and task.training.rounds > 1
-    if _obstacles(task) or displaces:
+    if _amplification_obstacles(task) or displaces:
         return f"{statement}; {_public_schedule(task, displaces)}"
     return statement + "."
 
 
-def _scheduled(task: Task, obstacles: list[str], displaces: bool) -> Exposure:
-    """No amplification: the worst schedule that the limits allow, taken as public."""
+def _unamplified(task: Task, obstacles: list[str], displaces: bool) -> Exposure:
+    """Accounts without amplification, for the worst schedule that the limits allow."""
     fleet, tree = task.fleet, task.privacy.mechanism == "tree"
     most, separation = fleet.max_participations or NO_LIMIT, fleet.min_separation
-    replayed = _replayed(read_cohorts(task.training), tree) if task.training.cohorts else None
+    replayed = (
+        _replayed_sensitivity(read_cohorts(task.training), tree) if task.training.cohorts else None
+    )
     limits = {
         "only to the rounds that the cohorts file gives it": task.training.cohorts,
         f"to no more rounds than {most}": fleet.max_participations,
@@ -159,9 +176,10 @@ def exposure(task: Task, population: int) -> Exposure:
     """
     mean, most = selection_sizes(task, population)
     displaces = 0 < task.fleet.report_goal < most
-    if obstacles := _obstacles(task):
-        return _scheduled(task, obstacles, displaces)
+    if obstacles := _amplification_obstacles(task):
+        return _unamplified(task, obstacles, displaces)
     name, selected = sampler_name(task), int(mean)
+    sampling: Literal["poisson", "fixed"] | None
     if selected == population:
         sampling = None
         statement = (
@@ -169,13 +187,13 @@ def exposure(task: Task, population: int) -> Exposure:
             "Neighbouring data sets differ by adding or removing one client."
         )
     elif name == "poisson":
-        sampling = name
+        sampling = "poisson"
         statement = (
             f"Amplified by Poisson sampling of {selected} in {population} clients; the draw must "
             "stay secret. Neighbouring data sets differ by adding or removing one client."
         )
     else:
-        sampling = name
+        sampling = "fixed"
         statement = (
             f"Fixed-size sampling of {selected} of {population} clients without replacement; the "
             "draw must stay secret. Neighbouring data sets differ in one client having its "
@@ -187,4 +205,5 @@ def exposure(task: Task, population: int) -> Exposure:
             " Under the report goal one client can displace another, so the sensitivity is twice "
             "the clip norm throughout."
         )
-    return Exposure(Participation(), statement, sampling, selected, population, 1 + displaces)
+    sensitivity = 2 if displaces else 1
+    return Exposure(Participation(), statement, sampling, selected, population, sensitivity)

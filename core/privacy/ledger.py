@@ -15,6 +15,8 @@ SCOPE = (
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
+    """A run's noise multiplier and delta, and its epsilon after any round."""
+
     noise_multiplier: float
     """The task's, the plan's, or the one solved for the target epsilon."""
     delta: float
@@ -31,7 +33,7 @@ class Ledger:
 
 
 def default_delta(population: int) -> float:
-    """At 1 / population, publishing one client's data at random would pass as private."""
+    """Returns a delta well below 1 / population, at which leaking one client would pass."""
     return min(1e-5, 0.1 / population)
 
 

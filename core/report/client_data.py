@@ -9,10 +9,11 @@ from fedbeam.core.contracts.names import ENCODER_FILE
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.features.sample import spread_over
-from fedbeam.core.report import charts, client_rows, elements
+from fedbeam.core.report import charts, client_rows
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.elements import Chart, Element, Note, Section
 from fedbeam.core.report.views import RunView, titled
+from fedbeam.core.results.summary import counted
 from fedbeam.core.stores import column_values
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
@@ -64,7 +65,7 @@ def _size_histogram(title: str, counts: np.ndarray, whole_population: bool) -> C
         caption += f"from {counts.min():,} to {counts.max():,} each, "
         caption += f"with a median of {np.median(counts):,.0f}."
     if empty := len(counts) - len(nonempty):
-        caption += f" Not drawn: {elements.count(empty, 'client')} with none."
+        caption += f" Not drawn: {counted(empty, 'client')} with none."
     return charts.histogram(title, nonempty, "examples a client", caption)
 
 
@@ -123,7 +124,7 @@ def _label_skew_chart(title: str, view: RunView, store: Store) -> Chart | None:
         rest = 1 - shares[:, common].sum(axis=1)
         layers.append(Line(f"{len(names) - len(common):,} others", x, rest, charts.GREY))
     caption = (
-        f"A bar for each of {elements.count(len(shares), 'sampled client')}. A typical client's "
+        f"A bar for each of {counted(len(shares), 'sampled client')}. A typical client's "
         f"commonest label makes up {np.median(shares.max(axis=1)):.0%} of its examples; "
         f"with all pooled, {label_counts.sum(axis=0).max() / label_counts.sum():.0%}."
     )

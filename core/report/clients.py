@@ -19,6 +19,7 @@ from fedbeam.core.report.views import (
     table_by_run,
     titled,
 )
+from fedbeam.core.results.summary import counted
 from fedbeam.core.task.stopping import lower_is_better
 
 MAX_WORST_CLIENTS = 8
@@ -109,12 +110,10 @@ def outcomes(views: Sequence[RunView]) -> Section:
                 )
             causes.append(_causes_table(titled("Failures by cause", view, views), view, "clients"))
         elif selected:
-            text = f"No client failed, in {elements.count(selected, 'turn')} over all rounds."
+            text = f"No client failed, in {counted(selected, 'turn')} over all rounds."
             causes.append(Note(prefixed(text, view, views)))
         if non_finite := int(view.total(NON_FINITE)):
-            text = (
-                f"{elements.count(non_finite, 'upload')} held NaN or infinity, and still counted."
-            )
+            text = f"{counted(non_finite, 'upload')} held NaN or infinity, and still counted."
             causes.append(Note(prefixed(text, view, views), "warn"))
         if view.total("eval_failed") and view.columns_of("evaluation"):
             causes.append(

@@ -18,7 +18,7 @@ _RESULT_ROWS = "result_rows"
 
 def compare(trials: Sequence[Trial], runs: Sequence[Run]) -> pa.Table:
     """Compares the settings by their trials' last metrics. Unfinished trials are only counted."""
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[str, list[summary.RunSummary]] = {}
     settings = {trial.label: trial.setting for trial in trials}
     for trial, run in zip(trials, runs, strict=True):
         summarized = summary.summarize(run)
@@ -41,10 +41,10 @@ def _setting_column(values: list[Any]) -> list[Any]:
     return [None if value is None else as_text(value) for value in values]
 
 
-def _setting_statistics(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+def _setting_statistics(summaries: list[summary.RunSummary]) -> dict[str, Any]:
     finished = [trial for trial in summaries if trial["status"] == "finished"]
     failures = [trial["message"] for trial in summaries if trial["status"] != "finished"]
-    row = {
+    row: dict[str, Any] = {
         "trials": len(summaries),
         "failed": len(failures),
         "failure": failures[0] if failures else "",

@@ -134,11 +134,6 @@ def percent(share: float) -> str:
     return ">99.9%" if 0.999 < share < 1 else f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
-def count(amount: int, noun: str) -> str:
-    """Returns, for example, "1 client" or "2 clients"."""
-    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
-
-
 def time_unit(seconds: float) -> tuple[str, float]:
     """Returns the name of a unit that suits the duration, and its length in seconds."""
     units = (("days", 86400), ("hours", 3600), ("minutes", 60))

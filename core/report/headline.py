@@ -22,7 +22,7 @@ from fedbeam.core.report.views import (
     prefixed,
     table_by_run,
 )
-from fedbeam.core.results.summary import verdict_words
+from fedbeam.core.results.summary import counted, verdict_words
 
 MAX_METRICS = 6
 _NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon does not cover them."
@@ -31,7 +31,7 @@ _NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon do
 def status(view: RunView) -> str:
     record, done = view.record, view.last_round
     planned = record["task"].get("training", {}).get("rounds", 1)
-    rounds = elements.count(done, "round") if done == planned else f"{done:,} of {planned:,} rounds"
+    rounds = counted(done, "round") if done == planned else f"{done:,} of {planned:,} rounds"
     word = "Under way" if record["status"] == "running" else record["status"].capitalize()
     return f"{word}: {rounds}"
 
@@ -99,7 +99,7 @@ def _tiles(view: RunView) -> list[Tile]:
         detail = f"{failed:,.0f} of {selected:,.0f} turns"
         tiles.append(Tile("clients failed", elements.percent(failed / selected), detail))
     if simulated := view.last("simulated_seconds")[0]:
-        abandoned = elements.count(int(view.total("abandoned")), "round")
+        abandoned = counted(int(view.total("abandoned")), "round")
         tiles.append(Tile("simulated time", elements.duration(simulated), f"{abandoned} abandoned"))
     return tiles
 

@@ -26,6 +26,7 @@ from fedbeam.core.report.elements import (
 from fedbeam.core.report.views import EVAL, RunView, all_metrics
 from fedbeam.core.results import record
 from fedbeam.core.results.run import Run
+from fedbeam.core.results.summary import counted
 from fedbeam.core.task.stopping import lower_is_better
 from fedbeam.core.task.sweeps import as_text
 
@@ -69,7 +70,7 @@ def sweep_sections(folder: str) -> list[Section]:
     by_round = curves.by_round(drawn)
     note = "A line for each trial, coloured by its setting."
     if hidden:
-        note += f" {elements.count(hidden, 'further setting')} not drawn."
+        note += f" {counted(hidden, 'further setting')} not drawn."
     return [
         Section("Sweep", found),
         Section(by_round.title, [Note(note), *by_round.blocks] if by_round.blocks else []),
@@ -120,7 +121,7 @@ def _comparison(
     keys = names[names.index("setting") + 1 : names.index("trials")]
     rows = table.to_pylist()
     total, failed = (sum(row[name] for row in rows) for name in ("trials", "failed"))
-    tiles = [Tile("trials", f"{total:,}", f"of {elements.count(len(rows), 'setting')}")]
+    tiles = [Tile("trials", f"{total:,}", f"of {counted(len(rows), 'setting')}")]
     if failed:
         tiles.append(Tile("trials failed", f"{failed:,}", tone="bad"))
     shown = [*scores, "epsilon"] if "epsilon_mean" in names else scores

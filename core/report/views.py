@@ -16,6 +16,7 @@ from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.names import ROUND_COLUMNS
 from fedbeam.core.report import charts
 from fedbeam.core.report.elements import Table
+from fedbeam.core.results.record import RunRecord
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import BOOKKEEPING, is_headline, short_name
 
@@ -40,7 +41,7 @@ class RunView:
     color: str = charts.COLORS[0]
 
     @functools.cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         return self.run.record
 
     @functools.cached_property

@@ -31,20 +31,28 @@ def commit(
     Without `keep`, the checkpoint lasts only until the next one. Rounds that another attempt at
     the same work has already committed are skipped.
     """
-    while (record := Record.of_launch(folder, launch))["round"] < state.round:
-        stage = _StagedFiles(folder)
-        stage.add_rows(ids, [report for report in reports if report.row["round"] > record["round"]])
-        round_checkpoints.write_checkpoint(
-            stage.path(round_checkpoints.name_of(state.round)), state
+    while True:  # If another attempt saves first, `try_save` fails and the record is read again.
+        record = Record.of_launch(folder, launch)
+        if record.fields["round"] >= state.round:
+            return
+        staged = _StagedFiles(folder)
+        staged.add_rows(
+            ids, [report for report in reports if report.row["round"] > record.fields["round"]]
         )
-        dropped = record["checkpoints"][-1:] if record["interim"] else []
+        round_checkpoints.write_checkpoint(
+            staged.path(round_checkpoints.name_of(state.round)), state
+        )
+        dropped = record.fields["checkpoints"][-1:] if record.fields["interim"] else []
         record.try_save(
             round=state.round,
-            checkpoints=[*(n for n in record["checkpoints"] if n not in dropped), state.round],
+            checkpoints=[
+                *(round for round in record.fields["checkpoints"] if round not in dropped),
+                state.round,
+            ],
             interim=not keep,
             contributed=state.progress.contributed,
             stopped=state.progress.stopped,
-            commit={"move": stage.moves, "delete": list(map(round_checkpoints.name_of, dropped))},
+            commit={"move": staged.moves, "delete": list(map(round_checkpoints.name_of, dropped))},
         )
 
 
@@ -58,28 +66,37 @@ class _StagedFiles:
     def path(self, name: str) -> str:
         """Where to write the file that will be published as `name`."""
         # No extension, so that a reader's `**/*.parquet` passes it by.
-        self.moves.append((private := files.join(PENDING, uuid.uuid4().hex), name))
+        private = files.join(PENDING, uuid.uuid4().hex)
+        self.moves.append((private, name))
         return files.join(self._folder, private)
 
     def add_rows(self, ids: pa.Array, reports: Sequence[RoundReport]) -> None:
         part = f"part-{reports[0].row['round']:08d}.parquet"
         self._add_part("rounds", part, tables.rounds_table([report.row for report in reports]))
-        trained = [(r.row["round"], r.clients, r.client_columns) for r in reports]
+        trained = [
+            (report.row["round"], report.clients, report.client_columns) for report in reports
+        ]
         self._add_part("clients", part, tables.clients_table(ids, trained))
-        scored: list[Any] = [(r.row["round"], r.evaluation, {}) for r in reports if r.evaluation]
+        scored: list[Any] = [
+            (report.row["round"], report.evaluation, {}) for report in reports if report.evaluation
+        ]
         if scored:
             self._add_part("evaluation", part, tables.clients_table(ids, scored))
 
     def _add_part(self, table: str, part: str, rows: pa.Table) -> None:
-        """Readers take a table's columns from its first file, so a new column widens them all."""
+        """Stages a table's next file. If it adds a column, the earlier files are rewritten too.
+
+        Readers take a table's columns from its first file.
+        """
         earlier = tables.parts(files.join(self._folder, table))
         known = rows.schema
         if earlier:
             with files.open_read(earlier[0]) as file:
                 known = pq.read_schema(file)
         schema = pa.unify_schemas([known, rows.schema], promote_options="permissive")
-        for path in earlier if schema != known else []:
-            self._write(table, path.rpartition("/")[2], tables.read_part(path), schema)
+        if schema != known:
+            for path in earlier:
+                self._write(table, path.rpartition("/")[2], tables.read_part(path), schema)
         self._write(table, part, rows, schema)
 
     def _write(self, table: str, part: str, rows: pa.Table, schema: pa.Schema) -> None:

@@ -51,10 +51,14 @@ def exclusive(folder: str) -> Iterator[None]:
 def open_record(folder: str) -> Record:
     """The folder's record, empty for a new run. Refuses a folder where a run would overwrite."""
     record = Record(folder)
-    above, _, last = folder.rpartition("/")
-    if last in _PRODUCTS and files.stat(files.join(above, NAME)):
-        raise InputError(f"{folder} is a table of the run in {above}: choose another output folder")
-    for name in () if record.fields else _PRODUCTS:
+    parent, _, folder_name = folder.rpartition("/")
+    if folder_name in _PRODUCTS and files.stat(files.join(parent, NAME)):
+        raise InputError(
+            f"{folder} is a table of the run in {parent}: choose another output folder"
+        )
+    if record.fields:
+        return record
+    for name in _PRODUCTS:
         if files.exists(files.join(folder, name)):
             raise InputError(
                 f"{folder} has {name} but no {NAME}, so it is not a run that can be continued: "

@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict, Unpack
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError, RunError
@@ -13,6 +14,69 @@ PENDING = ".pending"
 """Files wait here, under private names, until a commit publishes them."""
 
 
+Status = Literal["running", "interrupted", "failed", "finished"]
+
+
+class Verdict(TypedDict):
+    """Whether a finished run met one of its task's thresholds."""
+
+    metric: str
+    value: float | None
+    min: float | None
+    max: float | None
+    met: bool
+    precision: NotRequired[str]
+    """The precision of the exported model that was judged, unless it is full precision."""
+    baseline: NotRequired[float | None]
+    """The baseline run's value, if the bounds are relative to one."""
+
+
+class Commit(TypedDict, total=False):
+    """What publishing the last checkpoint takes. Paths are relative to the run's folder."""
+
+    move: Sequence[Sequence[str]]
+    """Pairs of a staged file and its place."""
+    delete: Sequence[str]
+
+
+class RunRecord(TypedDict, total=False):
+    """The content of run.json. It is empty until a launch claims the folder."""
+
+    format_version: int
+    status: Status
+    message: str
+    """Why the run failed or stopped early, or ""."""
+    started: str
+    """When the first launch began, in ISO 8601."""
+    round: int
+    """The last round that was committed."""
+    checkpoints: list[int]
+    """The rounds that have a file in `tensors/`, in ascending order."""
+    interim: bool
+    """Whether the last checkpoint is kept only until the next."""
+    contributed: bool
+    """Whether any client has contributed to any round."""
+    stopped: str
+    """Why the run stopped before its last round, or ""."""
+    commit: Commit
+    seed: int
+    task: dict[str, Any]
+    identity: dict[str, Any]
+    """What a later launch must match to resume the run."""
+    versions: dict[str, str]
+    store: str
+    test_store: str
+    module_folders: list[str]
+    """Where the user's modules are imported from."""
+    notes: dict[str, Any]
+    """The choices that the computation made, and why."""
+    privacy: dict[str, Any] | None
+    thresholds: list[Verdict]
+    placement: str
+    launch: str
+    """The id of the one launch that may commit."""
+
+
 class Record:
     """A copy of a folder's run.json, which saves only if nobody else has saved since."""
 
@@ -20,7 +84,7 @@ class Record:
         self.folder = folder
         path = files.join(folder, NAME)
         self._saved = files.read(path) if files.stat(path) else None
-        self.fields: dict[str, Any] = {}
+        self.fields: RunRecord = {}
         if self._saved is None:
             return
         try:
@@ -40,17 +104,17 @@ class Record:
         record.publish()
         return record
 
-    def __getitem__(self, key: str) -> Any:
-        return self.fields[key]
-
-    def try_save(self, **changes: Any) -> bool:
-        fields = {"format_version": FORMAT_VERSION, **self.fields, **changes}
+    def try_save(self, **changes: Unpack[RunRecord]) -> bool:
+        """Saves the changes and returns True, unless someone else has saved since it was read."""
+        fields: RunRecord = {"format_version": FORMAT_VERSION, **self.fields, **changes}
         content = (to_json(fields) + "\n").encode()
-        if saved := files.replace_if(files.join(self.folder, NAME), self._saved, content):
+        saved = files.replace_if(files.join(self.folder, NAME), self._saved, content)
+        if saved:
             self.fields, self._saved = fields, content
         return saved
 
-    def save(self, **changes: Any) -> None:
+    def save(self, **changes: Unpack[RunRecord]) -> None:
+        """Saves the changes. Raises RunError if someone else has saved since it was read."""
         if not self.try_save(**changes):
             raise _taken_over(self.folder)
 

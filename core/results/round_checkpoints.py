@@ -25,7 +25,8 @@ _SCHEMA = pa.schema(
         "bytes_values": pa.large_list(pa.large_binary()),
     }
 )
-_KINDS = {"state": "server", "scheduler": "scheduler", "aggregate": "aggregate"}
+_STATE_FIELDS = {"state": "server", "scheduler": "scheduler", "aggregate": "aggregate"}
+"""For each value of the column `kind`, the field of RoundState that holds such tensors."""
 _ROW_GROUP_BYTES = 16 << 20
 
 
@@ -62,7 +63,7 @@ def _row(round: int, kind: str, name: str, tensor: np.ndarray) -> pa.Table:
 def write_checkpoint(path: str, state: RoundState) -> None:
     rows = [
         _row(state.round, kind, name, np.asarray(tensor))
-        for kind, field in _KINDS.items()
+        for kind, field in _STATE_FIELDS.items()
         for name, tensor in getattr(state, field).items()
     ]
     schema = _SCHEMA.with_metadata({"progress": json.dumps(dataclasses.asdict(state.progress))})
@@ -79,7 +80,7 @@ def write_checkpoint(path: str, state: RoundState) -> None:
 
 
 def read_checkpoint(path: str, round: int) -> RoundState:
-    parts: dict[str, Tensors] = {field: {} for field in _KINDS.values()}
+    parts: dict[str, Tensors] = {field: {} for field in _STATE_FIELDS.values()}
     try:
         with files.open_read(path) as source:
             file = pq.ParquetFile(source, page_checksum_verification=True)
@@ -87,7 +88,9 @@ def read_checkpoint(path: str, round: int) -> RoundState:
             for group in map(file.read_row_group, range(file.num_row_groups)):
                 headers = group.select(["kind", "name", "dtype", "shape"]).to_pylist()
                 for index, header in enumerate(headers):
-                    parts[_KINDS[header["kind"]]][header["name"]] = _tensor(group, index, header)
+                    parts[_STATE_FIELDS[header["kind"]]][header["name"]] = _tensor(
+                        group, index, header
+                    )
     except (OSError, pa.ArrowInvalid) as error:
         raise InputError(f"cannot read the checkpoint {path}: {error}") from error
     return RoundState(round, parts["server"], parts["scheduler"], progress, parts["aggregate"])

@@ -12,7 +12,7 @@ from fedbeam.core.contracts import names, tables
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.results import round_checkpoints
-from fedbeam.core.results.record import NAME, Record
+from fedbeam.core.results.record import NAME, Record, RunRecord
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
 from fedbeam.protos.task_pb2 import Task
@@ -29,7 +29,7 @@ class Run:
             raise InputError(f"{self.folder} is not a run's folder: it has no {NAME}")
 
     @property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         """run.json."""
         return Record(self.folder).fields
 
@@ -94,7 +94,7 @@ class Run:
         """The sharded data or test set that the run read, even if the folder has been moved."""
         record = self.record
         own = files.join(self.folder, names.TEST_STORE if test else names.STORE)
-        edition = record.get("test_store" if test else "store") or own
+        edition = (record.get("test_store") if test else record.get("store")) or own
         for path in edition, os.path.dirname(edition), own:  # The same files, sharded again.
             with contextlib.suppress(InputError, OSError):
                 found = identity.data_identity((store := Store(path)).source)

@@ -1,6 +1,6 @@
-"""A run in a few values, for a scheduler, and in a few lines, for a person."""
+"""A run's summary: as JSON values for programs, and as a few lines for people."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,6 +9,7 @@ from fedbeam.core import files
 from fedbeam.core.contracts.arrays import to_python
 from fedbeam.core.contracts.names import ANSWERS, COUNTS, MODEL_FILE, ROUND_COLUMNS, SERVER_FILE
 from fedbeam.core.contracts.outcomes import FAILURE_COLUMNS
+from fedbeam.core.results.record import Status, Verdict
 from fedbeam.core.results.run import Run
 
 BOOKKEEPING = {*ROUND_COLUMNS, "failure_rate", "eval_example_count", "eval_failed"}
@@ -18,22 +19,40 @@ _SHOWN_METRICS = 12
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 10, 8, 32
 
 
+class RunSummary(TypedDict):
+    """What `--json` prints for a run."""
+
+    folder: str
+    status: Status
+    message: str
+    round: int
+    seed: int
+    privacy: dict[str, Any] | None
+    seconds: float
+    totals: dict[str, int]
+    """The client counts of `rounds/`, summed over all rounds."""
+    metrics: dict[str, Any]
+    """The last value of each metric."""
+    thresholds: list[Verdict]
+
+
 def is_headline(column: str) -> bool:
     """Whether it is one of the few metrics that say how a run is going."""
     return column.rpartition("/")[2].removeprefix("eval_") in ("loss", "accuracy", "epsilon")
 
 
 def short_name(column: str) -> str:
-    """A plan's `eval_a/loss` is also given as `eval_loss`, if no other name ends in that way."""
+    """Returns a plan's metric without its scope: `eval_a/loss` becomes `eval_loss`."""
     prefix = "eval_" if column.startswith("eval_") and "/" in column else ""
     return prefix + column.rpartition("/")[2]
 
 
 def without_repeats(columns: list[str]) -> list[str]:
+    """Drops each scoped name, such as `a/loss`, whose short name is among the columns too."""
     return [name for name in columns if "/" not in name or short_name(name) not in columns]
 
 
-def summarize(run: Run) -> dict[str, Any]:
+def summarize(run: Run) -> RunSummary:
     record, rounds = run.record, run.rounds
 
     def total(name: str) -> Any:
@@ -41,10 +60,14 @@ def summarize(run: Run) -> dict[str, Any]:
 
     return {
         "folder": run.folder,
-        **{name: record[name] for name in ("status", "message", "round", "seed", "privacy")},
+        "status": record["status"],
+        "message": record["message"],
+        "round": record["round"],
+        "seed": record["seed"],
+        "privacy": record["privacy"],
         "seconds": total("seconds"),
         "totals": {name: total(name) for name in COUNTS},
-        "metrics": {name: v for name, v in run.metrics.items() if name not in BOOKKEEPING},
+        "metrics": {name: value for name, value in run.metrics.items() if name not in BOOKKEEPING},
         "thresholds": record["thresholds"],
     }
 
@@ -58,11 +81,11 @@ def commonest_failure(run: Run) -> str:
     return _printable(max(counts, key=lambda each: each["counts"])["values"]) if counts else ""
 
 
-def verdict_words(verdict: dict[str, Any]) -> tuple[str, str]:
+def verdict_words(verdict: Verdict) -> tuple[str, str]:
     """What a threshold is about, and its bounds, such as "at least 0.9"."""
     precision = f" ({verdict['precision']})" if "precision" in verdict else ""
-    words = {"min": "at least", "max": "at most"}
-    bounds = [f"{words[end]} {verdict[end]:.8g}" for end in words if verdict[end] is not None]
+    limits = ("at least", verdict["min"]), ("at most", verdict["max"])
+    bounds = [f"{words} {limit:.8g}" for words, limit in limits if limit is not None]
     return verdict["metric"] + precision, " and ".join(bounds)
 
 
@@ -70,30 +93,32 @@ def summary_text(run: Run) -> str:
     summary = summarize(run)
     totals, rounds = summary["totals"], summary["round"]
     reason = f" ({summary['message']})" if summary["message"] else ""
-    causes = ", ".join(f"{totals[n]:,} {n}" for n in FAILURE_COLUMNS.values() if totals[n])
+    causes = ", ".join(
+        f"{totals[name]:,} {name}" for name in FAILURE_COLUMNS.values() if totals[name]
+    )
     lines = [
-        f"{summary['status'].capitalize()}: {rounds:,} round{'s' * (rounds != 1)} "
+        f"{summary['status'].capitalize()}: {counted(rounds, 'round')} "
         f"in {summary['seconds']:.1f} s{reason}, seed {summary['seed']}",
         f"Clients: {totals['succeeded']:,} succeeded, {totals['failed']:,} failed"
         + (f" ({causes}); most often: {commonest_failure(run)}" if causes else ""),
     ]
-    metrics = _leading(summary["metrics"])
+    metrics = _leading_metrics(summary["metrics"])
     if failed := run.metrics.get("eval_failed"):
         metrics.append(("eval_failed", failed))
     width = max((len(name) for name, _ in metrics), default=0)
-    lines += [f"  {name:<{width}}  {_show(value)}" for name, value in metrics]
+    lines += [f"  {name:<{width}}  {_format_metric(value)}" for name, value in metrics]
     products = [
         name
         for name in (MODEL_FILE, SERVER_FILE, *ANSWERS)
         if files.exists(files.join(run.folder, name))
     ]
     if "result" in products and summary["status"] == "finished":
-        lines += _answer(run.result)
+        lines += _answer_lines(run.result)
     lines.append(f"Results: {run.folder} ({', '.join([*products, 'rounds', 'clients'])})")
     return "\n".join(lines)
 
 
-def _leading(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
+def _leading_metrics(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
     """Scores and the privacy spent come first. The tables and `--json` have the rest."""
     hidden = {"weight"} if metrics.get("simulated_seconds") else {"weight", "simulated_seconds"}
     names = [name for name in metrics if name not in hidden and not name.endswith("_client_mean")]
@@ -102,26 +127,34 @@ def _leading(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(name, metrics[name]) for name in names[:_SHOWN_METRICS]]
 
 
+def counted(amount: int, noun: str) -> str:
+    """Returns, for example, "1 client" or "2 clients"."""
+    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
+
+
 def aligned(cells: list[list[str]]) -> list[str]:
     """A line for each row, in columns."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
-def _answer(result: pa.Table) -> list[str]:
-    """The corner of an analytics run's answer."""
+def _answer_lines(result: pa.Table) -> list[str]:
+    """Returns the first rows and columns of a query's answer, as lines of text."""
     count, names = result.num_rows, result.column_names[:_SHOWN_COLUMNS]
     rows = list(zip(*(to_python(result[name][:_SHOWN_ROWS]) for name in names), strict=True))
-    title = f"Answer: {count:,} row{'s' * (count != 1)}"
-    title += f", the first {len(rows)}" * (len(rows) < count)
-    title += f", {len(names)} of {result.num_columns} columns" * (len(names) < result.num_columns)
-    table = aligned([list(map(_cell, row)) for row in (names, *rows)])
+    title = f"Answer: {counted(count, 'row')}"
+    if len(rows) < count:
+        title += f", the first {len(rows)}"
+    if len(names) < result.num_columns:
+        title += f", {len(names)} of {result.num_columns} columns"
+    table = aligned([list(map(_format_cell, row)) for row in (names, *rows)])
     return [title, *(f"  {line}" for line in table)]
 
 
-def _cell(value: Any) -> str:
-    text = "null" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
-    text = _printable(text)
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return "null"
+    text = _printable(f"{value:.8g}" if isinstance(value, float) else str(value))
     return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
 
 
@@ -130,5 +163,5 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _show(value: Any) -> str:
+def _format_metric(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -46,7 +46,7 @@ class DriverState:
 
 
 def committed_state(job: Job) -> RoundState:
-    round = Record.of_launch(job.folder, job.launch)["round"]
+    round = Record.of_launch(job.folder, job.launch).fields["round"]
     if round == 0:
         return job.simulation().initial_state()
     return round_checkpoints.read_checkpoint(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fedbeam.core import files
 from fedbeam.core.contracts.resolved_task import TaskKind
 from fedbeam.core.errors import FedbeamError, RunError
-from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.results.record import PENDING, Record, Status
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import commonest_failure
 from fedbeam.core.rounds import driver
@@ -19,7 +19,7 @@ def recording_failure(job: Job) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        status: Status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(FedbeamError, OSError):  # Taken over, or the disk is full.
             Record.of_launch(job.folder, job.launch).save(status=status, message=str(error))
         raise
@@ -27,22 +27,22 @@ def recording_failure(job: Job) -> Iterator[None]:
 
 def is_over(job: Job, record: Record) -> bool:
     """Whether no round remains. Raises RunError where a worker recorded that the run diverged."""
-    if record["status"] == "failed":
-        raise RunError(record["message"])
-    return record["round"] >= job.simulation().last_round or bool(record["stopped"])
+    if record.fields["status"] == "failed":
+        raise RunError(record.fields["message"])
+    return record.fields["round"] >= job.simulation().last_round or bool(record.fields["stopped"])
 
 
 def finish(job: Job) -> None:
     """Writes the final product if the last round is committed, and records the status."""
     record = Record.of_launch(job.folder, job.launch)
     if not is_over(job, record):
-        record.save(status="interrupted", message=f"stopped after round {record['round']}")
+        record.save(status="interrupted", message=f"stopped after round {record.fields['round']}")
         return
-    if not record["contributed"]:
+    if not record.fields["contributed"]:
         raise RunError(f"no client contributed to any round: {_why_nobody(job)}")
     state = driver.committed_state(job)
     job.simulation().computation.save(state.server, job.folder)
-    message = record["stopped"]
+    message = record.fields["stopped"]
     if not message and state.round < job.task.settings.training.rounds:
         budget = job.task.settings.privacy.max_epsilon
         message = f"another round would pass privacy.max_epsilon, {budget:g}"

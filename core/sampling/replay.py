@@ -32,7 +32,8 @@ def read_cohorts(training: Training) -> Cohorts:
     if info is None:
         raise InputError(f"training.cohorts: {training.cohorts} is not a file")
     cohorts = _parse(info)
-    if (rounds := len(cohorts.offsets) - 1) < training.rounds:
+    rounds = len(cohorts.offsets) - 1
+    if rounds < training.rounds:
         raise InputError(
             f"training.cohorts: {info.path} has cohorts for {rounds} rounds, "
             f"but training.rounds is {training.rounds}"
@@ -71,11 +72,15 @@ def _parse(info: files.FileInfo) -> Cohorts:
 
 
 def replay(training: Training, ids: pa.Array, clients: np.ndarray) -> Sampler:
-    """`ids` are the whole population's, and `clients` those who are not held out."""
+    """Returns a sampler that replays the cohorts file.
+
+    `ids` are the whole population's, and `clients` are those that are not held out.
+    """
     cohorts = read_cohorts(training)
     found = pc.index_in(cohorts.ids, ids.cast(cohorts.ids.type)).fill_null(-1)
     positions = found.to_numpy().astype(np.int64)
-    if len(wrong := np.flatnonzero(~np.isin(positions, clients))):
+    wrong = np.flatnonzero(~np.isin(positions, clients))
+    if len(wrong):
         first = wrong[0]
         cause = (
             f"is not in the data, whose ids look like {ids[:3].to_pylist()}"

@@ -1,4 +1,4 @@
-"""The built-in ways to draw a cohort. Their work follows the cohort, not the population."""
+"""The built-in ways to draw a cohort. Their cost grows with the cohort, not the population."""
 
 from collections.abc import Callable
 
@@ -10,14 +10,14 @@ Sampler = Callable[[Pool, np.random.Generator], np.ndarray]
 """Returns distinct clients, in ascending order."""
 
 FULL_SCAN_RATIO = 8
-"""Asking a client that was drawn at random costs about this many steps of a scan of them all."""
+"""Checking one random client costs about as much as checking this many in a scan of them all."""
 
 
 def everyone(pool: Pool, rng: np.random.Generator) -> np.ndarray:
     return pool.admitted()
 
 
-def _subset(clients: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+def _random_subset(clients: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     if len(clients) <= size:
         return clients
     return clients.take(np.sort(rng.choice(len(clients), size, replace=False, shuffle=False)))
@@ -25,18 +25,18 @@ def _subset(clients: np.ndarray, size: int, rng: np.random.Generator) -> np.ndar
 
 def fixed(size: int, pool: Pool, rng: np.random.Generator) -> np.ndarray:
     """A uniform draw from those who may be selected, or all of them if there are too few."""
-    if pool.is_open:
-        return _subset(pool.clients, size, rng)
-    # Ask more and more clients until enough are free. No try favours one free client over
-    # another, so neither does the one that succeeds.
-    asked = int(1.1 * (size + 16) / pool.guess_share())
-    while FULL_SCAN_RATIO * asked < len(pool.clients):
-        found = _subset(pool.clients, asked, rng)
+    if pool.admits_everyone:
+        return _random_subset(pool.clients, size, rng)
+    # Draw ever larger samples until one has enough clients that may be selected. Each sample is
+    # uniform among those clients, so the one that succeeds is too.
+    sample_size = int(1.1 * (size + 16) / pool.estimate_admitted_share())
+    while FULL_SCAN_RATIO * sample_size < len(pool.clients):
+        found = _random_subset(pool.clients, sample_size, rng)
         found = found.compress(pool.admits(found))
         if len(found) >= size:
-            return _subset(found, size, rng)
-        asked = int(1.25 * asked * (size + 4) / (len(found) + 1))
-    return _subset(pool.admitted(), size, rng)
+            return _random_subset(found, size, rng)
+        sample_size = int(1.25 * sample_size * (size + 4) / (len(found) + 1))
+    return _random_subset(pool.admitted(), size, rng)
 
 
 def poisson(mean: int, pool: Pool, rng: np.random.Generator) -> np.ndarray:

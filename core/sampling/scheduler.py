@@ -1,4 +1,4 @@
-"""Draws a round's cohort, races it on the fleet's clock, and hands out RetryInfo."""
+"""Selects a round's cohort, simulates its timing on the fleet, and hands out RetryInfo."""
 
 import dataclasses
 import functools
@@ -10,8 +10,8 @@ from fedbeam.core.contracts.computation import Tensors, Workload
 from fedbeam.core.contracts.outcomes import NO_STATUS, Outcomes
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.sampling.fleet.devices import Devices
-from fedbeam.core.sampling.fleet.race import Fate, race
-from fedbeam.core.sampling.history import History, Turns, tokens
+from fedbeam.core.sampling.fleet.race import Fate, simulate_timing
+from fedbeam.core.sampling.history import ClientHistory, History, tokens
 from fedbeam.core.sampling.pool import Pool
 from fedbeam.core.sampling.samplers import Sampler
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
@@ -34,6 +34,8 @@ MESSAGES = np.array([ABSENCES.get(fate, (0, None))[1] for fate in Fate], object)
 
 @dataclasses.dataclass(frozen=True)
 class Cohort:
+    """The clients selected for one round, and which of them will report."""
+
     round: int
     participants: np.ndarray
     """The clients who will run and report in time, in ascending order."""
@@ -45,11 +47,13 @@ class Cohort:
     seconds: np.ndarray | None
     """None where the task has no fleet."""
     end: float
-    """On the simulated clock."""
+    """When the round ends, on the virtual clock."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Closing:
+class ClosedRound:
+    """The scheduler's next state after a round, and the columns that it adds to the tables."""
+
     state: Tensors
     abandoned: bool
     """The uploads are thrown away: the server concludes as if nobody had reported."""
@@ -73,71 +77,80 @@ class Scheduler:
     devices: Devices | None
     """None where the task has no fleet."""
     private: bool
-    """A client that arrives counts as a report even if its training fails, so that what is in
-    its examples cannot steer the schedule."""
+    """Whether the run is private. A client that arrives then counts as a report even if its
+    training fails, so that its examples cannot affect the schedule."""
 
     def initial_state(self) -> Tensors:
         return {"clock": np.zeros((), np.float64), **History().to_state()}
 
     def select(self, state: Tensors, round: int) -> Cohort:
+        """Draws a round's cohort, and works out who will report in time."""
         fleet, seed = self.task.fleet, self.task.seed
-        pool = self._pool(state, round, float(state["clock"]) + fleet.pause_seconds * (round > 1))
+        pause = fleet.pause_seconds if round > 1 else 0
+        pool = self._pool(state, round, float(state["clock"]) + pause)
         rng = randomness.stream(seed, "sample", round)
         selected = self.sampler(pool, rng)
         needed = fleet.report_goal or fleet.min_reports or 1
-        if len(selected) < needed and not pool.is_open:
-            later = pool.once_gathered(needed)
+        if len(selected) < needed and not pool.admits_everyone:
+            later = pool.after_waiting_for(needed)
             if later.time > pool.time:
                 pool, selected = later, self.sampler(later, rng)
 
-        fates = np.zeros(len(selected), np.int8)
+        fates = np.full(len(selected), Fate.REPORTED.value, np.int8)
         seconds, end = None, float(pool.time)
         if self.devices:
             if fleet.min_examples:
                 fates[self.population.counts[selected] < fleet.min_examples] = Fate.INELIGIBLE
             if self.task.training.cohorts:  # Every other sampler asks the pool first.
                 fates[~pool.admits(selected)] = Fate.UNAVAILABLE
-            started = np.flatnonzero(fates == 0)
-            racers = selected[started]
-            result = race(fleet, self.devices, racers, self.population.keys[racers], seed, round)
+            started = np.flatnonzero(fates == Fate.REPORTED.value)
+            starters = selected[started]
+            result = simulate_timing(
+                fleet, self.devices, starters, self.population.keys[starters], seed, round
+            )
             fates[started] = result.fates
             seconds = np.zeros(len(selected))
             seconds[started] = result.seconds
             end += float(result.duration)
 
-        away = np.flatnonzero(fates)
-        absent = Outcomes.success(selected[away])
+        reporting = fates == Fate.REPORTED.value
+        absentees = np.flatnonzero(~reporting)
+        absent = Outcomes.success(selected[absentees])
         absent.succeeded[:] = False
-        absent.status, absent.messages = STATUSES[fates[away]], MESSAGES[fates[away]]
-        return Cohort(round, selected[fates == 0], absent, selected, fates, seconds, end)
+        absent.status, absent.messages = STATUSES[fates[absentees]], MESSAGES[fates[absentees]]
+        return Cohort(round, selected[reporting], absent, selected, fates, seconds, end)
 
-    def close(self, state: Tensors, cohort: Cohort, outcomes: Outcomes) -> Closing:
-        """`outcomes` has a row for everyone in the cohort, the absent too, in any order."""
+    def close(self, state: Tensors, cohort: Cohort, outcomes: Outcomes) -> ClosedRound:
+        """Ends a round. `outcomes` has a row for every selected client, in any order."""
         selected, fates, end = cohort.selected, cohort.fates.copy(), cohort.end
-        places = np.searchsorted(selected, outcomes.clients)
-        downloads = np.count_nonzero(fates < Fate.INELIGIBLE.value)
+        positions = np.searchsorted(selected, outcomes.clients)
+        started = (fates != Fate.INELIGIBLE.value) & (fates != Fate.UNAVAILABLE.value)
+        downloads = np.count_nonzero(started)
         if not self.private:
-            failed = np.flatnonzero(~outcomes.succeeded & (fates[places] == 0))
+            failed = np.flatnonzero(~outcomes.succeeded & (fates[positions] == Fate.REPORTED.value))
             ineligible = outcomes.status[failed] == NOT_ELIGIBLE
-            fates[places[failed]] = np.where(ineligible, Fate.INELIGIBLE.value, Fate.FAILED.value)
-        abandoned = bool(np.count_nonzero(fates == 0) < self.task.fleet.min_reports)
+            fates[positions[failed]] = np.where(
+                ineligible, Fate.INELIGIBLE.value, Fate.FAILED.value
+            )
+        reported = fates == Fate.REPORTED.value
+        abandoned = bool(np.count_nonzero(reported) < self.task.fleet.min_reports)
         if abandoned:
-            fates[fates == 0] = Fate.ABANDONED
+            fates[reported] = Fate.ABANDONED
 
         round_columns: dict[str, float] = {
             "download_bytes": int(downloads) * self.workload.download_bytes,
             "upload_bytes": int(np.count_nonzero(outcomes.succeeded)) * self.workload.upload_bytes,
         }
         client_columns = {
-            "retry_token": tokens(cohort.round, fates[places]),
-            "retry_delay_seconds": self._delays[fates[places]],
+            "retry_token": tokens(cohort.round, fates[positions]),
+            "retry_delay_seconds": self._delays[fates[positions]],
         }
         if cohort.seconds is not None:
             round_columns |= {"simulated_seconds": end, "abandoned": int(abandoned)}
-            client_columns["simulated_seconds"] = cohort.seconds[places]
-        history = self._remember(self._pool(state, cohort.round + 1, end), selected, fates)
+            client_columns["simulated_seconds"] = cohort.seconds[positions]
+        history = self._updated_history(self._pool(state, cohort.round + 1, end), selected, fates)
         state = {"clock": np.array(end), **history.to_state()}
-        return Closing(state, abandoned, round_columns, client_columns)
+        return ClosedRound(state, abandoned, round_columns, client_columns)
 
     @functools.cached_property
     def _delays(self) -> np.ndarray:
@@ -153,17 +166,19 @@ class Scheduler:
         windows = self.devices.windows if self.devices else None
         return Pool(self.clients, round, time, self.task.fleet, windows, History.from_state(state))
 
-    def _remember(self, after: Pool, selected: np.ndarray, fates: np.ndarray) -> History:
-        """Adds the round's turns to the history, and forgets what can no longer matter."""
-        fleet, history = self.task.fleet, after.history
-        for_good = bool(self.task.training.sampler or fleet.max_participations)
-        if not (for_good or fleet.min_separation or self._delays.any()):
+    def _updated_history(self, next_pool: Pool, selected: np.ndarray, fates: np.ndarray) -> History:
+        """Adds the round's clients to the history, and forgets what can no longer matter."""
+        fleet, history = self.task.fleet, next_pool.history
+        keep_all = bool(self.task.training.sampler or fleet.max_participations)
+        if not (keep_all or fleet.min_separation or self._delays.any()):
             return history
         present = np.flatnonzero(fates != Fate.UNAVAILABLE.value)
         clients, fates = selected[present], fates[present]
-        participations = (fates == 0).astype(np.int32)
-        if for_good:
+        participations = (fates == Fate.REPORTED.value).astype(np.int32)
+        if keep_all:
             participations += history.column("participations", clients)
-        rounds = np.full(len(clients), after.round - 1, np.int32)
-        turns = Turns(clients, rounds, fates, participations, after.time + self._delays[fates])
-        return history.updated(turns, None if for_good else after.resting)
+        rounds = np.full(len(clients), next_pool.round - 1, np.int32)
+        entries = ClientHistory(
+            clients, rounds, fates, participations, next_pool.time + self._delays[fates]
+        )
+        return history.updated(entries, None if keep_all else next_pool.must_wait)

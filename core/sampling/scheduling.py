@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+from typing import Literal
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from fedbeam.core.contracts.computation import Workload
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
 from fedbeam.core.sampling import samplers
-from fedbeam.core.sampling.custom import custom
+from fedbeam.core.sampling.custom import custom_sampler
 from fedbeam.core.sampling.fleet.devices import build_devices
 from fedbeam.core.sampling.replay import read_cohorts, replay
 from fedbeam.core.sampling.scheduler import Scheduler
@@ -18,15 +20,14 @@ from fedbeam.protos.task_pb2 import Task
 _log = logging.getLogger(__name__)
 
 
-def sampler_name(task: Task) -> str:
-    """`replay`, `custom`, `everyone`, `fixed` or `poisson`."""
+def sampler_name(task: Task) -> Literal["replay", "custom", "everyone", "fixed", "poisson"]:
     training = task.training
     if training.sampler:
         return "custom"
     if training.cohorts:
         return "replay"
     if training.clients_per_round:
-        return training.sampling
+        return "poisson" if training.sampling == "poisson" else "fixed"
     return "everyone"
 
 
@@ -59,16 +60,21 @@ def _check_supply(task: Task, population: Population, clients: np.ndarray) -> No
     """Refuses a fleet in which nobody can contribute, and warns of one that will run short."""
     fleet, rounds = task.fleet, task.training.rounds
     size = cohort_size(task, clients)
-    if fleet.min_examples > (most := population.counts[clients].max(initial=0)):
+    most = population.counts[clients].max(initial=0)
+    if fleet.min_examples > most:
         raise InputError(
             f"fleet.min_examples is {fleet.min_examples}, but no client has more than {most}"
         )
-    turns = min(fleet.max_participations or rounds, -(-rounds // (fleet.min_separation + 1)))
-    if task.training.clients_per_round and size * rounds > turns * len(clients):
+    reports_per_client = min(
+        fleet.max_participations or rounds, math.ceil(rounds / (fleet.min_separation + 1))
+    )
+    if task.training.clients_per_round and size * rounds > reports_per_client * len(clients):
         _log.warning(
             "The fleet's participation limits allow %d reports, and %d rounds of %g need more: "
             "some rounds will be short or empty",
-            *(turns * len(clients), rounds, size),
+            reports_per_client * len(clients),
+            rounds,
+            size,
         )
 
 
@@ -88,7 +94,7 @@ def build_scheduler(
         case "replay":
             sampler = replay(training, population.ids, clients)
         case "custom":
-            sampler = custom(training, population)
+            sampler = custom_sampler(training, population)
         case "fixed":
             sampler = functools.partial(samplers.fixed, training.clients_per_round)
         case "poisson":

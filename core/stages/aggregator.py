@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from fedbeam.core.stages.stage import Measurements, Payload, Scaling, Sender, St
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
-    """The contributors' uploads. A client that failed is in none of these."""
+    """The sum of a round's uploads and measurements, over the clients that contributed."""
 
     uploads: np.ndarray
     """Their sum; or, where the aggregator `stacks`, one row each."""
@@ -25,7 +25,7 @@ class Totals:
 
 
 def build_aggregator(context: RunContext, size: int, dtype: DTypeLike) -> "Aggregator":
-    """For updates of `size` values. Refuses keys that conflict or void a guarantee."""
+    """Builds the task's aggregator, for flat updates of `size` values."""
     return Aggregator(assemble(context, size, dtype), size, dtype)
 
 
@@ -42,21 +42,22 @@ class Aggregator:
         reports = {name for stage in stages for name in stage.reports}
         built_in = all(type(stage).__module__.startswith("fedbeam.") for stage in stages)
         self.columns = sorted({*self._counts, *self._means, *reports}) if built_in else None
-        """What it adds to `rounds/`. None where a user's stage may add more than it declares."""
+        """The columns that it adds to `rounds/`; None if a user's stage may add undeclared ones."""
         self.stacks = stages[-1].stacks
+        """Whether the server needs each upload as a row, and not only their sum."""
         self.linear = len(self._scalings) == len(stages) and not self.stacks
-        """Each upload is `coefficient * update`, so a block need not build the updates."""
+        """Whether each upload is `coefficient * update`, so that a block need not build updates."""
         self.needs_norm = any(stage.needs_norm for stage in self._scalings)
         payload = Payload(size, 8 * self._dtype.itemsize)
         for stage in stages:
-            with _blaming(stage):
+            with _naming_errors(stage):
                 payload = stage.payload(payload)
         self.upload_bytes = payload.bytes
 
     def initial_state(self) -> Tensors:
         state: Tensors = {}
         for stage in self._stages:
-            with _blaming(stage):
+            with _naming_errors(stage):
                 for name, value in stage.initial_state().items():
                     _check_new(name, state, "state")
                     state[name] = np.asarray(value)
@@ -67,47 +68,51 @@ class Aggregator:
     def coefficient(
         self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        """If `linear`: what the update is multiplied by, from its L2 norm."""
+        """Returns the number that multiplies an update of that L2 norm. Valid only if `linear`."""
         product = tf.ones_like(sender.examples, self._dtype)
         measurements: Measurements = {}
         for stage in self._scalings:
             scaled = scale(tf.cast(norm, self._dtype), tf.abs(product))
-            with _blaming(stage):
+            with _naming_errors(stage):
                 factor, measured = stage.factor(scaled, sender, state)
                 product = scale(product, factor)
-                _record(measured, measurements, sender)
+                _add_measurements(measured, measurements, sender)
         return product, measurements
 
     def upload(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        """What one client adds to the totals: float, or int64 for a secure sum."""
+        """Runs the client halves on one update. The upload is float, or int64 for a secure sum."""
         measurements: Measurements = {}
         for stage in self._stages:
-            with _blaming(stage):
+            with _naming_errors(stage):
                 result = stage.client(update, sender, state)
                 if not isinstance(result, tuple):
                     raise TypeError("`client` must return the update and a dict of measurements")
                 if stage is not self._stages[-1]:
                     self._check_shape(result[0].shape)
                 update = result[0]
-                _record(result[1], measurements, sender)
+                _add_measurements(result[1], measurements, sender)
         return update, measurements
 
     def conclude(self, state: Tensors, totals: Totals | None, round: int) -> Conclusion:
-        """`aggregate["update"]` is the mean update; it is absent where the model must not move."""
+        """Runs the server halves on a round's totals.
+
+        The result's `aggregate["update"]` is the combined update. It is absent if the model must
+        stay as it is.
+        """
         tally = Tally(round, 0, None, dict(self._counts), dict(state))
         if totals and totals.contributors:
             tally.contributors, tally.update = totals.contributors, totals.uploads.view()
             tally.update.flags.writeable = False  # The same totals may be concluded again.
             for name, total in totals.measurements.items():
                 tally.columns[name] = total / totals.contributors if name in self._means else total
-        with np.errstate(all="ignore"):  # The round finds a state that is not finite.
+        with np.errstate(all="ignore"):  # The round itself checks that the state is finite.
             for stage in reversed(self._stages):
-                with _blaming(stage):
+                with _naming_errors(stage):
                     stage.server(tally)
-                    tally.state = _like(state, tally.state)
-                    tally.columns = {name: float(v) for name, v in tally.columns.items()}
+                    tally.state = _conform_state(state, tally.state)
+                    tally.columns = {name: float(value) for name, value in tally.columns.items()}
                     if tally.update is not None:
                         tally.update = np.asarray(tally.update, self._dtype)
                         self._check_shape(tally.update.shape)
@@ -119,8 +124,11 @@ class Aggregator:
             raise ValueError(f"it gave an update of shape {list(shape)}, not [{self._size}]")
 
 
-def _like(before: Tensors, after: Tensors) -> Tensors:
-    """The client half is traced once, so the state keeps its names, shapes and dtypes."""
+def _conform_state(before: Tensors, after: Tensors) -> Tensors:
+    """Returns `after` in the dtypes of `before`, and refuses any change of names or shapes.
+
+    The client half is traced once, for the initial state.
+    """
     for name in before.keys() | after.keys():
         if name not in before or name not in after or np.shape(after[name]) != before[name].shape:
             raise ValueError(f"the state {name!r} must stay as `initial_state` has shaped it")
@@ -130,15 +138,15 @@ def _like(before: Tensors, after: Tensors) -> Tensors:
     }
 
 
-def _check_new(name: str, known: dict, kind: str) -> None:
+def _check_new(name: str, known: Container[str], kind: str) -> None:
     if name in known:
         raise ValueError(f"another stage has a {kind} named {name!r}")
 
 
-def _record(measured: Measurements, measurements: Measurements, sender: Sender) -> None:
+def _add_measurements(measured: Measurements, measurements: Measurements, sender: Sender) -> None:
     for name, value in measured.items():
         if name == "update_norm" and name in measurements:
-            continue  # The first stage to measure it has seen it least changed.
+            continue  # Keep the first stage's norm, which is nearest to the raw update's.
         _check_new(name, measurements, "measurement")
         measurements[name] = tf.cast(value, tf.float32)
         if measurements[name].shape.rank != sender.examples.shape.rank:
@@ -146,7 +154,7 @@ def _record(measured: Measurements, measurements: Measurements, sender: Sender) 
 
 
 @contextlib.contextmanager
-def _blaming(stage: Stage) -> Iterator[None]:
+def _naming_errors(stage: Stage) -> Iterator[None]:
     """Turns a mistake in a user's stage into a message that names it."""
     try:
         yield

@@ -22,12 +22,16 @@ MAX_STACKED_BYTES = 4 << 30
 
 
 def assemble(context: RunContext, size: int, dtype: DTypeLike) -> list[Stage]:
-    """The clip comes last but one, so that its bound holds whatever the earlier stages do."""
+    """Returns the task's stages, in the order in which their client halves run.
+
+    The clip comes just before the combining stage, so that its bound holds whatever the earlier
+    stages do.
+    """
     task, config = context.task, context.task.aggregation
     private = task.HasField("privacy")
     stages: list[Stage] = [Attack(config.attack.scale)] if config.HasField("attack") else []
     for index, reference in enumerate(config.stages):
-        stages.append(_own_stage(reference, f"aggregation.stages[{index}]", private))
+        stages.append(_user_stage(reference, f"aggregation.stages[{index}]", private))
     if config.zero_norm:
         stages.append(Zeroing(config.zero_norm))
     if config.top_k_share:
@@ -51,51 +55,57 @@ def assemble(context: RunContext, size: int, dtype: DTypeLike) -> list[Stage]:
 
 
 def _combiner(context: RunContext, dtype: DTypeLike) -> Stage:
+    """Returns the last stage, which makes one update of the clients' uploads."""
     task, config = context.task, context.task.aggregation
     private = task.HasField("privacy")
     by_examples = task.training.weighting != "uniform" and not private
     if config.aggregator:
-        own = _load(config.aggregator, "aggregation.aggregator")
-        if isinstance(own, Stage):
+        aggregator = _load(config.aggregator, "aggregation.aggregator")
+        if isinstance(aggregator, Stage):
             if task.training.weighting:
                 raise InputError("training.weighting has no effect: your aggregator is a Stage")
-            return own
-        if not callable(own):
+            return aggregator
+        if not callable(aggregator):
             raise InputError("aggregation.aggregator must be a function or a Stage")
-        return FunctionOfUpdates(own, by_examples)
+        return FunctionOfUpdates(aggregator, by_examples)
     if config.method != "mean":
         return TrimmedMean(0.5 if config.method == "median" else config.trim_share)
     mean = Mean(by_examples, float(context.cohort_size) if private else None)
     if not config.HasField("secure_sum"):
         return mean
-    most = _most_contributors(context)
-    weight = int(np.sort(context.population.counts)[-most:].sum()) if by_examples else most
-    return SecureMean(config.secure_sum, mean, weight, private, dtype)
+    max_contributors = _max_contributors(context)
+    max_weight = (
+        int(np.sort(context.population.counts)[-max_contributors:].sum())
+        if by_examples
+        else max_contributors
+    )
+    return SecureMean(config.secure_sum, mean, max_weight, private, dtype)
 
 
-def _most_contributors(context: RunContext) -> int:
-    training, everyone = context.task.training, len(context.population.counts)
-    everyone = min(everyone, context.task.fleet.report_goal or everyone)
+def _max_contributors(context: RunContext) -> int:
+    """Returns an upper bound on the number of clients that report in one round."""
+    training, limit = context.task.training, len(context.population.counts)
+    limit = min(limit, context.task.fleet.report_goal or limit)
     if training.cohorts or training.sampler:
-        return everyone
-    most = float(training.clients_per_round or everyone)
+        return limit
+    selected = float(training.clients_per_round or limit)
     if training.sampling == "poisson":  # Exceeded with a chance below 1e-20, by Bernstein's bound.
-        most += 10 * math.sqrt(most) + 32
-    return min(math.ceil(most), everyone)
+        selected += 10 * math.sqrt(selected) + 32
+    return min(math.ceil(selected), limit)
 
 
 def _load(reference: str, key: str) -> Any:
-    """A class stands for its instance."""
-    own = user_code.load(reference, key)
-    if not inspect.isclass(own):
-        return own
+    """Loads the user's object. If it is a class, returns a new instance of it."""
+    loaded = user_code.load(reference, key)
+    if not inspect.isclass(loaded):
+        return loaded
     try:
-        return own()
+        return loaded()
     except Exception as error:
-        raise InputError(f"{key}: {own.__name__}() raised {error!r}") from error
+        raise InputError(f"{key}: {loaded.__name__}() raised {error!r}") from error
 
 
-def _own_stage(reference: str, key: str, private: bool) -> Stage:
+def _user_stage(reference: str, key: str, private: bool) -> Stage:
     stage = _load(reference, key)
     if not isinstance(stage, Stage):
         raise InputError(f"{key} must be a fedbeam.core.stages.stage.Stage, or a subclass of it")

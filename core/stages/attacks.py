@@ -1,4 +1,4 @@
-"""Clients that work against the training, to try the defences on."""
+"""Simulated attackers, for testing defences."""
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,8 @@ from fedbeam.protos.task_pb2 import Task
 def attackers(task: Task, keys: np.ndarray) -> np.ndarray:
     """Marks exactly the task's share of the clients. `keys` are those of the whole population."""
     marked = np.zeros(len(keys), bool)
-    if count := int(task.aggregation.attack.share * len(keys) + 0.5):
+    count = int(task.aggregation.attack.share * len(keys) + 0.5)
+    if count:
         draws = randomness.client_bits(keys, task.seed, "attack")
         marked[np.argpartition(draws, count - 1)[:count]] = True
     return marked

@@ -9,10 +9,10 @@ from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.stages.stage import Measurements, Scaling, Sender, Tally
 from fedbeam.protos.task_privacy_pb2 import AdaptiveClip
 
-# A norm that is computed in float32 may be too small by a few roundings: aim this far inside.
+# A float32 norm may be a few roundings too small, so updates are clipped to just under the bound.
 _MARGIN = 1 - 2.0**-19
 # An adaptive bound stays where float32 can square it.
-_LEAST, _MOST = 1e-10, 1e18
+_MIN_BOUND, _MAX_BOUND = 1e-10, 1e18
 
 
 class Zeroing(Scaling):
@@ -43,11 +43,11 @@ class Clip(Scaling):
     means = ("update_norm",)
 
     def __init__(self, bound: float, adaptive: AdaptiveClip | None = None):
-        self.first_bound = bound
+        self.initial_bound = bound
         self.adaptive = adaptive
 
     def initial_state(self) -> Tensors:
-        return {"clip_norm": np.array(self.first_bound, np.float64)}
+        return {"clip_norm": np.array(self.initial_bound, np.float64)}
 
     def factor(
         self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
@@ -64,7 +64,8 @@ class Clip(Scaling):
             self.adapt(tally, 1 - tally.columns["clipped"] / tally.contributors)
 
     def adapt(self, tally: Tally, unclipped_share: float) -> None:
+        """Moves an adaptive bound one step towards the target quantile."""
         if self.adaptive is not None:
             step = self.adaptive.learning_rate * (self.adaptive.target_quantile - unclipped_share)
-            logarithm = min(math.log(tally.state["clip_norm"]) + step, math.log(_MOST))
-            tally.state["clip_norm"] = np.array(max(math.exp(logarithm), _LEAST))
+            logarithm = min(math.log(tally.state["clip_norm"]) + step, math.log(_MAX_BOUND))
+            tally.state["clip_norm"] = np.array(max(math.exp(logarithm), _MIN_BOUND))

@@ -9,7 +9,8 @@ from fedbeam.core.stages.sorting import sorted_columns
 from fedbeam.core.stages.stage import Measurements, Scaling, Sender, Stage, Tally
 
 
-def weight(sender: Sender, by_examples: bool) -> tf.Tensor:
+def client_weight(sender: Sender, by_examples: bool) -> tf.Tensor:
+    """Returns the client's weight in a mean: its number of examples, or 1."""
     return sender.examples if by_examples else tf.ones_like(sender.examples)
 
 
@@ -29,8 +30,8 @@ class Mean(Scaling):
     def factor(
         self, norm: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        own = weight(sender, self.by_examples)
-        return own, {"weight": own}
+        sender_weight = client_weight(sender, self.by_examples)
+        return sender_weight, {"weight": sender_weight}
 
     def server(self, tally: Tally) -> None:
         total = self.denominator or float(tally.columns["weight"])
@@ -50,7 +51,8 @@ class TrimmedMean(Stage):
         self.share = share
 
     def server(self, tally: Tally) -> None:
-        if (rows := tally.update) is None:
+        rows = tally.update
+        if rows is None:
             return
         clients, size = rows.shape
         # The small term keeps 0.29 of 100 from rounding down to 28.
@@ -69,7 +71,9 @@ class FunctionOfUpdates(Stage):
 
     stacks = True
 
-    def __init__(self, function: Callable, by_examples: bool):
+    def __init__(
+        self, function: Callable[[np.ndarray, np.ndarray], np.ndarray | None], by_examples: bool
+    ):
         self.function = function
         self.by_examples = by_examples
 
@@ -80,8 +84,8 @@ class FunctionOfUpdates(Stage):
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
     ) -> tuple[tf.Tensor, Measurements]:
-        own = tf.cast(weight(sender, self.by_examples), update.dtype)
-        return tf.concat([update, [own]], 0), {}
+        sender_weight = tf.cast(client_weight(sender, self.by_examples), update.dtype)
+        return tf.concat([update, [sender_weight]], 0), {}  # The weight travels as a last value.
 
     def server(self, tally: Tally) -> None:
         if tally.update is not None:

@@ -5,20 +5,21 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from fedbeam.core.stages.stage import Measurements, Payload, Sender, Stage, count, fused
+from fedbeam.core.stages.stage import Measurements, Payload, Sender, Stage, count_true, xla_compiled
 
 
 class TopK(Stage):
-    """Keeps the values of greatest magnitude; of equal ones, the first. Nothing is fed back.
+    """Keeps the k values of greatest magnitude, and of equal ones the first.
 
-    Their places are sent as indices or as a bitmap, whichever is smaller.
+    There is no error feedback. The positions are sent as indices or as a bitmap, whichever is
+    smaller.
     """
 
     def __init__(self, share: float, size: int):
         self.size = size
         # The small term keeps 0.07 of 100 from rounding up to 8.
         self.k = max(1, math.ceil(share * size - 1e-9))
-        self._fused = fused(self._keep)
+        self._fused = xla_compiled(self._keep)
 
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
@@ -29,19 +30,24 @@ class TopK(Stage):
         # Magnitudes order as their bits do, so the k-th is found bit by bit, in linear time.
         integer = tf.int64 if update.dtype == tf.float64 else tf.int32
         magnitudes = tf.bitcast(tf.abs(update), integer)
-        least = _greatest(lambda bound: count(magnitudes >= bound) >= self.k, integer.max, integer)
-        above, tied = magnitudes > least, magnitudes == least
-        room, places = self.k - count(above), tf.range(self.size)
-        end = tf.cond(
-            (least == 0) | (count(tied) == room),
-            lambda: self.size,
-            lambda: _greatest(lambda end: count(tied & (places < end)) <= room, self.size),
+        kth_magnitude = _binary_search(
+            lambda bound: count_true(magnitudes >= bound) >= self.k, integer.max, integer
         )
-        return tf.where(above | tied & (places < end), update, tf.zeros((), update.dtype))
+        above, tied = magnitudes > kth_magnitude, magnitudes == kth_magnitude
+        ties_kept, positions = self.k - count_true(above), tf.range(self.size)
+        # Ties are kept up to position `end`.
+        end = tf.cond(
+            (kth_magnitude == 0) | (count_true(tied) == ties_kept),
+            lambda: self.size,
+            lambda: _binary_search(
+                lambda end: count_true(tied & (positions < end)) <= ties_kept, self.size
+            ),
+        )
+        return tf.where(above | (tied & (positions < end)), update, tf.zeros((), update.dtype))
 
     def payload(self, payload: Payload) -> Payload:
-        places = min(self.k * (self.size - 1).bit_length(), self.size)
-        return Payload(self.k, payload.value_bits, payload.other_bits + places)
+        position_bits = min(self.k * (self.size - 1).bit_length(), self.size)
+        return Payload(self.k, payload.value_bits, payload.other_bits + position_bits)
 
 
 class Quantize(Stage):
@@ -56,8 +62,8 @@ class Quantize(Stage):
     def __init__(self, bits: int, size: int):
         self.bits = bits
         self.size = size
-        self.buckets = -(-size // self.BUCKET)
-        self._fused = fused(self._round)
+        self.buckets = math.ceil(size / self.BUCKET)
+        self._fused = xla_compiled(self._round)
 
     def client(
         self, update: tf.Tensor, sender: Sender, state: dict[str, tf.Tensor]
@@ -78,20 +84,23 @@ class Quantize(Stage):
         return Payload(payload.values, self.bits, payload.other_bits + 32 * self.buckets)
 
 
-def _greatest(
+def _binary_search(
     holds: Callable[[tf.Tensor], tf.Tensor], most: int, dtype: tf.DType = tf.int32
 ) -> tf.Tensor:
-    """The greatest number with no more bits than `most` that a falling condition holds for."""
+    """Returns the greatest number for which `holds` is true, with no more bits than `most`.
+
+    The condition must be true up to some number, and false beyond it.
+    """
 
     def refine(bit: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return bit // 2, tf.where(holds(found + bit), found + bit, found)
 
-    start = tf.constant(1 << most.bit_length() - 1, dtype), tf.zeros((), dtype)
+    start = tf.constant(1 << (most.bit_length() - 1), dtype), tf.zeros((), dtype)
     return tf.while_loop(lambda bit, _: bit > 0, refine, start)[1]
 
 
 def _uniform(size: int, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Draws in [0, 1): each place, hashed with each half of the seed by MurmurHash3's finaliser.
+    """Draws uniformly from [0, 1), by hashing each position with the seed (MurmurHash3).
 
     TensorFlow's own generator is slow under XLA, and would keep a block from being compiled whole.
     """

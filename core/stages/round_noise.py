@@ -1,6 +1,7 @@
 """Gaussian noise for each round. It follows from the seed alone, so it needs no state."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,17 @@ from fedbeam.core.errors import InputError
 _CHUNK = 1 << 16  # Values drawn at a time, so that they are added while still in cache.
 
 
-def tree_nodes(round: int) -> tuple[tuple[int, int], list[tuple[int, int]]]:
-    """The node that a round completes, and those that it takes the place of in the prefix sum.
+class TreeNode(NamedTuple):
+    """A node of the aggregation tree. It covers the 2^level rounds that end with `last_round`."""
 
-    A node is (level, last round), and covers 2^level rounds.
-    """
-    level = (round & -round).bit_length() - 1
-    return (level, round), [(lower, round - (1 << lower)) for lower in range(level)]
+    level: int
+    last_round: int
+
+
+def tree_nodes(round: int) -> tuple[TreeNode, list[TreeNode]]:
+    """Returns the node that a round completes, and those that it replaces in the prefix sum."""
+    level = (round & -round).bit_length() - 1  # The position of the lowest set bit.
+    return TreeNode(level, round), [TreeNode(lower, round - 2**lower) for lower in range(level)]
 
 
 class RoundNoise:
@@ -28,14 +33,16 @@ class RoundNoise:
     """
 
     def __init__(self, mechanism: str, seed: int, round: int):
-        new, covered = tree_nodes(round) if mechanism == "tree" else ((0, round), [])
+        new, covered = tree_nodes(round) if mechanism == "tree" else (TreeNode(0, round), [])
         self._new = randomness.stream(seed, "noise", *new)
         self._covered = [randomness.stream(seed, "noise", *node) for node in covered]
-        self.scalar = self._new.standard_normal() - sum(n.standard_normal() for n in self._covered)
-        """One more coordinate, for a count."""
+        self.scalar = self._new.standard_normal() - sum(
+            node.standard_normal() for node in self._covered
+        )
+        """One extra draw, which noises the count of clipped updates."""
 
     def add(self, values: np.ndarray, stddev: float) -> np.ndarray:
-        """A noised copy of a float vector. Call it once."""
+        """Returns a noised copy of a float vector. Call it once: it uses up the round's draws."""
         noised = np.empty_like(values)
         for start in range(0, len(values), _CHUNK):
             part = noised[start : start + _CHUNK]

@@ -45,26 +45,29 @@ class ServerOptimizer:
         """
         config = self._config
         rate = learning_rate(config, round)
-        kept = 1 - rate * config.weight_decay
+        decay = 1 - rate * config.weight_decay
         slots = [name for name in state if name != "steps"]
-        after = {name: np.empty_like(state[name]) for name in slots}
+        next_state = {name: np.empty_like(state[name]) for name in slots}
         if "steps" in state:
             steps = int(state["steps"]) + 1
-            after["steps"] = np.array(steps, np.int64)
+            next_state["steps"] = np.array(steps, np.int64)
             if config.form == "keras":
                 rate *= math.sqrt(1 - config.beta_2**steps) / (1 - config.beta_1**steps)
 
         rule = self._sgd if config.name == "sgd" else self._adaptive
-        moved = np.empty_like(weights)
+        new_weights = np.empty_like(weights)
         with np.errstate(all="ignore"):
             for start in range(0, len(weights), _CHUNK):
                 part = slice(start, start + _CHUNK)
-                old, new = ({name: s[name][part] for name in slots} for s in (state, after))
+                old = {name: state[name][part] for name in slots}
+                new = {name: next_state[name][part] for name in slots}
                 step = rule(update[part], rate, old, new)
-                np.add(weights[part] if kept == 1 else weights[part] * kept, step, out=moved[part])
-        return moved, after
+                decayed = weights[part] if decay == 1 else weights[part] * decay
+                np.add(decayed, step, out=new_weights[part])
+        return new_weights, next_state
 
     def _sgd(self, update: np.ndarray, rate: float, old: Tensors, new: Tensors) -> np.ndarray:
+        """Returns the step for one chunk, and writes its momentum into `new`."""
         config = self._config
         step = update if rate == 1 else update * rate
         if not config.momentum:
@@ -73,6 +76,7 @@ class ServerOptimizer:
         return momentum * config.momentum + step if config.nesterov else momentum
 
     def _adaptive(self, update: np.ndarray, rate: float, old: Tensors, new: Tensors) -> np.ndarray:
+        """Returns Adagrad's, Adam's or Yogi's step for a chunk; writes its moments into `new`."""
         config = self._config
         first, growth = update, np.square(update)
         if config.name != "adagrad":

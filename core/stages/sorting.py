@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 _CHUNK = 1 << 17  # Values sorted at a time, which keeps the copy small and in cache.
-_MOST_NETWORK_ROWS = 24  # Above this, one sort for each column is the faster.
+_MAX_NETWORK_ROWS = 24  # Above this, one sort for each column is the faster.
 
 
 def sorted_columns(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
@@ -15,14 +15,14 @@ def sorted_columns(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     step = max(16, _CHUNK // count)
     for start in range(0, size, step):
         part = slice(start, start + step)
-        if count > _MOST_NETWORK_ROWS:
+        if count > _MAX_NETWORK_ROWS:
             columns = rows[:, part].T.copy()
             columns.sort()
             yield part, columns.T
             continue
         lines = list(rows[:, part].copy())
         spare = np.empty_like(lines[0])
-        for low, high in _network(count):
+        for low, high in _sorting_network(count):
             np.fmin(lines[low], lines[high], out=spare)
             np.maximum(lines[low], lines[high], out=lines[high])
             lines[low], spare = spare, lines[low]
@@ -30,7 +30,7 @@ def sorted_columns(rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
 
 
 @functools.cache
-def _network(count: int) -> list[tuple[int, int]]:
+def _sorting_network(count: int) -> list[tuple[int, int]]:
     """The pairs of rows that Batcher's odd-even merge sort compares, in order."""
     pairs = []
     for level in range((count - 1).bit_length()):

@@ -69,7 +69,7 @@ def prepared(
                 record.publish()
                 yield None
                 return
-            _log.info("Resuming after round %d", record["round"])
+            _log.info("Resuming after round %d", record.fields["round"])
         if runner.dataflow:
             runner.dataflow.stage_inputs(task)
         job = Job(
@@ -78,7 +78,7 @@ def prepared(
             launch=uuid.uuid4().hex,
             store=store.path,
             test_store=test_store.path if test_store else "",
-            notes=record["notes"] if resumes else {},
+            notes=record.fields["notes"] if resumes else {},
             code=_code(task, runner),
             sweep=sweep,
         )
@@ -95,7 +95,9 @@ def prepared(
 
 
 def _refuse_changes(record: Record, part: str, now: dict[str, Any]) -> None:
-    changes = list(itertools.islice(identity.differences(record["identity"][part], now[part]), 4))
+    changes = list(
+        itertools.islice(identity.differences(record.fields["identity"][part], now[part]), 4)
+    )
     if changes:
         raise InputError(
             f"{record.folder} holds a run whose {part} differs: {'; '.join(changes)}. "
@@ -104,16 +106,16 @@ def _refuse_changes(record: Record, part: str, now: dict[str, Any]) -> None:
 
 
 def _refuse_fewer_rounds(record: Record, task: Task) -> None:
-    if task.training.rounds < record["round"]:
+    if task.training.rounds < record.fields["round"]:
         raise InputError(
-            f"{record.folder} holds a run that has done {record['round']} rounds, and "
+            f"{record.folder} holds a run that has done {record.fields['round']} rounds, and "
             f"training.rounds is {task.training.rounds}: choose another output folder"
         )
 
 
 def _is_finished(record: Record, task: Task) -> bool:
-    ended = record["round"] == task.training.rounds or record["stopped"]
-    return record["status"] == "finished" and bool(ended)
+    ended = record.fields["round"] == task.training.rounds or record.fields["stopped"]
+    return record.fields["status"] == "finished" and bool(ended)
 
 
 def _stores(
@@ -167,7 +169,7 @@ def _claim(
     """Names this launch in run.json, which shuts out any other, and clears what they left."""
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     versions["python"] = platform.python_version()
-    if resumes and (changes := list(identity.differences(record["versions"], versions))):
+    if resumes and (changes := list(identity.differences(record.fields["versions"], versions))):
         _log.warning("The last bits may differ from an unbroken run's: %s", "; ".join(changes))
     start: dict[str, Any] = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.results.record import Record
+from fedbeam.core.results.record import Record, Verdict
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import verdict_words
 from fedbeam.protos.task_pb2 import Task, Threshold
@@ -21,11 +21,14 @@ def check_baselines(task: Task) -> None:
 def record_verdicts(task: Task, run: Run) -> None:
     """Puts the verdicts on a finished run in its run.json."""
     record = Record(run.folder)
-    if record["status"] == "finished" and (verdicts := _judge(task, run)) != record["thresholds"]:
+    if (
+        record.fields["status"] == "finished"
+        and (verdicts := _judge(task, run)) != record.fields["thresholds"]
+    ):
         record.save(thresholds=verdicts)
 
 
-def _judge(task: Task, run: Run) -> list[dict[str, Any]]:
+def _judge(task: Task, run: Run) -> list[Verdict]:
     """A JSON object for each threshold. A metric with no value misses its threshold."""
     if not task.thresholds:
         return []
@@ -59,7 +62,7 @@ def _baseline(threshold: Threshold) -> float:
     return value
 
 
-def _verdict(threshold: Threshold, value: Any) -> dict[str, Any]:
+def _verdict(threshold: Threshold, value: Any) -> Verdict:
     base = _baseline(threshold) if threshold.baseline else 0.0
     low = base + threshold.min if threshold.HasField("min") else None
     high = base + threshold.max if threshold.HasField("max") else None
@@ -68,13 +71,15 @@ def _verdict(threshold: Threshold, value: Any) -> dict[str, Any]:
         and (low is None or value >= low)
         and (high is None or value <= high)
     )
-    verdict = {"metric": threshold.metric, "value": value, "min": low, "max": high, "met": met}
+    verdict = Verdict(metric=threshold.metric, value=value, min=low, max=high, met=met)
     if threshold.precision != _FULL:
         verdict["precision"] = threshold.precision
-    return verdict | ({"baseline": base} if threshold.baseline else {})
+    if threshold.baseline:
+        verdict["baseline"] = base
+    return verdict
 
 
-def describe(verdict: dict[str, Any]) -> str:
+def describe(verdict: Verdict) -> str:
     value, (subject, bounds) = verdict["value"], verdict_words(verdict)
     found = f"is {value:.6g}" if isinstance(value, int | float) else "has no finite value"
     return f"{subject} {found}, and must be {bounds}"

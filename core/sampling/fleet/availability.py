@@ -11,11 +11,12 @@ DAY = 24 * HOUR
 
 @dataclasses.dataclass(frozen=True)
 class DailyWindows:
-    """Whole seconds, for each client of the population, so that a window's edge is exact."""
+    """Each client's daily window, in whole seconds so that its edges are exact."""
 
     opens: np.ndarray
-    """After midnight."""
+    """When it opens, in seconds after midnight."""
     lasts: np.ndarray
+    """How long it stays open. It may run past midnight."""
 
     @classmethod
     def from_hours(cls, opens: np.ndarray, lasts: np.ndarray) -> "DailyWindows":
@@ -24,7 +25,7 @@ class DailyWindows:
 
     @functools.cached_property
     def open_share(self) -> float:
-        """The share of the devices that is there, on average over a day."""
+        """The share of the devices that is available, on average over a day."""
         return float(self.lasts.mean()) / DAY
 
     def are_open(self, clients: np.ndarray, time: float) -> np.ndarray:
@@ -32,7 +33,7 @@ class DailyWindows:
         lasts = self.lasts.take(clients)
         return ((since >= 0) & (since < lasts)) | (since + DAY < lasts)
 
-    def first_gathering(
+    def first_time_available(
         self, clients: np.ndarray, ready: np.ndarray, needed: int, earliest: float
     ) -> float:
         """When `needed` clients are first both inside their windows and past their `ready` times.

@@ -25,8 +25,9 @@ class Devices:
     seconds: np.ndarray
     """How long a turn usually takes: download, training and upload."""
     dropout: np.ndarray
+    """The chance of dropping out of a round."""
     windows: DailyWindows | None
-    """None where every device is always there."""
+    """None if every device is always available."""
 
 
 def describes(task: Task, key: str, column: str) -> bool:

@@ -27,7 +27,7 @@ class Fate(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Race:
+class RoundTiming:
     fates: np.ndarray
     """REPORTED, DROPPED, LATE or SURPLUS, for each client that started."""
     seconds: np.ndarray
@@ -35,13 +35,14 @@ class Race:
     duration: float
 
 
-def race(
+def simulate_timing(
     fleet: Fleet, devices: Devices, clients: np.ndarray, keys: np.ndarray, seed: int, round: int
-) -> Race:
-    """Starts the clients together. `keys` are theirs. With none, the round takes no time.
+) -> RoundTiming:
+    """Simulates a round in which the clients start together. `keys` are those clients' keys.
 
     The server cannot tell a dropout from a slow device, so it waits for either until the
-    deadline. With no deadline it learns of a dropout as it happens.
+    deadline. With no deadline it learns of a dropout as it happens. With no clients, the round
+    takes no time.
     """
     seconds = devices.seconds[clients]
     if fleet.jitter:
@@ -51,15 +52,15 @@ def race(
 
     chance = devices.dropout[clients]
     if chance.any():
-        luck = randomness.client_uniform(keys, seed, "dropout", round)
-        dropped = np.flatnonzero(luck < chance)
+        draws = randomness.client_uniform(keys, seed, "dropout", round)
+        dropped = np.flatnonzero(draws < chance)
         fates[dropped] = Fate.DROPPED
-        seconds[dropped] *= luck[dropped] / chance[dropped]  # Uniform over the turn.
+        seconds[dropped] *= draws[dropped] / chance[dropped]  # It leaves at a uniform time.
 
     duration = float(seconds.max(initial=0.0))
     if fleet.deadline_seconds:
         fates[seconds > fleet.deadline_seconds] = Fate.LATE
-        if fates.any():
+        if (fates != Fate.REPORTED.value).any():
             duration = fleet.deadline_seconds
 
     in_time = np.flatnonzero(fates == Fate.REPORTED.value)
@@ -67,8 +68,9 @@ def race(
         last = fleet.report_goal - 1
         duration = float(np.partition(seconds[in_time], last)[last])
         fates[seconds > duration] = Fate.SURPLUS
-        if extra := np.count_nonzero(fates == Fate.REPORTED.value) - fleet.report_goal:
+        extra = np.count_nonzero(fates == Fate.REPORTED.value) - fleet.report_goal
+        if extra:  # Several clients finished at the very moment that the goal was reached.
             tied = in_time[seconds[in_time] == duration]
-            lots = randomness.client_bits(keys[tied], seed, "tie", round)
-            fates[tied[np.argsort(lots)[:extra]]] = Fate.SURPLUS
-    return Race(fates, np.minimum(seconds, duration), duration)
+            tie_breaks = randomness.client_bits(keys[tied], seed, "tie", round)
+            fates[tied[np.argsort(tie_breaks)[:extra]]] = Fate.SURPLUS
+    return RoundTiming(fates, np.minimum(seconds, duration), duration)

@@ -29,7 +29,7 @@ RANGES = {
 
 
 def read_trace(task: Task) -> pa.Table:
-    """The columns that mean something here, checked, under their own names."""
+    """Returns the trace's known columns, checked and under their standard names."""
     path = task.fleet.trace
     if not files.stat(path):
         raise InputError(f"{KEY}: {path} is not a file")
@@ -90,7 +90,8 @@ def _numbers(column: pa.ChunkedArray, name: str, place: str) -> np.ndarray:
     except pa.ArrowException as error:
         raise InputError(f"{place}: {name} must hold numbers: {error}") from error
     low, high = RANGES[name]
-    if len(wrong := np.flatnonzero(~((values >= low) & (values <= high)))):
+    wrong = np.flatnonzero(~((values >= low) & (values <= high)))  # NaN is out of range too.
+    if len(wrong):
         raise InputError(
             f"{place}: device {wrong[0] + 1} has {name} {values[wrong[0]]:g}, "
             f"which must be from {low:g} to {high:g}"

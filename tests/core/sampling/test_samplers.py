@@ -61,7 +61,7 @@ def test_limits_are_kept_and_cohorts_are_as_full_as_they_allow(
 ):
     size = min(size, clients)
     fleet = {"min_separation": separation, "max_participations": most}
-    with unittest.mock.patch("fedbeam.core.sampling.history._SHORT", short):
+    with unittest.mock.patch("fedbeam.core.sampling.history._MIN_ROWS_TO_SPLIT", short):
         played = play(scheduler(clients, training={"clients_per_round": size}, fleet=fleet), 25)
     turns = collections.defaultdict(list)
     for round, cohort in enumerate(cohorts(played)):

@@ -71,7 +71,7 @@ def test_of_two_rival_commits_only_the_first_is_written(monkeypatch, exists):
         record = Record("gs://b/run")
         if exists:
             record.save(launch="first")
-            assert Record("gs://b/run")["launch"] == "first"
+            assert Record("gs://b/run").fields["launch"] == "first"
         store.before_upload = lambda: store.put("run/run.json", rival)  # After our last look.
         with pytest.raises(RunError, match="taken over"):
             record.save(launch="mine")
