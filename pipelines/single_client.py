@@ -165,12 +165,13 @@ def _answer_queries(plan: Plan, examples: ClientExamples, seed: int) -> Contribu
         plan_clients.check_phase(plan.phase[0].client_phase)
     except InputError as error:
         raise invalid(str(error)) from error
-    clients = plan_clients.Clients(plan.phase[0].client_phase, examples[0], Analytics())
-    outcome, uploads = clients.run(np.array([examples[1]]), seed)
-    if not uploads:
+    clients = plan_clients.QueryClients(plan.phase[0].client_phase, examples[0], Analytics())
+    outcome, uploads, _ = clients.run_queries(np.array([examples[1]]), seed)
+    if not outcome.succeeded[0]:
         raise ClientError(int(outcome.status[0]), outcome.messages[0])
     count, size = int(outcome.example_count[0]), int(outcome.example_size_bytes[0])
-    return Contribution(clients.tensors(uploads[0]), {}, count, size)
+    (upload,) = uploads
+    return Contribution(upload.tensors, {}, count, size)
 
 
 def _write(folder: str, made: Contribution | None, status: int, fcv1: bool) -> None:

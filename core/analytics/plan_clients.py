@@ -6,12 +6,16 @@ import numpy as np
 
 from fedbeam.core.analytics import running
 from fedbeam.core.analytics.example_queries import ExampleQuery, Vectors
-from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.computation import Block, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.plans.plan_phase import BlockUploads, PlanConventions
+from fedbeam.core.plans.server.protocol import Upload
 from fedbeam.core.stores.store import Store
 from fedbeam.protos.plan_pb2 import ClientPhase
 from fedbeam.protos.task_analytics_pb2 import Analytics
+
+QUERY_CONVENTIONS = PlanConventions(seed_label="plan", merges_empty_blocks=False)
 
 _DTYPES = {"float": "float32", "double": "float64", "bytes": "object", "string": "object"}
 
@@ -31,8 +35,8 @@ def check_phase(phase: ClientPhase) -> None:
                 raise InputError(f"the plan's vector {name!r} has no checkpoint aggregation entry")
 
 
-class Clients:
-    """`screen` fails the clients that are not eligible in a round."""
+class QueryClients:
+    """The PlanClients of a query plan. `screen` fails those that are not eligible in a round."""
 
     def __init__(
         self,
@@ -46,14 +50,14 @@ class Clients:
             ExampleQuery(spec, store.select(spec.example_selector.SerializeToString()), analytics)
             for spec in phase.example_query_spec.example_queries
         ]
-        self.keys, self._screen = store.keys, screen
+        self._keys, self._screen = store.keys, screen
         self.types = {name: kind for each in self._queries for name, kind in each.types.items()}
         self.dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in self.types.items()}
         self.counts = np.sum([query.examples.counts for query in self._queries], 0)
         self._sizes = np.sum([query.examples.sizes for query in self._queries], 0)
 
-    def require(self, name: str, dtype: np.dtype) -> None:
-        """The server would reject every upload, were this input missing or of another dtype."""
+    def require_upload(self, name: str, dtype: np.dtype) -> None:
+        """Raises InputError unless a query uploads this input of the server, in this dtype."""
         if name not in self.dtypes:
             hint = suggest(name, self.dtypes)
             raise InputError(f"the plan's server reads {name!r}, which no query uploads; {hint}")
@@ -66,17 +70,23 @@ class Clients:
     def cut(self, clients: np.ndarray) -> Sequence[np.ndarray]:
         return running.cut(self.counts, self._sizes, clients)
 
-    def run(
-        self, clients: np.ndarray, seed: int, round: int = 1
-    ) -> tuple[Outcomes, dict[int, Vectors]]:
-        """The outcomes, and the upload of each client that succeeded, by its position."""
+    def run(self, download: Tensors, block: Block, round_seed: int) -> BlockUploads:
+        return self.run_queries(block.clients, round_seed, block.round)
+
+    def run_queries(self, clients: np.ndarray, seed: int, round: int = 1) -> BlockUploads:
+        """Runs each of the plan's queries. A client uploads only if it succeeds in all of them."""
         outcomes = Outcomes.success(clients)
         if self._screen:
             self._screen(outcomes, round)
-        uploads: list[Vectors] = [{} for _ in clients]
+        vectors: list[Vectors] = [{} for _ in clients]
         for query in self._queries:
-            query.run(outcomes, uploads, seed)
-        return outcomes, {at: uploads[at] for at in np.flatnonzero(outcomes.succeeded).tolist()}
+            query.run(outcomes, vectors, seed)
+        keys = self._keys[clients].tolist()
+        uploads = [
+            Upload(position, keys[position], self._tensors(vectors[position]))
+            for position in np.flatnonzero(outcomes.succeeded).tolist()
+        ]
+        return BlockUploads(outcomes, uploads)
 
-    def tensors(self, upload: Vectors) -> Tensors:
+    def _tensors(self, upload: Vectors) -> Tensors:
         return {name: np.array(values, self.dtypes[name]) for name, values in upload.items()}

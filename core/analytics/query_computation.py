@@ -9,9 +9,11 @@ import pyarrow as pa
 from fedbeam.core.analytics import plan_clients
 from fedbeam.core.analytics.collecting import Collection, Question
 from fedbeam.core.analytics.example_queries import find_query
-from fedbeam.core.analytics.plan_phases import GraphPhase, IntrinsicsPhase
+from fedbeam.core.analytics.query_server_v2 import QueryServerV2
 from fedbeam.core.contracts.computation import Computation, RunContext, Workload
 from fedbeam.core.errors import InputError
+from fedbeam.core.plans.plan_phase import PlanPhase
+from fedbeam.core.plans.server.protocol import Server
 from fedbeam.core.plans.server.server_state import initial_state
 from fedbeam.core.privacy.exposure import analytics_assumptions
 from fedbeam.core.programs.runtime import load_tensorflow
@@ -103,32 +105,40 @@ def build_query_plan(context: RunContext) -> Computation:
         load_tensorflow(task.options)
     screen = None
     if task.plan.HasField("eligibility"):
-        from fedbeam.core.plans.client.eligibility import Gate  # Imports TensorFlow.
+        from fedbeam.core.plans.client.eligibility import EligibilityCheck  # Imports TensorFlow.
 
-        screen = Gate(task.plan, task.options, context.population, task.seed).screen
-    clients = plan_clients.Clients(phases.client_phase, context.population, task.analytics, screen)
+        screen = EligibilityCheck(task.plan, task.options, context.population, task.seed).screen
+    clients = plan_clients.QueryClients(
+        phases.client_phase, context.population, task.analytics, screen
+    )
     initial = initial_state(task.plan, plan)
-    phase: IntrinsicsPhase | GraphPhase
+    server: Server
+    key_columns: list[str] = []
+    is_private, rows = False, clients.counts.mean()
     if phases.HasField("server_phase_v2"):
-        phase = IntrinsicsPhase(task, plan, clients, initial)
+        server = QueryServerV2(task, plan, clients, initial)
+        key_columns = list(server.key_columns)
+        if server.is_private:
+            is_private, rows = True, server.max_groups
     elif phases.HasField("server_phase"):
-        phase = GraphPhase(task, plan, clients)
+        from fedbeam.core.analytics.query_server_v1 import QueryServerV1  # Imports TensorFlow.
+
+        server = QueryServerV1(task, plan, clients)
     else:
         raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
-    notes = {"key_columns": phase.key_columns}
+    phase: PlanPhase = PlanPhase(clients, server, task.seed, plan_clients.QUERY_CONVENTIONS)
     assumptions = ""
-    if phase.is_private:
+    if is_private:
         assumptions = _privacy_assumptions(context)
     elif task.analytics.HasField("errors"):
         raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
-    rows = phase.max_groups if phase.is_private else clients.counts.mean()
     workload = _workload(phases.client_phase.ByteSize(), len(clients.types), rows)
     return Computation(
         lambda: initial,
         phase,
         None,
         workload,
-        phase.save,
-        notes=notes,
+        server.save,
+        notes={"key_columns": key_columns},
         privacy_assumptions=assumptions,
     )

@@ -3,20 +3,20 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from fedbeam.core import files, randomness
+from fedbeam.core import randomness
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Computation, RunContext, Tensors, Workload
-from fedbeam.core.contracts.names import SERVER_FILE
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError, RunError
-from fedbeam.core.plans import checkpoints, outline, validation
-from fedbeam.core.plans.client.eligibility import Gate
+from fedbeam.core.plans import outline, validation
+from fedbeam.core.plans.client.eligibility import EligibilityCheck
 from fedbeam.core.plans.client.routing import ClientError
 from fedbeam.core.plans.client.whole_graph import Client
+from fedbeam.core.plans.graph_clients import GRAPH_CONVENTIONS, GraphClients
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
 from fedbeam.core.plans.lowered.lowering import Lowered
 from fedbeam.core.plans.plan_phase import PlanPhase
@@ -24,6 +24,7 @@ from fedbeam.core.plans.server import server_state
 from fedbeam.core.plans.server.protocol import Server
 from fedbeam.core.plans.server.server_v1 import ServerV1
 from fedbeam.core.plans.server.server_v2 import ServerV2
+from fedbeam.core.programs.block_runner import BlockRunner
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import plan_files
 from fedbeam.core.task.options import budgets, choice
@@ -37,34 +38,50 @@ _log = logging.getLogger(__name__)
 _TRIAL_CLIENTS = 16
 
 
+class _PlanSetup(NamedTuple):
+    phase: PlanPhase
+    clients: GraphClients
+    notes: dict[str, str]
+    """For run.json: which graph and which path the clients run, and why."""
+
+
 def build(context: RunContext) -> Computation:
+    """Raises InputError if a plan cannot run on the data."""
     task = context.task
-    (plan, initial), *scoring = validation.load_plans(task)
-    notes: dict[str, Any] = {}
-    training, notes["plan"] = _phase(context, "plan", task.plan, plan, initial, context.population)
-    evaluation = None
-    for plan, own in scoring:
-        source, population = task.evaluation.plan, context.evaluation_population
-        evaluation, notes["evaluation_plan"] = _phase(
-            context, "evaluation_plan", source, plan, own, population or context.population
+    (plan, initial), *evaluation_plans = validation.load_plans(task)
+    training = _set_up(context, "plan", task.plan, plan, initial, context.population)
+    notes = {"plan": training.notes}
+    evaluation_phase = None
+    if evaluation_plans:
+        evaluation_plan, evaluation_state = evaluation_plans[0]
+        source = task.evaluation.plan
+        population = context.evaluation_population or context.population
+        evaluation = _set_up(
+            context, "evaluation_plan", source, evaluation_plan, evaluation_state, population
         )
-        evaluation = dataclasses.replace(evaluation, prepare=_borrowing(source, plan, own))
-    download = training.broadcast(initial, 0)
+        notes["evaluation_plan"] = evaluation.notes
+        with_trained = _with_trained_state(source, evaluation_plan, evaluation_state)
+        evaluation_phase = dataclasses.replace(evaluation.phase, server_state=with_trained)
+    download = training.phase.broadcast(initial, 0)
     size = sum(value.nbytes for value in download.values())
+    clients = training.clients
     return Computation(
         initial_state=lambda: dict(initial),
-        training=training,
-        evaluation=evaluation,
+        training=training.phase,
+        evaluation=evaluation_phase,
         # A step takes some six operations for each four-byte weight and each example.
-        workload=Workload(size, training.upload_bytes, training.examples, 1.5 * size),
-        save=lambda final, folder: checkpoints.write_v1(files.join(folder, SERVER_FILE), final),
+        workload=Workload(size, clients.upload_bytes, clients.examples_read, 1.5 * size),
+        save=training.phase.server.save,
         notes=notes,
     )
 
 
-def _borrowing(source: PlanSource, plan: Plan, own: Tensors) -> Callable[[Tensors], Tensors]:
-    names = list(outline.state_specs(plan) or own)
-    return lambda trained: server_state.overridden(source, own | trained, names)
+def _with_trained_state(
+    source: PlanSource, plan: Plan, initial: Tensors
+) -> Callable[[Tensors], Tensors]:
+    """Returns the function that makes an evaluation plan's state from the training plan's."""
+    names = list(outline.state_specs(plan) or initial)
+    return lambda trained: server_state.overridden(source, initial | trained, names)
 
 
 def build_server(plan: Plan, initial: Tensors, options: Options, source: PlanSource) -> Server:
@@ -73,15 +90,18 @@ def build_server(plan: Plan, initial: Tensors, options: Options, source: PlanSou
     return ServerV1(plan, options, source.allow_ops)
 
 
-def _phase(
+def _set_up(
     context: RunContext,
     role: str,
     source: PlanSource,
     plan: Plan,
     initial: Tensors,
     population: Population,
-) -> tuple[PlanPhase, dict[str, str]]:
-    """Also returns the notes on the path that it takes."""
+) -> _PlanSetup:
+    """Loads a plan's client and server, and lowers the client if it can.
+
+    `role` is "plan" or "evaluation_plan". It labels the plan's seed and its notes.
+    """
     assert isinstance(population, Store)
     options, seed = context.task.options, randomness.subseed(context.task.seed, role)
     with plan_files.naming(source.file):
@@ -97,20 +117,20 @@ def _phase(
             raise InputError(f"{error} (with {source.checkpoint or 'no checkpoint'})") from error
         _check_download(client, download)
         store = validation.checked_store(client.graph, population)
-    gate = Gate(source, options, store, seed) if source.HasField("eligibility") else None
-    phase = PlanPhase(client, server, store, seed, gate, None, None, lambda same: same)
+    eligibility = None
+    if source.HasField("eligibility"):
+        eligibility = EligibilityCheck(source, options, store, seed)
+    clients = GraphClients(client, store, seed, server.upload_specs, eligibility)
     try:
         with plan_files.naming(source.file):
-            phase, runner = _lower(phase, download, context, role, source)
-        stages = phase.lowered.pipeline.stages if phase.lowered else ()
-        steps = ", ".join(map(str, stages)) or "no batching"
-        notes = {"path": "lowered", "reason": f"its input pipeline is known: {steps}", **runner}
+            clients, notes = _lower(clients, server, download, context, role, source)
     except NotLoweredError as error:
         notes = {"path": "whole graph", "reason": str(error)}
     if role not in context.notes:
         who = f"The {role.replace('_', ' ')}'s {client.format} client"
         _log.info("%s takes the %s path, as %s.", who, notes["path"], notes["reason"])
-    return phase, {"graph": client.format, **notes}
+    phase = PlanPhase(clients, server, seed, GRAPH_CONVENTIONS)
+    return _PlanSetup(phase, clients, {"graph": client.format, **notes})
 
 
 def _check_download(client: Client, download: Tensors) -> None:
@@ -120,29 +140,43 @@ def _check_download(client: Client, download: Tensors) -> None:
 
 
 def _lower(
-    phase: PlanPhase, download: Tensors, context: RunContext, role: str, source: PlanSource
-) -> tuple[PlanPhase, dict[str, str]]:
-    options, server = context.task.options, phase.server
-    if forbidden := choice.unvectorized(options):
-        raise NotLoweredError(forbidden)
-    budget = budgets.cache_bytes(options) // (1 + context.task.evaluation.HasField("plan"))
-    turns = context.task.training.rounds * context.cohort_size
+    clients: GraphClients,
+    server: Server,
+    download: Tensors,
+    context: RunContext,
+    role: str,
+    source: PlanSource,
+) -> tuple[GraphClients, dict[str, str]]:
+    """Returns the clients on the lowered path, with notes on it. Raises NotLoweredError."""
+    options = context.task.options
+    if reason := choice.unvectorized(options):
+        raise NotLoweredError(reason)
+    plan_count = 2 if context.task.evaluation.HasField("plan") else 1
+    budget = budgets.cache_bytes(options) // plan_count
+    expected_clients = context.task.training.rounds * context.cohort_size
     specs = tuple((name, tensors.Spec.of(value)) for name, value in download.items())
     lowered = context.trial_cache.get(
         (role, source.file, source.graph, options.SerializeToString(), budget, specs),
         lambda: Lowered(
-            phase.client, server.upload_specs, server.terms, download, phase.store, budget, turns
+            clients.client,
+            server.upload_specs,
+            server.terms,
+            download,
+            clients.store,
+            budget,
+            expected_clients,
         ),
     )
-    clients = np.arange(min(_TRIAL_CLIENTS, len(phase.store)))
+    sample = np.arange(min(_TRIAL_CLIENTS, len(clients.store)))
 
-    def trial(runner: Any) -> None:
+    def trial(runner: BlockRunner) -> None:
         lowered.trace(runner, download)
-        lowered.run(runner, download, clients, phase.client_seeds(clients, 0))
+        lowered.run(runner, download, sample, clients.client_seeds(sample, 0))
 
     recorded = context.notes.get(role, {}).get("runner")
     name = choice.choose(lowered.runners, options, recorded, trial)
-    notes = {"runner": name}
+    stages = ", ".join(map(str, lowered.pipeline.stages)) or "no batching"
+    notes = {"path": "lowered", "reason": f"its input pipeline is known: {stages}", "runner": name}
     if obstacle := lowered.trace(lowered.runners[name], download):
         notes["not_compiled_because"] = obstacle
-    return dataclasses.replace(phase, lowered=lowered, runner=lowered.runners[name]), notes
+    return dataclasses.replace(clients, lowered=lowered, runner=lowered.runners[name]), notes

@@ -45,7 +45,7 @@ class _Ineligibility(NamedTuple):
     message: str
 
 
-class Gate:
+class EligibilityCheck:
     """Runs a task's eligibility plan on each client, before the task's own plan. Thread-safe."""
 
     def __init__(self, source: PlanSource, options: Options, store: Store, seed: int) -> None:

@@ -12,8 +12,8 @@ from fedbeam.core.plans import outline
 from fedbeam.core.plans.client import routing
 from fedbeam.core.plans.client.routing import ClientError, Contribution
 from fedbeam.core.plans.graph import datasets, graph_defs, sessions
-from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, node_name
-from fedbeam.core.plans.graph.sessions import GraphError, tensor_name
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, GraphError, node_name
+from fedbeam.core.plans.graph.sessions import tensor_name
 from fedbeam.core.stores import providers
 from fedbeam.core.task import plan_files
 from fedbeam.core.task.options import external_state

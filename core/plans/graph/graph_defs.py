@@ -17,6 +17,10 @@ MAIN = ""
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
+class GraphError(Exception):
+    """A graph failed to load or to run."""
+
+
 class Output(NamedTuple):
     """Output `port` of a node or, where `node` is None, that argument of the function."""
 

@@ -10,14 +10,10 @@ import tensorflow as tf
 from fedbeam.core.contracts import tensors
 from fedbeam.core.internals.tensorflow_api import registered_op
 from fedbeam.core.plans.graph import hosting, safety
-from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, node_name
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph, GraphError, node_name
 from fedbeam.core.programs.block_runner import CLIENT_ERRORS, cause
 from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.graph_pb2 import NodeDef
-
-
-class GraphError(Exception):
-    """The graph failed to load or to run."""
 
 
 def persistent_nodes(graph: Graph) -> list[tuple[str, NodeDef]]:

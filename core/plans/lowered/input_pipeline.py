@@ -40,6 +40,13 @@ DATASET_OPS = (
 )
 
 
+class ClientWork(NamedTuple):
+    """The number of steps that each client takes, and of examples that it reads."""
+
+    steps: np.ndarray
+    examples: np.ndarray
+
+
 class ReadOrder(NamedTuple):
     """The rows that clients go through."""
 
@@ -142,14 +149,14 @@ class InputPipeline:
         read = _concatenate([order.read for order in orders]).take(inverse)
         return ReadOrder(_offset_rows(used, starts), _offset_rows(read, starts))
 
-    def work(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that clients take and the examples that they read, if all pass the filters."""
+    def work(self, counts: np.ndarray) -> ClientWork:
+        """The work of clients that hold `counts` examples, if all of those pass the filters."""
         distinct, inverse = np.unique(counts, return_inverse=True)
         stages = self.stages[1:] if self.filters else self.stages
         orders = [_simulate_cached(stages, count) for count in distinct.tolist()]
         totals = np.array([(len(used.sizes), len(read.rows)) for used, read in orders], np.int64)
         steps, examples = totals.reshape(-1, 2)[inverse].T
-        return steps, examples
+        return ClientWork(steps, examples)
 
 
 def constant(value: OpOutput, depth: int = 4) -> np.ndarray | None:

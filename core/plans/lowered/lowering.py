@@ -56,6 +56,7 @@ class Lowered:
     ) -> None:
         runtime.keep_freed_memory()
         self._terms = terms
+        self.sums_uploads = terms is not None
         self._download = {name: Spec.of(value) for name, value in download.items()}
         self.download_bytes = sum(spec.nbytes for spec in self._download.values())
         self._program = plan_program.PlanProgram(client, specs, terms)

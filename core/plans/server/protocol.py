@@ -1,17 +1,26 @@
-"""What a round asks of a plan's server phase, of either version."""
+"""The interface of a plan's server, of either version. It imports no TensorFlow."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from fedbeam.core import files
 from fedbeam.core.aggregation.dense import Term
 from fedbeam.core.contracts.computation import Conclusion, Tensors
+from fedbeam.core.contracts.names import SERVER_FILE
 from fedbeam.core.contracts.tensors import Spec
 from fedbeam.core.errors import RunError
-from fedbeam.core.plans.graph.sessions import GraphError
+from fedbeam.core.plans import checkpoints
+from fedbeam.core.plans.graph.graph_defs import GraphError
+
+Aggregate = TypeVar("Aggregate")
+"""A server's partial aggregate of some uploads. Picklable."""
+
+Rejections = dict[int, str]
+"""Why the server rejected each of some uploads, by the client's position in its block."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,36 +32,51 @@ class Sums:
 
 
 class Upload(NamedTuple):
+    """What one client sends to the server."""
+
     position: int
-    """In the block."""
+    """The client's position in its block."""
     key: int
-    """The client's, from which its random choices follow."""
+    """The client's key, from which the server's random choices about it follow."""
     tensors: Tensors
 
 
-class Server(Protocol):
-    """Thread-safe. `seed` is the round's, and every random choice follows from it."""
+class Server(Protocol[Aggregate]):
+    """A plan's server phase. Thread-safe.
+
+    `seed` is the round's, and every random choice follows from it.
+    """
 
     upload_specs: dict[str, Spec]
+    """The tensors that an upload must have."""
     terms: list[Term] | None
     """The sums that can stand in for the uploads; None where each upload must be seen."""
-    is_random: bool
+    runs_empty_rounds: bool
+    """Whether it concludes a round that has no uploads. A server that adds noise must, or an
+    unchanged state would show that nobody reported."""
 
-    def broadcast(self, state: Tensors, seed: int) -> Tensors: ...
+    def broadcast(self, state: Tensors, seed: int) -> Tensors:
+        """The round's download, which every block gets."""
 
     def collect(
         self, download: Tensors, sums: Sums | None, uploads: Iterable[Upload], seed: int, block: int
-    ) -> tuple[Any, dict[int, str]]:
-        """A partial aggregate, and why each rejected upload was left out, by its position."""
+    ) -> tuple[Aggregate, Rejections]:
+        """Aggregates one block: `sums` for some of its clients, and `uploads` for the others."""
 
-    def merge(self, left: Any, right: Any) -> Any: ...
+    def merge(self, left: Aggregate, right: Aggregate) -> Aggregate:
+        """Adds two aggregates. May reuse `left`'s memory, never `right`'s."""
 
-    def conclude(self, state: Tensors, total: Any | None, seed: int) -> Conclusion: ...
+    def conclude(self, state: Tensors, total: Aggregate | None, seed: int) -> Conclusion:
+        """Applies the round's aggregate to the state. `total` is None if there is none."""
+
+    def save(self, state: Tensors, folder: str) -> None:
+        """Writes a run's final state into its folder."""
+        checkpoints.write_v1(files.join(folder, SERVER_FILE), state)
 
 
 @contextlib.contextmanager
 def step(name: str) -> Iterator[None]:
-    """A failure of the server, unlike a client's, ends the run."""
+    """Turns a graph's failure into a RunError: unlike a client's, a server's ends the run."""
     try:
         yield
     except GraphError as error:

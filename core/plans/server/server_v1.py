@@ -11,7 +11,7 @@ from fedbeam.core.plans import outline
 from fedbeam.core.plans.graph import graph_defs, hosting
 from fedbeam.core.plans.graph.sessions import Session, Sessions
 from fedbeam.core.plans.server import accumulation, protocol
-from fedbeam.core.plans.server.protocol import Sums, Upload
+from fedbeam.core.plans.server.protocol import Rejections, Server, Sums, Upload
 from fedbeam.core.plans.server.side_channels import SideChannels
 from fedbeam.core.randomness import subseed
 from fedbeam.protos.dataset_options_pb2 import Options
@@ -34,7 +34,9 @@ class IntermediateUpdates:
     seed: int
 
 
-class ServerV1:
+class ServerV1(Server[IntermediateUpdates]):
+    """Runs a ServerPhase. `allowed` are the unsafe ops that the task permits."""
+
     def __init__(self, plan: Plan, options: Options, allowed: Collection[str] = ()) -> None:
         self._phase = phase = plan.phase[0].server_phase
         self._savepoint = plan.server_savepoint
@@ -69,8 +71,8 @@ class ServerV1:
         self._update_channels = SideChannels(phase.read_update)
         self.upload_specs = outline.restored_by(graph, phase.read_update)
         self.upload_specs |= self._secure_channels.specs | self._update_channels.specs
-        self.is_random = hosting.is_random(self._sessions.graph)
-        self.terms: list[Term] | None = None
+        self.runs_empty_rounds = hosting.is_random(self._sessions.graph)
+        self.terms = None
         has_side_channels = self._secure_channels.specs or self._update_channels.specs
         if accumulation.only_adds(graph, phase) and not has_side_channels:
             self.terms = [Term(name) for name in self.upload_specs]
@@ -85,9 +87,9 @@ class ServerV1:
 
     def collect(
         self, download: Tensors, sums: Sums | None, uploads: Iterable[Upload], seed: int, block: int
-    ) -> tuple[IntermediateUpdates, dict[int, str]]:
+    ) -> tuple[IntermediateUpdates, Rejections]:
         phase, seed = self._phase, subseed(seed, "aggregate", block)
-        rejected: dict[int, str] = {}
+        rejected: Rejections = {}
         secure_sums: Tensors = {}
         with protocol.step("aggregate"), self._sessions.fresh(seed) as session:
             session.run([phase.phase_init_op])

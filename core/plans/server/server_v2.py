@@ -1,133 +1,75 @@
-"""ServerPhaseV2: a graph that prepares the round, intrinsics, and a graph for the result."""
+"""ServerPhaseV2: a graph that prepares the round, intrinsics, and a graph for the result.
+
+A plan may have neither graph, and then runs without TensorFlow.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-from fedbeam.core.aggregation import intrinsics
-from fedbeam.core.contracts import tensors
+from fedbeam.core.aggregation.intrinsics import Aggregation, IntrinsicTotals
 from fedbeam.core.contracts.computation import Conclusion, Tensors
 from fedbeam.core.contracts.tensors import Spec
-from fedbeam.core.plans.client import routing
-from fedbeam.core.plans.client.routing import upload_name
-from fedbeam.core.plans.graph import graph_defs, hosting
-from fedbeam.core.plans.graph.sessions import Sessions
 from fedbeam.core.plans.server import protocol
-from fedbeam.core.plans.server.protocol import Sums, Upload
+from fedbeam.core.plans.server.protocol import Rejections, Server, Sums, Upload
 from fedbeam.core.randomness import subseed
 from fedbeam.protos.dataset_options_pb2 import Options
-from fedbeam.protos.plan_pb2 import Plan, ServerAggregationConfig, TensorflowSpec
+from fedbeam.protos.plan_pb2 import Plan, ServerAggregationConfig
 
 _PARAMETER = "(intrinsic parameter) "
-"""Marks what a block's aggregator needs of the intermediate state, among the download."""
+"""The prefix of the download's entries that are for a block's intrinsics, and not for clients."""
 
 
 @dataclasses.dataclass(frozen=True)
 class AggregatedUploads:
-    aggregation: intrinsics.Aggregation
-    total: intrinsics.IntrinsicTotals | None
+    """A ServerPhaseV2's partial aggregate. `total` is None if no upload was accepted."""
+
+    aggregation: Aggregation
+    total: IntrinsicTotals | None
 
 
-class _Step:
-    """One run of a graph, which is fed three paths."""
-
-    def __init__(
-        self,
-        name: str,
-        graph: bytes,
-        spec: TensorflowSpec,
-        paths: Sequence[str],
-        options: Options,
-        allowed: Collection[str],
-    ) -> None:
-        routing.require_names(f"inputs of the {name} graph", paths, spec.input_tensor_specs)
-        self._name, self._spec, self._paths = name, spec, paths
-        self._fetches = [output.name for output in spec.output_tensor_specs]
-        names = [*spec.target_node_names, *self._fetches, *spec.constant_inputs]
-        self.sessions = Sessions(
-            graph_defs.parse(graph, f"{name} graph"), names, paths, options, allowed
-        )
-
-    def run(self, files: dict[bytes, Tensors | None], seed: int) -> tuple[list[Tensors], Tensors]:
-        """`files` go to the paths in order. Returns what they then hold, and the outputs."""
-        feeds: dict[str, object] = dict(zip(self._paths, files, strict=True))
-        feeds |= {name: tensors.from_proto(v) for name, v in self._spec.constant_inputs.items()}
-        with (
-            protocol.step(f"run its {self._name} graph"),
-            self.sessions.fresh(subseed(seed, self._name)) as session,
-        ):
-            session.host.files = files
-            values = session.run(self._spec.target_node_names, feeds, self._fetches)
-        outputs = dict(zip(map(upload_name, self._fetches), values, strict=True))
-        return [file or {} for file in files.values()], outputs
+class PreparedRound(NamedTuple):
+    download: Tensors
+    intermediate: Tensors
+    """The state that the intrinsics and the result graph read."""
 
 
-class Graphs:
-    """The steps around the intrinsics. A plan may have neither graph."""
+class ServerV2(Server[AggregatedUploads]):
+    """Runs a ServerPhaseV2. `allowed` are the unsafe ops that the task permits."""
 
-    def __init__(self, plan: Plan, options: Options, allowed: Collection[str] = ()) -> None:
-        phase = plan.phase[0].server_phase_v2
-        self._prepare = self._result = None
-        if phase.HasField("tensorflow_spec_prepare"):
-            paths = [
-                phase.prepare_router.prepare_server_state_input_filepath_tensor_name,
-                phase.prepare_router.prepare_output_filepath_tensor_name,
-                phase.prepare_router.prepare_intermediate_state_output_filepath_tensor_name,
-            ]
-            graph, spec = plan.server_graph_prepare_bytes.value, phase.tensorflow_spec_prepare
-            self._prepare = _Step("prepare", graph, spec, paths, options, allowed)
-        if phase.HasField("tensorflow_spec_result"):
-            paths = [
-                phase.result_router.result_intermediate_state_input_filepath_tensor_name,
-                phase.result_router.result_aggregate_result_input_filepath_tensor_name,
-                phase.result_router.result_server_state_output_filepath_tensor_name,
-            ]
-            graph, spec = plan.server_graph_result_bytes.value, phase.tensorflow_spec_result
-            self._result = _Step("result", graph, spec, paths, options, allowed)
-        self.is_random = bool(self._result and hosting.is_random(self._result.sessions.graph))
-
-    def prepare(self, state: Tensors, seed: int) -> tuple[Tensors, Tensors]:
-        """The download and the intermediate state."""
-        if self._prepare is None:
-            return {}, {}
-        files = {b"server": state, b"download": None, b"intermediate": None}
-        (_, download, intermediate), _ = self._prepare.run(files, seed)
-        return download, intermediate
-
-    def result(self, intermediate: Tensors, aggregate: Tensors, seed: int) -> Conclusion:
-        if self._result is None:
-            return Conclusion(aggregate, {}, aggregate)
-        files = {b"intermediate": intermediate, b"aggregate": aggregate, b"server": None}
-        (_, _, state), outputs = self._result.run(files, seed)
-        return Conclusion(state, protocol.metric_columns(outputs), aggregate)
-
-
-class ServerV2:
     def __init__(
         self, plan: Plan, state: Tensors, options: Options, allowed: Collection[str] = ()
     ) -> None:
-        self._configs = plan.phase[0].server_phase_v2.aggregations
-        self._graphs = Graphs(plan, options, allowed)
-        self._parameters = _parameters(self._configs)
-        aggregation = self._aggregation(self._graphs.prepare(state, 0)[1], 0)
-        self.upload_specs = {spec.name: Spec(spec.dtype, spec.shape) for spec in aggregation.inputs}
-        self.terms = aggregation.terms
-        self.is_random = self._graphs.is_random
+        phase = plan.phase[0].server_phase_v2
+        self._prepare_step = self._result_step = None
+        if phase.HasField("tensorflow_spec_prepare"):
+            from fedbeam.core.plans.server.graph_step import prepare_step  # Imports TensorFlow.
 
-    def _aggregation(self, intermediate: Tensors, seed: int) -> intrinsics.Aggregation:
-        return intrinsics.Aggregation(self._configs, intermediate, subseed(seed, "intrinsics"))
+            self._prepare_step = prepare_step(plan, options, allowed)
+        if phase.HasField("tensorflow_spec_result"):
+            from fedbeam.core.plans.server.graph_step import result_step  # Imports TensorFlow.
+
+            self._result_step = result_step(plan, options, allowed)
+        self._configs = phase.aggregations
+        self._parameters = _parameter_names(self._configs)
+        self.initial_aggregation = self._aggregation(self._prepare(state, 0).intermediate, 0)
+        """The intrinsics on the initial state. Every round's have the same inputs and outputs."""
+        inputs = self.initial_aggregation.inputs
+        self.upload_specs = {spec.name: Spec(spec.dtype, spec.shape) for spec in inputs}
+        self.terms = self.initial_aggregation.terms
+        self.runs_empty_rounds = self._result_step is not None and self._result_step.is_random
 
     def broadcast(self, state: Tensors, seed: int) -> Tensors:
-        download, intermediate = self._graphs.prepare(state, seed)
+        download, intermediate = self._prepare(state, seed)
         return download | {_PARAMETER + name: intermediate[name] for name in self._parameters}
 
     def collect(
         self, download: Tensors, sums: Sums | None, uploads: Iterable[Upload], seed: int, block: int
-    ) -> tuple[AggregatedUploads, dict[int, str]]:
+    ) -> tuple[AggregatedUploads, Rejections]:
         parameters = {name: download[_PARAMETER + name] for name in self._parameters}
         aggregation = self._aggregation(parameters, seed)
-        total = aggregation.presummed(sums.terms, sums.count) if sums else None
-        total, rejected = aggregation.collect(uploads, total)
+        total, rejected = self._accumulate(aggregation, sums, uploads)
         return AggregatedUploads(aggregation, total), rejected
 
     def merge(self, left: AggregatedUploads, right: AggregatedUploads) -> AggregatedUploads:
@@ -139,14 +81,49 @@ class ServerV2:
         return AggregatedUploads(left.aggregation, left.aggregation.merge(left.total, right.total))
 
     def conclude(self, state: Tensors, total: AggregatedUploads | None, seed: int) -> Conclusion:
-        _, intermediate = self._graphs.prepare(state, seed)
-        aggregate = self._aggregation(intermediate, seed).report(total.total if total else None)
-        return self._graphs.result(intermediate, aggregate, seed)
+        intermediate = self._prepare(state, seed).intermediate
+        aggregation = self._aggregation(intermediate, seed)
+        return self._apply(state, intermediate, aggregation, total.total if total else None, seed)
+
+    def _prepare(self, state: Tensors, seed: int) -> PreparedRound:
+        """Runs the prepare graph."""
+        if self._prepare_step is None:
+            return PreparedRound({}, {})
+        files = {b"server": state, b"download": None, b"intermediate": None}
+        written = self._prepare_step.run(files, seed).files
+        return PreparedRound(written[b"download"], written[b"intermediate"])
+
+    def _aggregation(self, intermediate: Tensors, seed: int) -> Aggregation:
+        """The round's intrinsics."""
+        return Aggregation(self._configs, intermediate, subseed(seed, "intrinsics"))
+
+    def _accumulate(
+        self, aggregation: Aggregation, sums: Sums | None, uploads: Iterable[Upload]
+    ) -> tuple[IntrinsicTotals | None, Rejections]:
+        total = aggregation.presummed(sums.terms, sums.count) if sums else None
+        return aggregation.collect(uploads, total)
+
+    def _apply(
+        self,
+        state: Tensors,
+        intermediate: Tensors,
+        aggregation: Aggregation,
+        total: IntrinsicTotals | None,
+        seed: int,
+    ) -> Conclusion:
+        """Reports the intrinsics' outputs to the result graph. With none, they are the state."""
+        aggregate = aggregation.report(total)
+        if self._result_step is None:
+            return Conclusion(aggregate, {}, aggregate)
+        files = {b"intermediate": intermediate, b"aggregate": aggregate, b"server": None}
+        written, fetched = self._result_step.run(files, seed)
+        return Conclusion(written[b"server"], protocol.metric_columns(fetched), aggregate)
 
 
-def _parameters(configs: Iterable[ServerAggregationConfig]) -> list[str]:
+def _parameter_names(configs: Iterable[ServerAggregationConfig]) -> list[str]:
+    """The entries of the intermediate state that the intrinsics read."""
     names = []
     for config in configs:
         names += [a.state_tensor.name for a in config.intrinsic_args if a.HasField("state_tensor")]
-        names += _parameters(config.inner_aggregations)
+        names += _parameter_names(config.inner_aggregations)
     return names

@@ -1,6 +1,9 @@
 """Plans that have an ExampleQuerySpec."""
 
+import json
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -189,6 +192,20 @@ def server_graph(tf, read, path):
         prefix=path, tensor_names=[read.name], shape_and_slices=[""], dtypes=[read.dtype]
     )
     return tf.identity(10 * tf.cast(tf.reduce_sum(values), tf.int64), "tenfold")
+
+
+def test_a_plan_with_no_server_graph_runs_without_tensorflow(tmp_path):
+    write_store(tmp_path / "store", {"a": [result(["x"], [1])], "b": [result(["x"], [2])]})
+    (tmp_path / "plan.pb").write_bytes(make_plan().SerializeToString())
+    task = {"data": {"store": "store"}, "plan": {"file": "plan.pb"}}
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    script = """
+import sys
+from fedbeam.pipelines import simulate
+assert simulate('task.yaml', 'out').result.to_pylist() == [{'w': 'x', 'total': 3}]
+assert 'tensorflow' not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_a_result_graph_gets_the_aggregate(tmp_path):

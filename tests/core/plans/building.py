@@ -188,7 +188,7 @@ def play(built, state=None, round=1, blocks=None, phase=None):
     """One round: its conclusion, and the outcomes of its last block."""
     phase, state = phase or built.training, state or built.initial_state()
     download, total = phase.broadcast(state, round), None
-    for index, clients in enumerate(blocks or [range(len(phase.store))]):
+    for index, clients in enumerate(blocks or [range(len(phase.clients.store))]):
         result = phase.run(download, Block(round, index, np.array(clients)))
         total = phase.merge(total, result.partial) if total else result.partial
     return phase.conclude(state, total, round), result.outcomes
@@ -196,5 +196,5 @@ def play(built, state=None, round=1, blocks=None, phase=None):
 
 def column(built, outcomes, values):
     """By client id."""
-    ids = built.training.store.ids.take(outcomes.clients).to_pylist()
+    ids = built.training.clients.store.ids.take(outcomes.clients).to_pylist()
     return dict(zip(ids, np.asarray(values).tolist(), strict=True))

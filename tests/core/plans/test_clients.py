@@ -305,7 +305,8 @@ def test_a_table_of_whole_numbers_feeds_float_features(bench, options):
 def test_the_fastest_runner_is_recorded(bench):
     options = {"optimization_options": {"map_vectorization": {"use_choose_fastest": True}}}
     built = bench.build(make_plan(), options=options)
-    assert built.training.runner is built.training.lowered.runners[built.notes["plan"]["runner"]]
+    clients = built.training.clients
+    assert clients.runner is clients.lowered.runners[built.notes["plan"]["runner"]]
 
 
 def recurrent_step(state, batch):

@@ -45,7 +45,8 @@ def test_a_record_that_a_filter_leaves_out_is_not_parsed(bench, rest):
     store = bench.store({"a": [b"\xff", record([1, 2], 3), b"\xff", record([4, 1], 2)]})
     built, _, outcomes = both(bench, plan, store)
     assert outcomes.metrics["count"].tolist() == [2]
-    assert not built.training.lowered._cache.get(np.arange(1)).failures  # None had to run whole.
+    lowered = built.training.clients.lowered
+    assert not lowered._cache.get(np.arange(1)).failures  # None had to run whole.
 
 
 @given(

@@ -70,10 +70,12 @@ def test_each_client_and_the_server_match(shared, bench, check, name, graph, opt
     expected = {id: case / f"expected/client_{id}.npz" for id in "abc"}
     for id, path in (expected | {"empty": case / "edge/empty.npz"}).items():
         if options:
-            made = phase.client.run(download, store.provider(id), 0)
+            made = phase.clients.client.run(download, store.provider(id), 0)
             upload = made.upload
         else:
-            made = phase.lowered.run(phase.runner, download, np.array([at(id)]), np.zeros(1, "i8"))
+            made = phase.clients.lowered.run(
+                phase.clients.runner, download, np.array([at(id)]), np.zeros(1, "i8")
+            )
             upload = {term.value: value for term, value in made.sums.terms.items()}
         check(upload, path)
         for statistic in "example_count", "example_size_bytes":
