@@ -15,7 +15,14 @@ from fedbeam.core.aggregation.group_by import Column, GroupBy
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
-from fedbeam.core.aggregation.statistic import Draw, Pile, Release, Statistic, Uploads, nothing
+from fedbeam.core.aggregation.statistic import (
+    Draw,
+    PartialTables,
+    Release,
+    Statistic,
+    Uploads,
+    nothing,
+)
 from fedbeam.core.errors import InputError
 
 GROUP_BY, SUM = "fedsql_group_by", "GoogleSQL:sum"
@@ -44,7 +51,7 @@ class Columnar:
             return f"a quantile takes one number from each client; found {lengths}"
         return ""
 
-    def accumulate(self, upload: UploadTensors, client: int) -> Pile:
+    def accumulate(self, upload: UploadTensors, client: int) -> PartialTables:
         tensors = {name: upload[name].ravel() for name in self.statistic.inputs}
         if cause := self.misfit(tensors):
             raise InputError(cause)
@@ -52,14 +59,14 @@ class Columnar:
         columns = {name: pa.chunked_array([_to_arrow(values)]) for name, values in tensors.items()}
         return self.add(Uploads(columns, np.zeros(rows, np.int64), np.array([client], np.uint64)))
 
-    def add(self, uploads: Uploads) -> Pile:
-        return Pile([self.statistic.add(uploads, self.seed)])
+    def add(self, uploads: Uploads) -> PartialTables:
+        return PartialTables([self.statistic.add(uploads, self.seed)])
 
-    def merge(self, left: Pile, right: Pile) -> Pile:
+    def merge(self, left: PartialTables, right: PartialTables) -> PartialTables:
         return left.merge(right, self.statistic)
 
-    def total(self, pile: Pile | None) -> pa.Table:
-        return self.statistic.compact(pile.tables) if pile else nothing(self.statistic)
+    def total(self, partial: PartialTables | None) -> pa.Table:
+        return self.statistic.compact(partial.tables) if partial else nothing(self.statistic)
 
     def draw(self, number: int, factor: float = 1.0) -> Draw:
         """Returns draw `number` of the noise, with epsilon multiplied by `factor`."""
@@ -69,7 +76,7 @@ class Columnar:
         """Returns the server's answer, which uses draw 0 of the noise."""
         return next(self.statistic.release(total, [self.draw(0)]))
 
-    def report(self, total: Pile | None) -> dict[str, np.ndarray]:
+    def report(self, total: PartialTables | None) -> dict[str, np.ndarray]:
         release = self.release(self.total(total))
         return {
             spec.name: release.table[spec.name].to_numpy().reshape(spec.shape)

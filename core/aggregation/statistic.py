@@ -86,7 +86,7 @@ def nothing(statistic: Statistic) -> pa.Table:
 
 
 @dataclasses.dataclass
-class Pile:
+class PartialTables:
     """Partials that wait to be merged.
 
     They are compacted into one only when the later ones have twice the rows of the first, so that
@@ -96,7 +96,7 @@ class Pile:
     tables: list[pa.Table]
     backlog: int = 0
 
-    def merge(self, other: "Pile", statistic: Statistic) -> "Pile":
+    def merge(self, other: "PartialTables", statistic: Statistic) -> "PartialTables":
         """Adds `other`'s partials in place, and leaves `other` as it is."""
         self.tables += other.tables
         self.backlog += sum(table.num_rows + _TABLE_OVERHEAD_ROWS for table in other.tables)

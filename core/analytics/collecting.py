@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedbeam.core.aggregation.fedsql import Columnar
-from fedbeam.core.aggregation.statistic import Pile, Uploads, nothing
+from fedbeam.core.aggregation.statistic import PartialTables, Uploads, nothing
 from fedbeam.core.analytics import answer, running, sqlite_values, statements
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
@@ -30,24 +30,31 @@ from fedbeam.protos.task_analytics_pb2 import Analytics
 _log = logging.getLogger(__name__)
 
 _TRIAL_CLIENTS, _TRIAL_ROWS = 64, 100_000
-_FEW_CLIENTS = 1_000
-"""A query may run away on each of so many: their failed rows take a minute or two at most."""
+_SMALL_POPULATION = 1_000
+"""Up to this many clients, a query that hits its limit is only a warning: even if it does so on
+all of them, the run takes a minute or two."""
 _COUNTED, _ROUND = "counted", "round"
+"""Entries of the state: a flag for each client that has contributed, and the last round."""
 
 
-class Question:
+class AnalyticsQuery:
     """The task's query and statistics, checked against each other and the data's columns."""
 
     def __init__(self, analytics: Analytics, schema: pa.Schema) -> None:
         self.analytics = analytics
-        self.query = query = prepare(
-            analytics.client_sql, "analytics.client_sql", schema, analytics
-        )
-        self.numbers = dict.fromkeys(analytics.sum, "analytics.sum")
-        self.numbers |= {each.column: "analytics.quantiles" for each in analytics.quantiles}
-        places = dict.fromkeys(analytics.group_by, "analytics.group_by") | self.numbers
-        self.outputs = {name: query.position(name, key) for name, key in places.items()}
-        origins = {name: kind for name, at in self.outputs.items() if (kind := query.origins[at])}
+        query = prepare(analytics.client_sql, "analytics.client_sql", schema, analytics)
+        self.query = query
+        self.numeric_columns = dict.fromkeys(analytics.sum, "analytics.sum")
+        """The columns that must hold numbers, each with the task's key that names it."""
+        self.numeric_columns |= {each.column: "analytics.quantiles" for each in analytics.quantiles}
+        task_keys = dict.fromkeys(analytics.group_by, "analytics.group_by") | self.numeric_columns
+        self.outputs = {name: query.position(name, key) for name, key in task_keys.items()}
+        """The position of each column that the statistics read, among the query's."""
+        origins = {
+            name: query.origins[index]
+            for name, index in self.outputs.items()
+            if query.origins[index]
+        }
         self.key_types = {
             name: origins[name]
             for name in analytics.group_by
@@ -59,57 +66,66 @@ class Question:
         )
 
     def require_numbers(self, types: dict[str, pa.DataType]) -> None:
-        for name, key in self.numbers.items():
+        for name, key in self.numeric_columns.items():
             if types.get(name) in (pa.string(), pa.binary()):
                 raise InputError(f"{key}: column {name!r} must hold numbers, but has text or bytes")
 
     def arrange(self, tables: list[pa.Table]) -> pa.Table:
+        """Joins the statistics' tables, and gives the keys the types that they have in the data."""
         table = answer.side_by_side(tables)
         for name, kind in self.key_types.items():
-            at = table.column_names.index(name)
-            table = table.set_column(at, name, sqlite_values.restore(table[name], kind))
+            index = table.column_names.index(name)
+            table = table.set_column(index, name, sqlite_values.restore(table[name], kind))
         return table
 
 
 @dataclasses.dataclass
-class _Collected:
-    piles: list[Pile]
+class _QueryPartial:
+    """The partial of each statistic, and the clients that are in them."""
+
+    partials: list[PartialTables]
     clients: list[np.ndarray]
 
 
-class Collection:
-    """The state has each statistic's total so far, and a flag for each client that is in it."""
+class QueryPhase:
+    """The Phase of an `analytics` task.
 
-    def __init__(self, question: Question, population: Population, seed: int) -> None:
-        self._question, self._population, self._seed = question, population, seed
-        self._parts = self._seeded("bounding")
+    The state has each statistic's total so far, and a flag for each client that has contributed.
+    """
+
+    def __init__(self, analytics_query: AnalyticsQuery, population: Population, seed: int) -> None:
+        self._analytics_query, self._population, self._seed = analytics_query, population, seed
+        self._parts = self._seeded_statistics("bounding")
         self.budget = answer.spent(self._parts)
 
-    def _seeded(self, *labels: str | int) -> list[Columnar]:
+    def _seeded_statistics(self, *labels: str | int) -> list[Columnar]:
         return [
             Columnar(statistic, (), subseed(self._seed, index, *labels))
-            for index, statistic in enumerate(self._question.statistics)
+            for index, statistic in enumerate(self._analytics_query.statistics)
         ]
 
     def initial_state(self) -> Tensors:
-        totals = [nothing(statistic) for statistic in self._question.statistics]
-        return _state(totals, np.zeros(len(self._population.keys), np.uint8), 0)
+        totals = [nothing(statistic) for statistic in self._analytics_query.statistics]
+        return _pack_state(totals, np.zeros(len(self._population.keys), np.uint8), 0)
 
-    def try_out(self) -> None:
-        """Runs a few clients until one succeeds, to find what parsing the query could not."""
+    def check_on_sample(self) -> None:
+        """Runs a few clients, smallest first, to find the errors that parsing the query cannot.
+
+        It stops at the first that succeeds, and raises InputError if all of them fail.
+        """
         counts, causes = self._population.counts, []
-        holders = np.flatnonzero(counts)
-        sample = holders[:: max(len(holders) // _TRIAL_CLIENTS, 1)]
-        for client in sorted(sample, key=counts.__getitem__):
+        nonempty = np.flatnonzero(counts)
+        sample = nonempty[:: max(len(nonempty) // _TRIAL_CLIENTS, 1)]
+        for client in sorted(sample, key=lambda client: counts[client]):
             if counts[client] > _TRIAL_ROWS:
                 return
             collected, failures = self._collect(np.array([client]))
             if not failures:
-                for part, pile in zip(self._parts, collected, strict=True):
+                for part, partial in zip(self._parts, collected, strict=True):
                     if part.statistic.budget:  # Compares the domain's types with the keys'.
-                        part.release(part.total(pile))
+                        part.release(part.total(partial))
                 return
-            if failures[0].startswith(statements.PAST_LIMIT) and len(holders) <= _FEW_CLIENTS:
+            if failures[0].startswith(statements.PAST_LIMIT) and len(nonempty) <= _SMALL_POPULATION:
                 _log.warning("On client %r, %s", self._population.ids[client].as_py(), failures[0])
                 return
             causes.append(failures[0])
@@ -129,64 +145,79 @@ class Collection:
         outcomes = Outcomes.success(clients, population.counts[clients], population.sizes[clients])
         counted = download[_COUNTED][clients] > 0
         outcomes.fail(counted, FLRunnerResult.NOT_ELIGIBLE, "it contributed in an earlier round")
-        fresh = np.flatnonzero(~counted)
-        if not len(fresh):
+        uncounted = np.flatnonzero(~counted)
+        if not len(uncounted):
             return BlockResult(None, outcomes)
-        piles, failures = self._collect(clients[fresh])
+        partials, failures = self._collect(clients[uncounted])
         for position, cause in failures.items():
-            outcomes.fail(fresh[position], FLRunnerResult.EXAMPLE_ITERATOR_ERROR, cause)
-        return BlockResult(_Collected(piles, [clients[outcomes.succeeded]]), outcomes)
+            outcomes.fail(uncounted[position], FLRunnerResult.EXAMPLE_ITERATOR_ERROR, cause)
+        return BlockResult(_QueryPartial(partials, [clients[outcomes.succeeded]]), outcomes)
 
-    def _collect(self, clients: np.ndarray) -> tuple[list[Pile], dict[int, str]]:
-        block = running.BlockQuery(self._question.query, self._population, clients, self._seed)
-        pieces = map(self._add, block.uploads(self._question.outputs))
-        piles = next(pieces)
+    def _collect(self, clients: np.ndarray) -> tuple[list[PartialTables], dict[int, str]]:
+        """Runs the query. Returns each statistic's partial, and the failures by position."""
+        block = running.BlockQuery(
+            self._analytics_query.query, self._population, clients, self._seed
+        )
+        pieces = map(self._add, block.uploads(self._analytics_query.outputs))
+        partials = next(pieces)
         for piece in pieces:
-            piles = self._merge(piles, piece)
-        return piles, block.failures
+            partials = self._merge(partials, piece)
+        return partials, block.failures
 
-    def _add(self, uploads: Uploads) -> list[Pile]:
-        self._question.require_numbers({name: c.type for name, c in uploads.columns.items()})
+    def _add(self, uploads: Uploads) -> list[PartialTables]:
+        self._analytics_query.require_numbers({name: c.type for name, c in uploads.columns.items()})
         return [part.add(uploads) for part in self._parts]
 
-    def _merge(self, left: list[Pile], right: list[Pile]) -> list[Pile]:
-        return [part.merge(*both) for part, *both in zip(self._parts, left, right, strict=True)]
+    def _merge(self, left: list[PartialTables], right: list[PartialTables]) -> list[PartialTables]:
+        return [part.merge(a, b) for part, a, b in zip(self._parts, left, right, strict=True)]
 
-    def merge(self, left: _Collected, right: _Collected) -> _Collected:
-        return _Collected(self._merge(left.piles, right.piles), left.clients + right.clients)
+    def merge(self, left: _QueryPartial, right: _QueryPartial) -> _QueryPartial:
+        return _QueryPartial(
+            self._merge(left.partials, right.partials), left.clients + right.clients
+        )
 
-    def conclude(self, state: Tensors, total: _Collected | None, round: int) -> Conclusion:
-        totals, counted = self._totals(state), state[_COUNTED].copy()
+    def conclude(self, state: Tensors, total: _QueryPartial | None, round: int) -> Conclusion:
+        totals, counted = self._unpack_totals(state), state[_COUNTED].copy()
         if total:
             counted[np.concatenate(total.clients)] = 1
             totals = [
                 part.statistic.compact([old, *new.tables] if old.num_rows else new.tables)
-                for part, old, new in zip(self._parts, totals, total.piles, strict=True)
+                for part, old, new in zip(self._parts, totals, total.partials, strict=True)
             ]
         metrics = {
             "contributors": int(np.count_nonzero(counted)),
             **self._answer(totals, round).metrics(),
         }
-        metrics |= dataclasses.asdict(self.budget) if self.budget else {}
-        return Conclusion(_state(totals, counted, round), metrics)
+        if self.budget:
+            metrics |= dataclasses.asdict(self.budget)
+        return Conclusion(_pack_state(totals, counted, round), metrics)
 
     def save(self, state: Tensors, folder: str) -> None:
-        found = self._answer(self._totals(state), int(state[_ROUND]))
-        tables = found.tables(self._question.analytics.errors)
+        found = self._answer(self._unpack_totals(state), int(state[_ROUND]))
+        tables = found.tables(self._analytics_query.analytics.errors)
         answer.write_tables(tables, folder)
         if self.budget and tables["exact"].num_rows:
-            _explain_loss(self._question.analytics, tables)
+            _warn_if_no_true_groups(self._analytics_query.analytics, tables)
 
-    def _totals(self, state: Tensors) -> list[pa.Table]:
+    def _unpack_totals(self, state: Tensors) -> list[pa.Table]:
         return [answer.unpack(state[f"total/{index}"]) for index in range(len(self._parts))]
 
     def _answer(self, totals: list[pa.Table], round: int) -> Answer:
-        """An extended run has new noise, or the difference of its two answers would have none."""
-        return Answer(self._seeded("round", round), totals, self.budget, self._question.arrange)
+        """The answer after a round, with that round's own noise.
+
+        If a run that is extended reused the noise, the difference of its two answers would be
+        exact.
+        """
+        return Answer(
+            self._seeded_statistics("round", round),
+            totals,
+            self.budget,
+            self._analytics_query.arrange,
+        )
 
 
-def _explain_loss(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
-    """Says why, where a private answer has none of the data's groups."""
+def _warn_if_no_true_groups(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
+    """Explains a private answer that has none of the data's groups."""
     exact, result = tables["exact"], tables["result"]
     if not result.num_rows:
         _log.warning(
@@ -199,10 +230,11 @@ def _explain_loss(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
             _log.warning(
                 "The answer is only noise: analytics.privacy.domain.%s has none of the data's "
                 "values, such as %r",
-                *(key, *to_python(exact[key][:1])),
+                key,
+                to_python(exact[key][:1])[0],
             )
 
 
-def _state(totals: Sequence[pa.Table], counted: np.ndarray, round: int) -> Tensors:
+def _pack_state(totals: Sequence[pa.Table], counted: np.ndarray, round: int) -> Tensors:
     packed = {f"total/{index}": answer.pack(total) for index, total in enumerate(totals)}
     return {**packed, _COUNTED: counted, _ROUND: np.array(round, np.int64)}

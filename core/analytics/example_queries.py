@@ -114,7 +114,10 @@ class ExampleQuery:
             outcomes.example_count[position] += result.example_count
             outcomes.example_size_bytes[position] += result.size
             min_rows = self._spec.min_output_row_count
-            if min_rows and (rows := max(map(len, result.vectors.values()), default=0)) < min_rows:
+            if not min_rows:
+                continue
+            rows = max(map(len, result.vectors.values()), default=0)
+            if rows < min_rows:
                 cause = f"insufficient data: {rows} rows, and the plan asks for {min_rows}"
                 outcomes.fail(position, FLRunnerResult.NOT_ELIGIBLE, cause)
 

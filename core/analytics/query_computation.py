@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.analytics import plan_clients
-from fedbeam.core.analytics.collecting import Collection, Question
+from fedbeam.core.analytics.collecting import AnalyticsQuery, QueryPhase
 from fedbeam.core.analytics.example_queries import find_query
 from fedbeam.core.analytics.query_server_v2 import QueryServerV2
 from fedbeam.core.contracts.computation import Computation, RunContext, Workload
@@ -28,7 +28,7 @@ _BYTES_PER_VALUE = 8
 
 def check_query_columns(task: Task, schema: pa.Schema) -> None:
     """Raises InputError where the task's SQL or statistics do not fit the data's columns."""
-    Question(task.analytics, schema)
+    AnalyticsQuery(task.analytics, schema)
 
 
 def check_query_plan_columns(task: Task, schema: pa.Schema) -> None:
@@ -41,15 +41,16 @@ def check_query_plan_columns(task: Task, schema: pa.Schema) -> None:
 
 
 def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
-    """An upload's size is not known until it is made, so `rows` is an estimate.
+    """The cost of one client. An upload's size is not known beforehand, so `rows` is an estimate.
 
-    Under privacy it must not come from the data, or one client could make every other late.
+    Under privacy the estimate must not come from the data: one client's rows could then decide
+    whether the others miss the deadline.
     """
     return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows), np.asarray)
 
 
 def _privacy_assumptions(context: RunContext) -> str:
-    """What a private answer assumes. Refuses what would void it."""
+    """Says what a private answer assumes. Raises InputError for a task that would void it."""
     task = context.task
     if task.training.HasField("early_stopping"):
         raise InputError(
@@ -62,9 +63,10 @@ def _privacy_assumptions(context: RunContext) -> str:
 
 
 def build_query(context: RunContext) -> Computation:
+    """Builds the Computation of an `analytics` task that has no plan."""
     task, population = context.task, context.population
-    question = Question(task.analytics, population.schema)
-    phase = Collection(question, population, task.seed)
+    analytics_query = AnalyticsQuery(task.analytics, population.schema)
+    phase = QueryPhase(analytics_query, population, task.seed)
     columns = ["contributors", "groups", "groups_released"]
     notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
     assumptions = ""
@@ -72,13 +74,13 @@ def build_query(context: RunContext) -> Computation:
         assumptions = _privacy_assumptions(context)
         columns += ["relative_error", "epsilon", "delta"]
     if not context.notes:  # Workers and resumed runs get the notes, and need not try again.
-        phase.try_out()
-    rows = (
-        (task.analytics.privacy.max_groups or population.counts.mean())
-        if task.analytics.group_by
-        else 1
+        phase.check_on_sample()
+    rows = 1
+    if task.analytics.group_by:
+        rows = task.analytics.privacy.max_groups or population.counts.mean()
+    workload = _workload(
+        len(task.analytics.client_sql.encode()), len(analytics_query.outputs), rows
     )
-    workload = _workload(len(task.analytics.client_sql.encode()), len(question.outputs), rows)
     return Computation(
         phase.initial_state,
         phase,
@@ -92,9 +94,10 @@ def build_query(context: RunContext) -> Computation:
 
 
 def build_query_plan(context: RunContext) -> Computation:
+    """Builds the Computation of a plan that has an ExampleQuerySpec."""
     task = context.task
     plan = load_plan(task.plan.file)
-    phases = plan.phase[0]
+    plan_phase = plan.phase[0]
     assert isinstance(context.population, Store)
     graphs = (
         plan.server_graph_bytes,
@@ -109,18 +112,18 @@ def build_query_plan(context: RunContext) -> Computation:
 
         screen = EligibilityCheck(task.plan, task.options, context.population, task.seed).screen
     clients = plan_clients.QueryClients(
-        phases.client_phase, context.population, task.analytics, screen
+        plan_phase.client_phase, context.population, task.analytics, screen
     )
     initial = initial_state(task.plan, plan)
     server: Server
     key_columns: list[str] = []
     is_private, rows = False, clients.counts.mean()
-    if phases.HasField("server_phase_v2"):
+    if plan_phase.HasField("server_phase_v2"):
         server = QueryServerV2(task, plan, clients, initial)
         key_columns = list(server.key_columns)
         if server.is_private:
             is_private, rows = True, server.max_groups
-    elif phases.HasField("server_phase"):
+    elif plan_phase.HasField("server_phase"):
         from fedbeam.core.analytics.query_server_v1 import QueryServerV1  # Imports TensorFlow.
 
         server = QueryServerV1(task, plan, clients)
@@ -132,7 +135,7 @@ def build_query_plan(context: RunContext) -> Computation:
         assumptions = _privacy_assumptions(context)
     elif task.analytics.HasField("errors"):
         raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
-    workload = _workload(phases.client_phase.ByteSize(), len(clients.types), rows)
+    workload = _workload(plan_phase.client_phase.ByteSize(), len(clients.types), rows)
     return Computation(
         lambda: initial,
         phase,

@@ -48,9 +48,10 @@ def _parse(query: Query) -> tuple[list[_SelectItem], list[str]] | None:
         function, argument, bare, alias = item.groups()
         if alias in keys and alias != bare:
             return None
+        name = argument or bare or ""
         if bare and bare.isdigit() and len(bare) < 19:  # It fits an int64.
             items.append(_SelectItem("constant", bare))
-        elif (name := argument or bare or "") in columns or name == "*":
+        elif name in columns or name == "*":
             items.append(_SelectItem(_FUNCTIONS.get(function, "column"), columns.get(name, "*")))
         else:
             return None
@@ -65,7 +66,10 @@ def run(
     With `ordered`, a client's groups are sorted by key as SQLite's are, which takes longer.
     """
     # These queries stay within the default limits, but only SQLite can judge a task's own.
-    if query.max_steps or query.max_memory_mb or not (parsed := _parse(query)):
+    if query.max_steps or query.max_memory_mb:
+        return None
+    parsed = _parse(query)
+    if parsed is None:
         return None
     items, keys = parsed
     clients = np.arange(len(offsets) - 1)

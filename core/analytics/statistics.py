@@ -16,33 +16,31 @@ from fedbeam.core.task.checks.query_keys import quantile_column
 from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds
 
 
-def _refuse(condition: object, message: str) -> None:
-    if condition:
-        raise InputError(f"analytics.{message}")
-
-
 def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) -> list[Statistic]:
-    """The group-by, if there are sums, and then the quantiles.
+    """Builds the group-by, if there are sums, and then the quantiles.
 
-    `key_types` has the keys that are dates, times or booleans in the data.
+    Each sum and each quantile gets an equal share of epsilon. `key_types` has the types of the keys
+    that are dates, times or booleans in the data.
     """
     privacy = analytics.privacy
-    whole = Budget(privacy.epsilon, privacy.delta) if analytics.HasField("privacy") else None
+    total_budget = Budget(privacy.epsilon, privacy.delta) if analytics.HasField("privacy") else None
     shares = len(analytics.sum) + len(analytics.quantiles)
     statistics: list[Statistic] = []
     keys = [Column(name, name) for name in analytics.group_by]
-    if analytics.sum and whole:
+    if analytics.sum and total_budget:
         sums = [Column(name, name, bounds=_bounds(privacy.bounds[name])) for name in analytics.sum]
-        domain = [
-            _domain(list(privacy.domain[key]), key, key_types.get(key))
-            for key in (analytics.group_by if privacy.domain else ())
-        ]
+        domain = []
+        if privacy.domain:
+            domain = [
+                _domain(list(privacy.domain[key]), key, key_types.get(key))
+                for key in analytics.group_by
+            ]
         try:
             group_by = PrivateGroupBy(
                 keys,
                 sums,
                 analytics.min_clients,
-                spends=Budget(whole.share(len(sums) / shares).epsilon, whole.delta),
+                spends=Budget(total_budget.share(len(sums) / shares).epsilon, total_budget.delta),
                 max_groups=privacy.max_groups or 1,
                 domain=domain or None,
             )
@@ -52,7 +50,7 @@ def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) ->
     elif analytics.sum:
         sums = [Column(name, name) for name in analytics.sum]
         statistics.append(GroupBy(keys, sums, analytics.min_clients))
-    budget = whole and Budget(whole.share(1 / shares).epsilon, 0.0)
+    budget = Budget(total_budget.share(1 / shares).epsilon, 0.0) if total_budget else None
     return statistics + [
         Quantile(q.column, quantile_column(q), q.quantile, budget) for q in analytics.quantiles
     ]
@@ -66,14 +64,17 @@ def _bounds(bounds: AnalyticsBounds) -> Bounds:
 
 
 def _domain(listed: list[Any], key: str, kind: pa.DataType | None) -> pa.Array:
-    """The values as SQLite would give them. A task's numbers all arrive as floats."""
-    place = f"privacy.domain.{key}"
+    """A key's listed values as SQLite would give them. A task's numbers all arrive as floats."""
+    place = f"analytics.privacy.domain.{key}"
     items = []
     for value in listed:
-        _refuse(not isinstance(value, str | float | bool | None), f"{place} must be a flat list")
-        whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
-        _refuse(whole and abs(value) >= 2**53, f"{place}: put a number this large in quotes")
-        items.append(int(value) if whole else value)
+        if not isinstance(value, str | float | bool | None):
+            raise InputError(f"{place} must be a flat list")
+        if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+            if abs(value) >= 2**53:
+                raise InputError(f"{place}: put a number this large in quotes")
+            value = int(value)
+        items.append(value)
     if any(isinstance(item, str) for item in items):
         items = [None if item is None else str(item) for item in items]
     column = pa.chunked_array([items], None if items else pa.null())
@@ -82,5 +83,5 @@ def _domain(listed: list[Any], key: str, kind: pa.DataType | None) -> pa.Array:
             naive = pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind
             column = sqlite_values.to_sqlite(column.cast(naive), key)
         except pa.ArrowInvalid as error:
-            raise InputError(f"analytics.{place}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
     return column.combine_chunks()

@@ -16,7 +16,7 @@ from fedbeam.core.plans.client.routing import ClientError
 from fedbeam.core.plans.client.whole_graph import Client
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
 from fedbeam.core.plans.lowered.input_pipeline import InputPipeline
-from fedbeam.core.plans.lowered.lowering import Lowered, LoweredResult
+from fedbeam.core.plans.lowered.lowering import LoweredClient, LoweredResult
 from fedbeam.core.plans.lowered.plan_program import NON_FINITE, ClientLoop
 from fedbeam.core.plans.plan_phase import BlockUploads, PlanConventions
 from fedbeam.core.plans.server.protocol import Upload
@@ -61,7 +61,7 @@ class GraphClients:
     upload_specs: dict[str, Spec]
     """The tensors that the server expects of an upload."""
     eligibility: EligibilityCheck | None
-    lowered: Lowered | None = None
+    lowered: LoweredClient | None = None
     """None if every client must run the whole graph."""
     runner: BlockRunner | None = None
     """The one of `lowered.runners` that was chosen."""

@@ -18,7 +18,7 @@ from fedbeam.core.plans.client.routing import ClientError
 from fedbeam.core.plans.client.whole_graph import Client
 from fedbeam.core.plans.graph_clients import GRAPH_CONVENTIONS, GraphClients
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
-from fedbeam.core.plans.lowered.lowering import Lowered
+from fedbeam.core.plans.lowered.lowering import LoweredClient
 from fedbeam.core.plans.plan_phase import PlanPhase
 from fedbeam.core.plans.server import server_state
 from fedbeam.core.plans.server.protocol import Server
@@ -48,12 +48,13 @@ class _PlanSetup(NamedTuple):
 def build(context: RunContext) -> Computation:
     """Raises InputError if a plan cannot run on the data."""
     task = context.task
-    (plan, initial), *evaluation_plans = validation.load_plans(task)
+    plans = validation.load_plans(task)
+    plan, initial = plans.training
     training = _set_up(context, "plan", task.plan, plan, initial, context.population)
     notes = {"plan": training.notes}
     evaluation_phase = None
-    if evaluation_plans:
-        evaluation_plan, evaluation_state = evaluation_plans[0]
+    if plans.evaluation:
+        evaluation_plan, evaluation_state = plans.evaluation
         source = task.evaluation.plan
         population = context.evaluation_population or context.population
         evaluation = _set_up(
@@ -157,7 +158,7 @@ def _lower(
     specs = tuple((name, tensors.Spec.of(value)) for name, value in download.items())
     lowered = context.trial_cache.get(
         (role, source.file, source.graph, options.SerializeToString(), budget, specs),
-        lambda: Lowered(
+        lambda: LoweredClient(
             clients.client,
             server.upload_specs,
             server.terms,

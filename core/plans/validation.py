@@ -1,6 +1,7 @@
-"""What a run asks of its plans and its data before any client runs."""
+"""Checks a task's plans, and the data against them, before any client runs."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,26 +24,41 @@ from fedbeam.protos.task_pb2 import Task
 _log = logging.getLogger(__name__)
 
 
-def load_plans(task: Task) -> list[tuple[Plan, Tensors]]:
-    """The plan and then any evaluation plan, each with its initial state."""
-    plan = _load_whole_plan(task.plan.file)
+class LoadedPlan(NamedTuple):
+    plan: Plan
+    initial_state: Tensors
+
+
+class TaskPlans(NamedTuple):
+    training: LoadedPlan
+    evaluation: LoadedPlan | None
+
+
+def load_plans(task: Task) -> TaskPlans:
+    """Loads the task's plan and its evaluation plan, and checks them against their checkpoints."""
+    plan = _load_runnable_plan(task.plan.file)
     initial = server_state.initial_state(task.plan, plan)
     if not task.evaluation.HasField("plan"):
-        return [(plan, initial)]
+        return TaskPlans(LoadedPlan(plan, initial), None)
     source = task.evaluation.plan
-    scoring = _load_whole_plan(source.file)
-    own = server_state.initial_state(source, scoring, initial)
-    reads, trained = outline.state_specs(scoring), outline.state_specs(plan) or initial
-    weights = [name for name in reads if own[name].ndim and own[name].dtype.kind == "f"]
+    evaluation_plan = _load_runnable_plan(source.file)
+    evaluation_state = server_state.initial_state(source, evaluation_plan, initial)
+    reads, trained = outline.state_specs(evaluation_plan), outline.state_specs(plan) or initial
+    weights = [
+        name
+        for name in reads
+        if evaluation_state[name].ndim and evaluation_state[name].dtype.kind == "f"
+    ]
     if weights and trained.keys().isdisjoint(weights):
         raise InputError(
             f"{source.file} would score the same weights after every round: it reads "
             f"{weights[0]!r}, and no weights that {task.plan.file} trains"
         )
-    return [(plan, initial), (scoring, own)]
+    return TaskPlans(LoadedPlan(plan, initial), LoadedPlan(evaluation_plan, evaluation_state))
 
 
-def _load_whole_plan(path: str) -> Plan:
+def _load_runnable_plan(path: str) -> Plan:
+    """Loads a plan that a round can run: one with a server phase, and not for eligibility."""
     plan = plan_files.load_plan(path)
     phase = plan.phase[0]
     if phase.client_phase.HasField("federated_compute_eligibility"):
@@ -53,12 +69,12 @@ def _load_whole_plan(path: str) -> Plan:
 
 
 def check_plans(task: Task) -> None:
-    """All that can be said of the plans and their checkpoints without the data."""
-    plan, _ = load_plans(task)[0]
+    """Makes the checks of the plans and their checkpoints that need no data."""
+    plan = load_plans(task).training.plan
     with plan_files.naming(task.plan.file):
-        flaw = server_noise.ServerNoise(plan).flaw()
-    if flaw:
-        _log.warning("%s has no epsilon, as %s", task.plan.file, flaw)
+        privacy_flaw = server_noise.ServerNoise(plan).privacy_flaw()
+    if privacy_flaw:
+        _log.warning("%s has no epsilon, as %s", task.plan.file, privacy_flaw)
 
 
 def selectors(task: Task) -> list[bytes]:
@@ -74,12 +90,15 @@ def selectors(task: Task) -> list[bytes]:
 
 def plan_selectors(plan: Plan, graph: str = "auto") -> list[bytes]:
     queries = plan.phase[0].client_phase.example_query_spec.example_queries
-    asked = [query.example_selector.SerializeToString(deterministic=True) for query in queries]
-    return asked or outline.selectors(outline.client_graph(plan, graph))
+    of_queries = [query.example_selector.SerializeToString(deterministic=True) for query in queries]
+    return of_queries or outline.selectors(outline.client_graph(plan, graph))
 
 
 def check_features(task: Task, schema: pa.Schema) -> None:
-    """An early look at the data's one collection. Named ones are checked once they are stored."""
+    """Checks the plan's features against the data's columns, before the data is sharded.
+
+    This covers a task with one collection. `checked_store` checks named collections later.
+    """
     plan = plan_files.load_plan(task.plan.file)
     with plan_files.naming(task.plan.file):
         graph = outline.client_graph(plan, task.plan.graph)
@@ -90,18 +109,20 @@ def check_features(task: Task, schema: pa.Schema) -> None:
 
 
 def checked_store(graph: Graph, store: Store) -> PlanStore:
-    """The store as this client graph reads it, which must have its collections and features."""
+    """Checks that a store has what a client graph reads, and returns it as the graph reads it."""
     features = outline.features(graph)
     for selector in outline.selectors(graph):
         collection = store.select(selector)
         if collection.counts.any():
             parsed = [feature for feature in features if feature.selector == selector]
-            _require_features(parsed, collection.schema, converts=not collection.has_records)
+            _require_features(parsed, collection.schema, ints_as_floats=not collection.has_records)
     return PlanStore(store.path, features)
 
 
-def _require_features(features: list[Feature], schema: pa.Schema, converts: bool = True) -> None:
-    """Refuses data on which every client would fail. `converts`: integers can serve as floats."""
+def _require_features(
+    features: list[Feature], schema: pa.Schema, ints_as_floats: bool = True
+) -> None:
+    """Raises InputError for data on which every client would fail to parse its features."""
     missing = [each for each in features if each.required and each.name not in schema.names]
     if missing:
         names = ", ".join(f"{each.name!r} ({each.spec})" for each in missing[:10])
@@ -110,19 +131,19 @@ def _require_features(features: list[Feature], schema: pa.Schema, converts: bool
     for feature in features:
         if feature.name in schema.names:
             column = leaf_type(schema.field(feature.name).type)
-            if not _feeds(column, feature.spec.dtype, converts):
+            if not _can_parse_as(column, feature.spec.dtype, ints_as_floats):
                 raise InputError(
                     f"the plan parses {feature.name!r} as {feature.spec}, "
                     f"but the data has it as {column}"
                 )
 
 
-def _feeds(column: pa.DataType, dtype: np.dtype, converts: bool) -> bool:
+def _can_parse_as(column: pa.DataType, dtype: np.dtype, ints_as_floats: bool) -> bool:
     types = pa.types
     if types.is_floating(column):
         return dtype.kind == "f"
     if types.is_integer(column):
-        return dtype.kind == "i" or (converts and dtype.kind == "f")
+        return dtype.kind == "i" or (ints_as_floats and dtype.kind == "f")
     return dtype.hasobject or not is_text(column)
 
 
@@ -137,10 +158,13 @@ def checked_noise_multiplier(task: ResolvedTask) -> float | None:
 
 
 def noise_multiplier(task: Task) -> float | None:
-    """The plan's own noise over its clip norm; None without both, or without sound noise."""
+    """The stddev of the plan's noise over its clip norm.
+
+    It is None if the plan lacks either, or if its noise gives no guarantee.
+    """
     plan = plan_files.load_plan(task.plan.file)
     initial = server_state.initial_state(task.plan, plan)
-    drawn = server_noise.ServerNoise(plan)
-    if not drawn.nodes or drawn.flaw():
+    noise = server_noise.ServerNoise(plan)
+    if not noise.nodes or noise.privacy_flaw():
         return None
     return server_noise.multiplier({n: initial[n] for n in outline.state_specs(plan)})

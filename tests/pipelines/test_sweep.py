@@ -90,8 +90,10 @@ def test_trials_share_compiled_programs_only_where_the_graph_is_the_same(tmp_pat
 
 
 def test_a_plans_trials_share_one_program_and_equal_single_runs(tmp_path, monkeypatch):
-    built, lowered = [], plan_computation.Lowered
-    monkeypatch.setattr(plan_computation, "Lowered", lambda *a: built.append(a) or lowered(*a))
+    built, lowered = [], plan_computation.LoweredClient
+    monkeypatch.setattr(
+        plan_computation, "LoweredClient", lambda *a: built.append(a) or lowered(*a)
+    )
     bench = building.Bench(tmp_path)
     clients = [{"client_id": name, "example": e} for name, e in building.CLIENTS.items()]
     task = {

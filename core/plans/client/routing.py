@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Tensors
@@ -29,6 +30,13 @@ class Contribution:
         return (self.checkpoint or {}) | outputs
 
 
+class PathTensors(NamedTuple):
+    """The tensors that are fed the paths of a client's two checkpoints. Either may be empty."""
+
+    input: str
+    output: str
+
+
 def upload_name(tensor: str) -> str:
     """The name under which the server looks for an output tensor."""
     return tensor.removesuffix(":0")
@@ -46,12 +54,8 @@ def invalid(message: str) -> ClientError:
     return ClientError(FLRunnerResult.INVALID_ARGUMENT, message)
 
 
-def check(phase: ClientPhase, tflite: bool) -> tuple[str, str]:
-    """Checks the phase's router against its TensorflowSpec, as a device does. Raises ClientError.
-
-    Returns the names of the tensors that are fed the input path and the output path. Either may be
-    empty.
-    """
+def check(phase: ClientPhase, tflite: bool) -> PathTensors:
+    """Checks a phase's router against its TensorflowSpec as a device does. Raises ClientError."""
     spec, router = phase.tensorflow_spec, phase.WhichOneof("io_router")
     if not phase.HasField("tensorflow_spec"):
         raise invalid("the client phase has no TensorflowSpec")
@@ -79,7 +83,7 @@ def check(phase: ClientPhase, tflite: bool) -> tuple[str, str]:
     for name, constant in spec.constant_inputs.items():
         if tflite and constant.dtype != DT_STRING:
             raise invalid(f"the constant input {name!r} of a TFLite graph must be a string")
-    return paths
+    return PathTensors(*paths)
 
 
 def require_names(what: str, routed: Iterable[str], specs: Iterable[TensorSpecProto]) -> None:

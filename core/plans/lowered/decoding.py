@@ -12,7 +12,7 @@ from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.plans.lowered.inlining import Body, NotLoweredError, Op, OpOutput
 from fedbeam.core.plans.lowered.input_pipeline import FILTER, InputPipeline
-from fedbeam.core.plans.lowered.rebuilding import Replayer
+from fedbeam.core.plans.lowered.rebuilding import GraphValue, Replayer
 from fedbeam.core.programs import graphs
 from fedbeam.core.programs.block_runner import CLIENT_ERRORS, cause
 from fedbeam.core.programs.calling import Traced
@@ -87,7 +87,7 @@ class Decoder:
         """Parses the records that passed the filters. The others may not parse, and get zeros."""
         body = self._replayer.body(self._pipeline.batch_maps[0].function("f"))
         known = {body.arguments[0]: records if passed is None else records[passed]}
-        columns = self._replayer.evaluate(body, _dense_outputs(parse), known)
+        columns: list[tf.Tensor] = self._replayer.evaluate(body, _dense_outputs(parse), known)
         if passed is None:
             return columns
         # Row 0 of each padded column is the zeros, and the parsed rows follow.
@@ -118,7 +118,7 @@ class Decoder:
             lambda: {name: tf.zeros(spec.shape, spec.dtype) for name, spec in specs.items()},
         )
 
-    def element(self, batch: Values, known: dict[OpOutput, Any]) -> list[tf.Tensor]:
+    def element(self, batch: Values, known: dict[OpOutput, GraphValue]) -> list[tf.Tensor]:
         """Builds the dataset's element from rows of the decoded arrays.
 
         `known` has the restored tensors of the download, which a map may capture.
@@ -137,7 +137,7 @@ class Decoder:
             )
         return element
 
-    def _captures(self, op: Op, known: dict[OpOutput, Any]) -> list[tf.Tensor]:
+    def _captures(self, op: Op, known: dict[OpOutput, GraphValue]) -> list[tf.Tensor]:
         """Evaluates the tensors that the function of a map or filter captures."""
         count = len(op.node.attr["Targuments"].list.type)
         return self._replayer.evaluate(self._main, op.inputs[1 : 1 + count], known)

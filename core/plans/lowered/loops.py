@@ -1,12 +1,10 @@
 """The two ways in which a plan goes through a dataset: ReduceDataset, or a loop on an iterator."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from fedbeam.core.plans.lowered import rebuilding
 from fedbeam.core.plans.lowered.inlining import Body, NotLoweredError, Op, OpOutput
-from fedbeam.core.plans.lowered.rebuilding import IteratorStub, RandomStreams, Replayer
+from fedbeam.core.plans.lowered.rebuilding import GraphValue, IteratorStub, RandomStreams, Replayer
 
 ITERATOR_OPS = (
     *("AnonymousIterator", "AnonymousIteratorV2", "AnonymousIteratorV3", "IteratorV2"),
@@ -27,16 +25,18 @@ class ReduceLoop:
         self.body = replayer.body(op.function("f"))
         self.carried = rebuilding.carried_positions(self.body)
 
-    def enter(self, values: list) -> None:
+    def enter(self, values: list[GraphValue]) -> None:
         """Does nothing: a reduction has no condition to check."""
 
-    def advance(self, values: list, element: list[tf.Tensor], streams: RandomStreams) -> list:
+    def advance(
+        self, values: list[GraphValue], element: list[tf.Tensor], streams: RandomStreams
+    ) -> list[GraphValue]:
         """Runs one step on an element, and returns the next state."""
         count = len(self.body.results)
         arguments = [*values[:count], *element, *values[count:]]
         return self._replayer.call(self.op.function("f"), arguments, streams)
 
-    def leave(self, values: list, streams: RandomStreams) -> list:
+    def leave(self, values: list[GraphValue], streams: RandomStreams) -> list[GraphValue]:
         """Returns the op's results, given its inputs after the last step."""
         return values[: len(self.body.results)]
 
@@ -64,36 +64,31 @@ class IteratorLoop:
             if index != self._iterator_index
         ]
 
-    def enter(self, values: list) -> None:
+    def enter(self, values: list[GraphValue]) -> None:
         self._require_condition(values, continues=True)
 
     def advance(
-        self, values: list, element: list[tf.Tensor] | None, streams: RandomStreams
-    ) -> list:
+        self, values: list[GraphValue], element: list[tf.Tensor] | None, streams: RandomStreams
+    ) -> list[GraphValue]:
         iterator = IteratorStub(element)
-        arguments = [*values[: self._iterator_index], iterator, *values[self._iterator_index :]]
+        arguments = self._with_iterator(values, iterator)
         results = self._replayer.call(self.op.function("body"), arguments, streams)
         if iterator.reads != 1 or results.pop(self._iterator_index) is not iterator:
             raise NotLoweredError("its loop does not read exactly one element a turn")
         self._require_condition(results, continues=element is not None)
         return results
 
-    def leave(self, values: list, streams: RandomStreams) -> list:
+    def leave(self, values: list[GraphValue], streams: RandomStreams) -> list[GraphValue]:
         """Runs the last iteration, which finds no element, and returns the op's results."""
-        results: list[Any] = self.advance(values, None, streams)
-        return [
-            *results[: self._iterator_index],
-            IteratorStub(None),
-            *results[self._iterator_index :],
-        ]
+        results = self.advance(values, None, streams)
+        return self._with_iterator(results, IteratorStub(None))
 
-    def _require_condition(self, values: list, continues: bool) -> None:
+    def _with_iterator(self, values: list[GraphValue], iterator: IteratorStub) -> list[GraphValue]:
+        return [*values[: self._iterator_index], iterator, *values[self._iterator_index :]]
+
+    def _require_condition(self, values: list[GraphValue], continues: bool) -> None:
         """Raises NotLoweredError unless the condition is statically known to be `continues`."""
-        arguments = [
-            *values[: self._iterator_index],
-            IteratorStub(None),
-            *values[self._iterator_index :],
-        ]
+        arguments = self._with_iterator(values, IteratorStub(None))
         (test,) = self._replayer.call(self.op.function("cond"), arguments)
         if tf.get_static_value(test) != continues:
             raise NotLoweredError("its loop may end before its dataset does")
@@ -109,6 +104,8 @@ def find(replayer: Replayer, main: Body) -> ReduceLoop | IteratorLoop:
     return IteratorLoop(replayer, main, readers[0])
 
 
-def results(loop: ReduceLoop | IteratorLoop, values: list) -> dict[OpOutput, Any]:
+def results(
+    loop: ReduceLoop | IteratorLoop, values: list[GraphValue]
+) -> dict[OpOutput, GraphValue]:
     """Maps each output of the loop's op to its value."""
     return {OpOutput(loop.op, port): value for port, value in enumerate(values)}

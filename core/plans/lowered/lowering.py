@@ -36,7 +36,7 @@ class LoweredResult:
     sums: Sums | None
 
 
-class Lowered:
+class LoweredClient:
     """A plan's client phase, rebuilt as a program that runs a block of clients in one call.
 
     It is traced for downloads with the dtypes and shapes of `download`. For `specs` and `terms`,

@@ -1,7 +1,6 @@
 """A plan's client graph, cut at its loop into the start, step and finish of a ClientProgram."""
 
 import collections
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,10 +13,17 @@ from fedbeam.core.plans.client.routing import upload_name
 from fedbeam.core.plans.client.whole_graph import Client
 from fedbeam.core.plans.graph import seeding
 from fedbeam.core.plans.graph.graph_defs import MAIN, node_name
-from fedbeam.core.plans.lowered import inlining, input_pipeline, lookups, loops, rebuilding
+from fedbeam.core.plans.lowered import (
+    inlining,
+    input_pipeline,
+    lookups,
+    loops,
+    pipeline_recognition,
+    rebuilding,
+)
 from fedbeam.core.plans.lowered.decoding import Decoder
 from fedbeam.core.plans.lowered.inlining import NotLoweredError, Op, OpOutput
-from fedbeam.core.plans.lowered.rebuilding import RandomStreams
+from fedbeam.core.plans.lowered.rebuilding import GraphValue, RandomStreams
 from fedbeam.core.programs.program import ClientInputs, Nest, Values
 
 SEED = "seed"
@@ -32,7 +38,7 @@ _SUPPORTED_STATEFUL_OPS = {
     *("RestoreV2", "ReduceDataset", "StatefulPartitionedCall"),
     *("Empty", "PrintV2", "DummySeedGenerator"),
     *(*outline.SAVES, *rebuilding.CHECKS, *seeding.STATELESS_OPS, *loops.ITERATOR_OPS),
-    *(*input_pipeline.DATASET_OPS, *lookups.OPS),
+    *(*pipeline_recognition.DATASET_OPS, *lookups.OPS),
 }
 
 
@@ -49,7 +55,7 @@ class ClientLoop:
         self.replayer = rebuilding.Replayer(graph)
         self.main = inlining.of_graph(graph, client.targets, list(client.outputs.values()))
         self.loop = loops.find(self.replayer, self.main)
-        self.pipeline = input_pipeline.recognize(self.loop.dataset)
+        self.pipeline = pipeline_recognition.recognize(self.loop.dataset)
         if isinstance(self.loop, loops.ReduceLoop):
             input_pipeline.require_end(self.pipeline)
 
@@ -119,7 +125,7 @@ class PlanProgram:
             )
         return ops
 
-    def _restored_values(self, client_inputs: ClientInputs) -> dict[OpOutput, Any]:
+    def _restored_values(self, client_inputs: ClientInputs) -> dict[OpOutput, GraphValue]:
         """Maps each output of the graph's restore ops to its tensor in the download."""
         for name, dtype in self._restored.values():
             if (
@@ -129,14 +135,18 @@ class PlanProgram:
                 raise NotLoweredError(f"the download has no {dtype} named {name!r}")
         return {value: client_inputs.download[name] for value, (name, _) in self._restored.items()}
 
-    def _evaluate_before_loop(self, client_inputs: ClientInputs, wanted: list[OpOutput]) -> list:
+    def _evaluate_before_loop(
+        self, client_inputs: ClientInputs, wanted: list[OpOutput]
+    ) -> list[GraphValue]:
         """Evaluates tensors that precede the loop. Random ones are the same on every call."""
         streams = RandomStreams(client_inputs.per_client[SEED], {})
         return self._replayer.evaluate(
             self._main, wanted, self._restored_values(client_inputs), streams
         )
 
-    def _loop_inputs(self, client_inputs: ClientInputs, state: Nest) -> tuple[list, RandomStreams]:
+    def _loop_inputs(
+        self, client_inputs: ClientInputs, state: Nest
+    ) -> tuple[list[GraphValue], RandomStreams]:
         """All of the loop's inputs, and the random streams, as they are at this state."""
         inputs, carried = self._loop.inputs, self._loop.carried
         fixed = [index for index in range(len(inputs)) if index not in carried]
@@ -175,7 +185,7 @@ class PlanProgram:
             op for op in self._main.ops if op.type in rebuilding.CHECKS and op is not self._loop.op
         ]
         wanted = [self._uploaded[name] for name in self._specs]
-        values = self._replayer.evaluate(
+        values: list[tf.Tensor] = self._replayer.evaluate(
             self._main, wanted, known, RandomStreams(client_inputs.per_client[SEED], {}), checks
         )
         upload = {}
@@ -220,7 +230,7 @@ def _all(conditions: list[tf.Tensor]) -> tf.Tensor:
 
 def _entry_names(op: Op) -> list[str]:
     """The names of the checkpoint entries that a save or restore op handles."""
-    names, slices = map(input_pipeline.constant, op.inputs[1:3])
+    names, slices = map(pipeline_recognition.constant, op.inputs[1:3])
     if names is None or slices is None or any(slices.flat):
         raise NotLoweredError(f"its {op.type} has computed names, or slices")
     return [name.decode() for name in names.flat]

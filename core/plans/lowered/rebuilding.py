@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -36,6 +36,10 @@ class IteratorStub:
     reads: int = 0
 
 
+GraphValue: TypeAlias = tf.Tensor | IteratorStub
+"""What stands for an op's output while the graph is replayed."""
+
+
 class Replayer:
     """Emits the ops of a plan's graph into the tf.function that is being traced."""
 
@@ -52,8 +56,8 @@ class Replayer:
         return self._bodies[function]
 
     def call(
-        self, function: str, arguments: Sequence[Any], streams: RandomStreams | None = None
-    ) -> list:
+        self, function: str, arguments: Sequence[GraphValue], streams: RandomStreams | None = None
+    ) -> list[GraphValue]:
         """Emits a call of one of the graph's functions, and returns its results."""
         body = self.body(function)
         return self.evaluate_results(
@@ -61,8 +65,8 @@ class Replayer:
         )
 
     def evaluate_results(
-        self, body: Body, known: dict[OpOutput, Any], streams: RandomStreams | None = None
-    ) -> list:
+        self, body: Body, known: dict[OpOutput, GraphValue], streams: RandomStreams | None = None
+    ) -> list[GraphValue]:
         """Emits the ops that compute a body's results, and all of the body's CHECKS."""
         return self.evaluate(
             body, body.results, known, streams, [o for o in body.ops if o.type in CHECKS]
@@ -72,10 +76,10 @@ class Replayer:
         self,
         body: Body,
         wanted: Sequence[OpOutput],
-        known: dict[OpOutput, Any],
+        known: dict[OpOutput, GraphValue],
         streams: RandomStreams | None = None,
         checks: Sequence[Op] = (),
-    ) -> list:
+    ) -> list[GraphValue]:
         """Emits `checks` and the ops that compute `wanted` from `known`. Returns `wanted`."""
         values = dict(known)
         for op in body.ops_needed([*wanted, *map(OpOutput, checks)], known):
@@ -85,7 +89,9 @@ class Replayer:
             values.update((OpOutput(op, port), result) for port, result in enumerate(results))
         return [values[value] for value in wanted]
 
-    def _emit(self, op: Op, inputs: list, streams: RandomStreams | None) -> Sequence[Any]:
+    def _emit(
+        self, op: Op, inputs: list[GraphValue], streams: RandomStreams | None
+    ) -> Sequence[GraphValue]:
         if op.type in ("If", "StatelessIf"):
             return self._emit_if(op, inputs[0], inputs[1:], streams)
         if inputs and isinstance(inputs[0], IteratorStub):
@@ -98,12 +104,8 @@ class Replayer:
             return [_emit_random_op(op, inputs, streams)]
         if op in self.tables:
             return [tf.identity(self.tables[op])]
-        if op.type == "LookupTableFindV2":  # TensorFlow does not infer its shape.
-            table, keys, default = inputs
-            found = tf.raw_ops.LookupTableFindV2(
-                table_handle=table, keys=keys, default_value=default
-            )
-            return [tf.ensure_shape(found, keys.shape)]
+        if op.type == "LookupTableFindV2":
+            return [_emit_lookup(*inputs)]
         if op.type == "PlaceholderWithDefault":
             return inputs
         if self.graph.named_functions(op.node) or "Dataset" in op.type or "Restore" in op.type:
@@ -116,8 +118,8 @@ class Replayer:
         return tf.compat.v1.get_default_graph().create_op(op.type, inputs, attrs=attrs).outputs
 
     def _emit_if(
-        self, op: Op, test: tf.Tensor, arguments: list, streams: RandomStreams | None
-    ) -> list:
+        self, op: Op, test: tf.Tensor, arguments: list[GraphValue], streams: RandomStreams | None
+    ) -> list[GraphValue]:
         then, otherwise = op.function("then_branch"), op.function("else_branch")
         if test.dtype != tf.bool or test.shape.rank:
             raise NotLoweredError("it branches on a tensor that is not one boolean")
@@ -131,7 +133,7 @@ class Replayer:
             )
         )
 
-    def _emit_while(self, op: Op, initial: list[tf.Tensor]) -> list:
+    def _emit_while(self, op: Op, initial: list[tf.Tensor]) -> list[GraphValue]:
         """Emits an inner loop. Invariant tensors stay outside it, and so keep their shapes."""
         carried = carried_positions(self.body(op.function("body")))
 
@@ -158,13 +160,13 @@ def carried_positions(body: Body) -> list[int]:
 
 
 def replace_at(
-    values: Sequence[Any], positions: Sequence[int], replacements: Sequence[Any]
-) -> list:
+    values: Sequence[GraphValue], positions: Sequence[int], replacements: Sequence[GraphValue]
+) -> list[GraphValue]:
     by_position = dict(zip(positions, replacements, strict=True))
     return [by_position.get(index, value) for index, value in enumerate(values)]
 
 
-def _emit_iterator_op(op: Op, iterator: IteratorStub) -> Sequence[Any]:
+def _emit_iterator_op(op: Op, iterator: IteratorStub) -> Sequence[GraphValue]:
     if op.type == "IteratorGetNextAsOptional":
         iterator.reads += 1
         return [iterator]
@@ -173,6 +175,12 @@ def _emit_iterator_op(op: Op, iterator: IteratorStub) -> Sequence[Any]:
     if op.type == "OptionalGetValue" and iterator.element is not None:
         return iterator.element
     raise NotLoweredError(f"its iterator goes to {op.type}")
+
+
+def _emit_lookup(table: tf.Tensor, keys: tf.Tensor, default: tf.Tensor) -> tf.Tensor:
+    """Emits a table lookup with the shape of its keys, which TensorFlow does not infer."""
+    found = tf.raw_ops.LookupTableFindV2(table_handle=table, keys=keys, default_value=default)
+    return tf.ensure_shape(found, keys.shape)
 
 
 def _emit_random_op(op: Op, inputs: list[tf.Tensor], streams: RandomStreams | None) -> tf.Tensor:

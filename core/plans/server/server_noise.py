@@ -23,7 +23,7 @@ class ServerNoise:
         self._graph = graph.pruned(roots)
         self.nodes = [(scope, node) for scope, node in self._graph if "Normal" in node.op]
 
-    def flaw(self) -> str:
+    def privacy_flaw(self) -> str:
         """Why the Gaussian mechanism's epsilon does not hold for this noise; empty if it does."""
         for scope, node in self.nodes:
             if "Truncated" in node.op:

@@ -41,9 +41,8 @@ class ServerV1(Server[IntermediateUpdates]):
         self._phase = phase = plan.phase[0].server_phase
         self._savepoint = plan.server_savepoint
         present = {field.name for field, _ in phase.ListFields()}
-        if "read_update" in present and (
-            missing := [key for key in _MERGE_FIELDS if key not in present]
-        ):
+        missing = [key for key in _MERGE_FIELDS if key not in present]
+        if "read_update" in present and missing:
             raise InputError(
                 f"the plan's ServerPhase has no {missing[0]}, which uploads go through"
             )
