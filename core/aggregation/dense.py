@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedbeam.core.aggregation.arguments import Config, UploadTensors
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
 
 SUM, MEAN, WEIGHTED_MEAN = "federated_sum", "federated_mean", "federated_weighted_mean"
@@ -26,7 +27,7 @@ class WeightedSum:
     weight: float
 
 
-class Dense:
+class DenseIntrinsic:
     """A sum, divided by the total weight unless it is federated_sum.
 
     As on a real server, sums run in the tensor's dtype, so integers wrap and NaN spreads.
@@ -79,7 +80,7 @@ class Dense:
         left.weight += right.weight
         return left
 
-    def report(self, total: WeightedSum | None) -> dict[str, np.ndarray]:
+    def report(self, total: WeightedSum | None) -> Tensors:
         total = total or WeightedSum(np.zeros(self._output.shape, self._output.dtype), 0)
         with np.errstate(all="ignore"):
             values = total.values / total.weight if self._divides else total.values

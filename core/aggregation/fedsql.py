@@ -21,8 +21,9 @@ from fedbeam.core.aggregation.statistic import (
     Release,
     Statistic,
     Uploads,
-    nothing,
+    empty_partial,
 )
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
 
 GROUP_BY, SUM = "fedsql_group_by", "GoogleSQL:sum"
@@ -34,7 +35,7 @@ _WIDENINGS = {("int32", "int64"), ("float32", "float64")}
 
 
 @dataclasses.dataclass(frozen=True)
-class Columnar:
+class StatisticIntrinsic:
     """Runs a statistic, which works on Arrow columns, as an intrinsic, which works on tensors."""
 
     statistic: Statistic
@@ -66,7 +67,7 @@ class Columnar:
         return left.merge(right, self.statistic)
 
     def total(self, partial: PartialTables | None) -> pa.Table:
-        return self.statistic.compact(partial.tables) if partial else nothing(self.statistic)
+        return self.statistic.compact(partial.tables) if partial else empty_partial(self.statistic)
 
     def draw(self, number: int, factor: float = 1.0) -> Draw:
         """Returns draw `number` of the noise, with epsilon multiplied by `factor`."""
@@ -76,7 +77,7 @@ class Columnar:
         """Returns the server's answer, which uses draw 0 of the noise."""
         return next(self.statistic.release(total, [self.draw(0)]))
 
-    def report(self, total: PartialTables | None) -> dict[str, np.ndarray]:
+    def report(self, total: PartialTables | None) -> Tensors:
         release = self.release(self.total(total))
         return {
             spec.name: release.table[spec.name].to_numpy().reshape(spec.shape)
@@ -168,15 +169,15 @@ def _sum_column(config: Config, uri: str) -> Column:
     return Column(value.name, output.name, arrow_type(output.dtype), bounds)
 
 
-def group_by(config: Config, seed: int) -> list[Columnar]:
+def group_by(config: Config, seed: int) -> list[StatisticIntrinsic]:
     sums = [_sum_column(inner, SUM) for inner in config.inner]
     statistic = GroupBy(
         _key_columns(config), sums, _min_contributors(config, config.parameters), as_server=True
     )
-    return [Columnar(statistic, config.all_outputs(), seed)]
+    return [StatisticIntrinsic(statistic, config.all_outputs(), seed)]
 
 
-def private_group_by(config: Config, seed: int) -> list[Columnar]:
+def private_group_by(config: Config, seed: int) -> list[StatisticIntrinsic]:
     first, rest = config.parameters[:3], config.parameters[3:]
     epsilon, delta, max_groups = _numeric_parameters(
         config, first, "epsilon", "delta", "max groups"
@@ -194,7 +195,7 @@ def private_group_by(config: Config, seed: int) -> list[Columnar]:
         max_groups=int(max_groups),
         domain=_domain(config, [value for _, value in rest]) if has_domain else None,
     )
-    return [Columnar(statistic, config.all_outputs(), seed)]
+    return [StatisticIntrinsic(statistic, config.all_outputs(), seed)]
 
 
 def _domain(config: Config, parameters: Sequence[np.ndarray]) -> list[pa.Array]:
@@ -207,7 +208,7 @@ def _domain(config: Config, parameters: Sequence[np.ndarray]) -> list[pa.Array]:
     return [_to_arrow(values.ravel()) for values in domains]
 
 
-def quantiles(config: Config, seed: int) -> list[Columnar]:
+def quantiles(config: Config, seed: int) -> list[StatisticIntrinsic]:
     epsilon, delta = _numeric_parameters(config, config.parameters, "epsilon", "delta")
     config.require(epsilon > 0 and 0 <= delta < 1, "epsilon above 0, and delta in [0, 1)")
     config.require(config.inner and not config.inputs, "inner quantiles, and no input of its own")
@@ -223,5 +224,5 @@ def quantiles(config: Config, seed: int) -> list[Columnar]:
         (quantile,) = _numeric_parameters(inner, inner.parameters, "quantile")
         inner.require(0 < quantile < 1, "a quantile between 0 and 1")
         statistic = Quantile(value.name, output.name, quantile, budget)
-        parts.append(Columnar(statistic, [output], randomness.subseed(seed, index)))
+        parts.append(StatisticIntrinsic(statistic, [output], randomness.subseed(seed, index)))
     return parts

@@ -11,7 +11,8 @@ import numpy as np
 from fedbeam.core.aggregation import dense, fedsql
 from fedbeam.core.aggregation.arguments import Config, UploadTensors
 from fedbeam.core.aggregation.converters import convert_tensor
-from fedbeam.core.aggregation.dense import Dense, Term
+from fedbeam.core.aggregation.dense import DenseIntrinsic, Term
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.randomness import subseed
 from fedbeam.protos.plan_pb2 import ServerAggregationConfig
@@ -33,14 +34,14 @@ class Intrinsic(Protocol[_PartialT]):
     def merge(self, left: _PartialT, right: _PartialT) -> _PartialT:
         """Adds two partials. May reuse `left`'s memory, never `right`'s."""
 
-    def report(self, total: _PartialT | None) -> dict[str, np.ndarray]:
+    def report(self, total: _PartialT | None) -> Tensors:
         """The output tensors. `total` is None where nothing was uploaded."""
 
 
 _INTRINSICS: dict[str, Callable[[Config, int], Sequence[Intrinsic]]] = {
-    dense.SUM: lambda config, _: [Dense(config)],
-    dense.MEAN: lambda config, _: [Dense(config)],
-    dense.WEIGHTED_MEAN: lambda config, _: [Dense(config)],
+    dense.SUM: lambda config, _: [DenseIntrinsic(config)],
+    dense.MEAN: lambda config, _: [DenseIntrinsic(config)],
+    dense.WEIGHTED_MEAN: lambda config, _: [DenseIntrinsic(config)],
     fedsql.GROUP_BY: fedsql.group_by,
     fedsql.PRIVATE_GROUP_BY: fedsql.private_group_by,
     fedsql.BUNDLE: fedsql.quantiles,
@@ -106,7 +107,7 @@ class Aggregation:
         """The sums that `presummed` takes; None where an intrinsic must see each upload."""
         terms = []
         for intrinsic in self.intrinsics:
-            if not isinstance(intrinsic, Dense):
+            if not isinstance(intrinsic, DenseIntrinsic):
                 return None
             terms.append(intrinsic.term)
             if intrinsic.term.weight is not None:
@@ -166,7 +167,7 @@ class Aggregation:
         """
         parts = []
         for intrinsic in self.intrinsics:
-            assert isinstance(intrinsic, Dense)
+            assert isinstance(intrinsic, DenseIntrinsic)
             term = intrinsic.term
             weight = count if term.weight is None else sums[Term(term.weight)].item()
             parts.append(intrinsic.presummed(sums[term], weight))
@@ -179,7 +180,7 @@ class Aggregation:
             left.count + right.count, [intrinsic.merge(a, b) for intrinsic, a, b in pairs]
         )
 
-    def report(self, total: IntrinsicTotals | None) -> dict[str, np.ndarray]:
+    def report(self, total: IntrinsicTotals | None) -> Tensors:
         """Finishes the aggregation.
 
         Args:

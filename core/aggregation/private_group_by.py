@@ -16,7 +16,7 @@ from fedbeam.core.aggregation import grouping
 from fedbeam.core.aggregation.bounding import Bounds, sample_rows
 from fedbeam.core.aggregation.group_by import CONTRIBUTORS, Column, GroupBy
 from fedbeam.core.aggregation.mechanisms import Budget, Mechanism, calibrate
-from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads, nothing
+from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads, empty_partial
 from fedbeam.core.errors import InputError
 
 MAX_DOMAIN = 10_000_000
@@ -54,7 +54,7 @@ class PrivateGroupBy(GroupBy):
         if size > MAX_DOMAIN:
             raise InputError(f"the domain has {size:,} groups; the limit is {MAX_DOMAIN:,}")
         if self.domain:
-            self._known_groups(nothing(self))  # Raises InputError now if the domain is bad.
+            self._known_groups(empty_partial(self))  # Raises InputError now if the domain is bad.
 
     @property
     def budget(self) -> Budget:

@@ -79,7 +79,7 @@ class Statistic(Protocol):
         """What the server gives out, once for each draw."""
 
 
-def nothing(statistic: Statistic) -> pa.Table:
+def empty_partial(statistic: Statistic) -> pa.Table:
     """Returns the partial of no clients."""
     columns = dict.fromkeys(statistic.inputs, pa.chunked_array([], pa.null()))
     return statistic.add(Uploads(columns, np.zeros(0, np.int64), np.zeros(0, np.uint64)), 0)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import files
-from fedbeam.core.aggregation.fedsql import Columnar
+from fedbeam.core.aggregation.fedsql import StatisticIntrinsic
 from fedbeam.core.aggregation.group_by import GroupBy
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.statistic import Deviation
@@ -38,7 +38,7 @@ _ERRORS = pa.schema(
 )
 
 
-def spent(parts: Sequence[Columnar]) -> Budget | None:
+def spent(parts: Sequence[StatisticIntrinsic]) -> Budget | None:
     """The budget that one release of all the statistics spends; None if none is private."""
     budgets = [part.statistic.budget for part in parts if part.statistic.budget]
     if not budgets:
@@ -53,7 +53,7 @@ def spent(parts: Sequence[Columnar]) -> Budget | None:
 class Answer:
     """The statistics of a query with their totals over the clients, ready to be released."""
 
-    parts: Sequence[Columnar]
+    parts: Sequence[StatisticIntrinsic]
     totals: Sequence[pa.Table]
     budget: Budget | None
     """What the statistics spend together."""
@@ -91,7 +91,7 @@ class Answer:
             tables["errors"] = pa.Table.from_pylist(self._error_rows(self.budget, errors), _ERRORS)
         return tables
 
-    def _parts_and_totals(self) -> list[tuple[Columnar, pa.Table]]:
+    def _parts_and_totals(self) -> list[tuple[StatisticIntrinsic, pa.Table]]:
         return list(zip(self.parts, self.totals, strict=True))
 
     def _error_rows(self, budget: Budget, errors: AnalyticsErrors) -> list[dict[str, Any]]:

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedbeam.core.aggregation.fedsql import Columnar
-from fedbeam.core.aggregation.statistic import PartialTables, Uploads, nothing
+from fedbeam.core.aggregation.fedsql import StatisticIntrinsic
+from fedbeam.core.aggregation.statistic import PartialTables, Uploads, empty_partial
 from fedbeam.core.analytics import answer, running, sqlite_values, statements
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
@@ -98,14 +98,14 @@ class QueryPhase:
         self._parts = self._seeded_statistics("bounding")
         self.budget = answer.spent(self._parts)
 
-    def _seeded_statistics(self, *labels: str | int) -> list[Columnar]:
+    def _seeded_statistics(self, *labels: str | int) -> list[StatisticIntrinsic]:
         return [
-            Columnar(statistic, (), subseed(self._seed, index, *labels))
+            StatisticIntrinsic(statistic, (), subseed(self._seed, index, *labels))
             for index, statistic in enumerate(self._analytics_query.statistics)
         ]
 
     def initial_state(self) -> Tensors:
-        totals = [nothing(statistic) for statistic in self._analytics_query.statistics]
+        totals = [empty_partial(statistic) for statistic in self._analytics_query.statistics]
         return _pack_state(totals, np.zeros(len(self._population.keys), np.uint8), 0)
 
     def check_on_sample(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.aggregation import fedsql
-from fedbeam.core.aggregation.fedsql import Columnar
+from fedbeam.core.aggregation.fedsql import StatisticIntrinsic
 from fedbeam.core.aggregation.group_by import GroupBy
 from fedbeam.core.aggregation.intrinsics import Aggregation, IntrinsicTotals
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
@@ -124,7 +124,9 @@ class QueryServerV2(ServerV2):
     ) -> answer.Answer:
         partials = total.parts if total else [None] * len(aggregation.intrinsics)
         pairs = zip(aggregation.intrinsics, partials, strict=True)
-        totals = [part.total(partial) for part, partial in pairs if isinstance(part, Columnar)]
+        totals = [
+            part.total(partial) for part, partial in pairs if isinstance(part, StatisticIntrinsic)
+        ]
         parts = _columnar(aggregation)
         arrange = functools.partial(self._arrange, aggregate)
         return answer.Answer(parts, totals, answer.spent(parts), arrange)
@@ -145,9 +147,9 @@ def _server_entries(state: Tensors) -> Tensors:
     return {name: value for name, value in state.items() if not name.startswith((_TABLE, _SPENT))}
 
 
-def _columnar(aggregation: Aggregation) -> list[Columnar]:
+def _columnar(aggregation: Aggregation) -> list[StatisticIntrinsic]:
     """The intrinsics that work on tables: the group-bys and the quantiles."""
-    return [part for part in aggregation.intrinsics if isinstance(part, Columnar)]
+    return [part for part in aggregation.intrinsics if isinstance(part, StatisticIntrinsic)]
 
 
 def _accumulate_as_table(aggregation: Aggregation, uploads: list[Upload]) -> IntrinsicTotals:
