@@ -1,6 +1,7 @@
 """The client phase of a plan that has an ExampleQuerySpec."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -33,6 +34,28 @@ def check_phase(phase: ClientPhase) -> None:
             route = routes[name].WhichOneof("protocol_config") if name in routes else None
             if route in (None, "secure_aggregation"):
                 raise InputError(f"the plan's vector {name!r} has no checkpoint aggregation entry")
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryUploads:
+    """A block's uploads as lists. They become tensors only when they are read one by one.
+
+    A server can instead join the lists into columns, and save making arrays for each client.
+    """
+
+    vectors: dict[int, Vectors]
+    """The upload of each client that succeeded, by its position in the block."""
+    keys: np.ndarray
+    """The key of each of the block's clients."""
+    dtypes: dict[str, np.dtype]
+
+    def __iter__(self) -> Iterator[Upload]:
+        return map(self.upload, self.vectors)
+
+    def upload(self, position: int) -> Upload:
+        vectors = self.vectors[position]
+        tensors = {name: np.array(values, self.dtypes[name]) for name, values in vectors.items()}
+        return Upload(position, int(self.keys[position]), tensors)
 
 
 class QueryClients:
@@ -81,12 +104,7 @@ class QueryClients:
         vectors: list[Vectors] = [{} for _ in clients]
         for query in self._queries:
             query.run(outcomes, vectors, seed)
-        keys = self._keys[clients].tolist()
-        uploads = [
-            Upload(position, keys[position], self._tensors(vectors[position]))
-            for position in np.flatnonzero(outcomes.succeeded).tolist()
-        ]
-        return BlockUploads(outcomes, uploads)
-
-    def _tensors(self, upload: Vectors) -> Tensors:
-        return {name: np.array(values, self.dtypes[name]) for name, values in upload.items()}
+        succeeded = {
+            position: vectors[position] for position in np.flatnonzero(outcomes.succeeded).tolist()
+        }
+        return BlockUploads(outcomes, QueryUploads(succeeded, self._keys[clients], self.dtypes))

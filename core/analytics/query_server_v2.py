@@ -6,6 +6,7 @@ holds the tables of the last release, and the privacy budget that all releases h
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -19,7 +20,8 @@ from fedbeam.core.aggregation.intrinsics import Aggregation, IntrinsicTotals
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.statistic import Uploads
 from fedbeam.core.analytics import answer
-from fedbeam.core.analytics.plan_clients import QueryClients
+from fedbeam.core.analytics.example_queries import Vectors
+from fedbeam.core.analytics.plan_clients import QueryClients, QueryUploads
 from fedbeam.core.contracts.computation import Conclusion, Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans.server.protocol import Rejections, Sums, Upload
@@ -81,18 +83,16 @@ class QueryServerV2(ServerV2):
         self, aggregation: Aggregation, sums: Sums | None, uploads: Iterable[Upload]
     ) -> tuple[IntrinsicTotals | None, Rejections]:
         """Adds the uploads as one table where it can, which is much faster than one by one."""
-        parts = _columnar(aggregation)
-        all_columnar = len(parts) == len(aggregation.intrinsics)
+        assert isinstance(uploads, QueryUploads)
+        total, tabular = None, _tabular(aggregation, uploads.vectors)
+        if tabular:
+            keys = uploads.keys[list(tabular)]
+            total = _accumulate_as_table(aggregation, list(tabular.values()), keys)
         scalars = [spec.name for spec in aggregation.inputs if not spec.shape]
-        tabular, others = [], []
-        for upload in uploads:
-            if all_columnar and not any(part.misfit(upload.tensors) for part in parts):
-                tabular.append(upload)
-            else:  # A query gives vectors, even where an intrinsic takes a scalar.
-                squeezed = {name: upload.tensors[name].squeeze() for name in scalars}
-                others.append(upload._replace(tensors=upload.tensors | squeezed))
-        total = _accumulate_as_table(aggregation, tabular) if tabular else None
-        return aggregation.collect(others, total)
+        others = sorted(uploads.vectors.keys() - tabular.keys())
+        return aggregation.collect(
+            (_with_scalars(uploads.upload(position), scalars) for position in others), total
+        )
 
     def _apply(
         self,
@@ -152,16 +152,35 @@ def _columnar(aggregation: Aggregation) -> list[StatisticIntrinsic]:
     return [part for part in aggregation.intrinsics if isinstance(part, StatisticIntrinsic)]
 
 
-def _accumulate_as_table(aggregation: Aggregation, uploads: list[Upload]) -> IntrinsicTotals:
-    """Adds uploads that every intrinsic accepts, with their vectors joined into columns."""
-    keys = np.array([upload.key for upload in uploads], np.uint64)
+def _with_scalars(upload: Upload, names: list[str]) -> Upload:
+    """Squeezes the named tensors: a query gives a vector even where an intrinsic takes a scalar."""
+    squeezed = {name: upload.tensors[name].squeeze() for name in names}
+    return upload._replace(tensors=upload.tensors | squeezed)
+
+
+def _tabular(aggregation: Aggregation, uploads: dict[int, Vectors]) -> dict[int, Vectors]:
+    """The uploads that can be added as one table: those that every intrinsic would accept."""
+    parts = _columnar(aggregation)
+    if len(parts) < len(aggregation.intrinsics):
+        return {}
+    return {
+        position: upload
+        for position, upload in uploads.items()
+        if not any(part.misfit(upload) for part in parts)
+    }
+
+
+def _accumulate_as_table(
+    aggregation: Aggregation, uploads: list[Vectors], keys: np.ndarray
+) -> IntrinsicTotals:
+    """Joins the uploads' vectors into columns, and adds those. `keys` are their clients'."""
     columns = {}
     for spec in aggregation.inputs:
-        values = np.concatenate([upload.tensors[spec.name] for upload in uploads])
+        values = list(itertools.chain.from_iterable(upload[spec.name] for upload in uploads))
         columns[spec.name] = pa.chunked_array([values], fedsql.arrow_type(spec.dtype))
     partials = []
     for part in _columnar(aggregation):
-        lengths = [len(upload.tensors[part.statistic.inputs[0]]) for upload in uploads]
+        lengths = [len(upload[part.statistic.inputs[0]]) for upload in uploads]
         owners = np.repeat(np.arange(len(uploads)), lengths)
         partials.append(part.add(Uploads(columns, owners, keys)))
     return IntrinsicTotals(len(uploads), partials)
