@@ -64,13 +64,13 @@ def export(
 
     runtime.load_tensorflow(run.task.options)
     from fedbeam.core.tflite.conversion import Converter
-    from fedbeam.core.tflite.fidelity import Judge
+    from fedbeam.core.tflite.fidelity import ExportScorer
 
     model = _model(run, state, fitted.decode())
     converter = Converter(model, encoder)
-    judge = Judge(run.task.model, model, encoder, converter)
+    scorer = ExportScorer(run.task.model, model, encoder, converter)
     models = [converter.convert(each, calibration) for each in precisions]
-    comparisons = [judge.compare(each.flatbuffer, sample) for each in models]
+    comparisons = [scorer.compare(each.flatbuffer, sample) for each in models]
     rows = []
     for name, converted, found in zip(precisions, models, comparisons, strict=True):
         place = files.join(folder, name) if precision == "all" else folder

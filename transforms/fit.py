@@ -9,7 +9,7 @@ from fedbeam.core import user_code
 from fedbeam.core.contracts.arrays import cut
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.models.features import summaries
-from fedbeam.core.models.features.summaries import Summaries, Want
+from fedbeam.core.models.features.summaries import Summaries, SummaryRequest
 
 PIECE_BYTES = 32 << 20
 FAN_IN = 8
@@ -32,12 +32,12 @@ class SummarizeColumns(beam.PTransform):
         self,
         population: Population,
         clients: np.ndarray,
-        wants: Mapping[str, Want],
+        requests: Mapping[str, SummaryRequest],
         preprocess: str = "",
     ) -> None:
         super().__init__()
         self._pieces = pieces(population, clients)
-        self._reader = Reader(population, wants, preprocess)
+        self._reader = Reader(population, requests, preprocess)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         count, reader = len(self._pieces), self._reader
@@ -60,17 +60,19 @@ class SummarizeColumns(beam.PTransform):
 class Reader:
     """Summarises some clients, on the launcher or on a worker."""
 
-    def __init__(self, population: Population, wants: Mapping[str, Want], preprocess: str) -> None:
-        self._population, self._wants, self._preprocess = population, dict(wants), preprocess
+    def __init__(
+        self, population: Population, requests: Mapping[str, SummaryRequest], preprocess: str
+    ) -> None:
+        self._population, self._requests, self._preprocess = population, dict(requests), preprocess
         self._code = user_code.Bundle.of([preprocess])
 
     def summarize(self, clients: np.ndarray) -> Summaries:
         self._code.install()
-        columns: Sequence[str] = list(self._wants)
+        columns: Sequence[str] = list(self._requests)
         if self._preprocess:
             columns = self._population.schema.names
         table = self._population.read(clients, columns).table
-        return summaries.summarize(table, self._wants, self._preprocess)
+        return summaries.summarize(table, self._requests, self._preprocess)
 
 
 def _merge(key: int, parts: Iterable[tuple[int, Summaries]]) -> tuple[int, Summaries]:

@@ -1,7 +1,7 @@
 """What a Keras model takes and gives."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from fedbeam.core.models.loading import symbolic_outputs
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class ModelTensor:
     """An input or an output. The shape is one example's; None is what the model leaves open."""
 
     name: str
@@ -22,102 +22,130 @@ class Slot:
     dtype: str | None = None
 
 
-def _slots(tree: Any, leaves: Sequence[Slot], prefix: str) -> tuple[list[Slot], Structure]:
-    """Names the leaves of a dict by their keys, and nests the arrays' names as `tree` is."""
-    paths = [path for path, _ in keras.tree.flatten_with_path(tree)]
-    slots = [
-        dataclasses.replace(leaf, name=".".join(map(str, path)))
-        if any(isinstance(step, str) for step in path)
-        else leaf
-        for path, leaf in zip(paths, leaves, strict=True)
-    ]
-    return slots, keras.tree.pack_sequence_as(tree, [prefix + slot.name for slot in slots])
-
-
-def input_slots(model: keras.Model) -> tuple[list[Slot], Structure] | None:
+def input_tensors(model: keras.Model) -> tuple[list[ModelTensor], Structure] | None:
     """The inputs in their flat order, and their nesting. None for an unbuilt model."""
     if getattr(model, "inputs", None):
         tree = keras_api.functional_model(model).input
-        leaves = [Slot(x.name, x.shape[1:], x.dtype) for x in keras.tree.flatten(tree)]
+        leaves = [ModelTensor(x.name, x.shape[1:], x.dtype) for x in keras.tree.flatten(tree)]
         if len(leaves) == 1 and not isinstance(tree, dict):
             return leaves, "x/" + leaves[0].name
-        return _slots(tree, leaves, "x/")
+        return _named_by_keys(tree, leaves, "x/")
+    # A subclass declares no inputs, but remembers the shapes that it was built for.
     shapes = (model.get_build_config() or {}).get("input_shape")
     if not model.built or not shapes:
         return None
     tree = keras.tree.map_shape_structure(keras.KerasTensor, keras.tree.lists_to_tuples(shapes))
     flat = keras.tree.flatten(tree)
-    return _slots(tree, [Slot(f"input_{i}", x.shape[1:]) for i, x in enumerate(flat)], "x/")
+    leaves = [ModelTensor(f"input_{i}", x.shape[1:]) for i, x in enumerate(flat)]
+    return _named_by_keys(tree, leaves, "x/")
 
 
-def output_slots(model: keras.Model, encoder: Encoder) -> tuple[list[Slot], Structure]:
+def output_tensors(model: keras.Model, encoder: Encoder) -> tuple[list[ModelTensor], Structure]:
     """The outputs for the encoder's inputs, in their flat order, and their nesting."""
-    return _name_outputs(model, symbolic_outputs(model, encoder))
+    return _describe_outputs(model, symbolic_outputs(model, encoder))
 
 
 def declared_outputs(model: keras.Model) -> list[str]:
     """The outputs' names, if the model tells them without being called."""
     if not getattr(model, "inputs", None):
         return []
-    return [slot.name for slot in _name_outputs(model, keras_api.functional_model(model).output)[0]]
+    outputs, _ = _describe_outputs(model, keras_api.functional_model(model).output)
+    return [output.name for output in outputs]
 
 
-def _name_outputs(model: keras.Model, tree: Any) -> tuple[list[Slot], Structure]:
+def _describe_outputs(model: keras.Model, tree: Any) -> tuple[list[ModelTensor], Structure]:
     flat = keras.tree.flatten(tree)
     names = getattr(model, "output_names", None) or []
     if len(set(names)) != len(flat):
         names = [f"output_{i}" for i in range(len(flat))]
-    leaves = [Slot(name, y.shape[1:], y.dtype) for name, y in zip(names, flat, strict=True)]
-    return _slots(tree, leaves, "y/")
+    leaves = [ModelTensor(name, y.shape[1:], y.dtype) for name, y in zip(names, flat, strict=True)]
+    return _named_by_keys(tree, leaves, "y/")
 
 
-def embedding_rows(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray]:
-    """For each value of each input: the rows of the smallest Embedding that it indexes, or 0.
+def _named_by_keys(
+    tree: Any, leaves: Sequence[ModelTensor], prefix: str
+) -> tuple[list[ModelTensor], Structure]:
+    """Renames the leaves that lie in a dict after its keys.
 
-    The model is called on marked values, and each Embedding notes which of them reach it
-    unchanged. So this holds for any model, however it slices and nests.
+    Also gives their arrays' names, which start with `prefix`, nested as `tree` is.
     """
-    sizes = [sum(field.width for field in feed.fields) for feed in encoder.inputs]
-    # Exact in float32, above any position, and spaced so that a shifted mark is no mark.
-    marks = (1 << 22) + 3 * np.arange(sum(sizes))
-    # An input of 8 or 16 bits has a single mark, which counts only where nothing else is seen.
-    narrow = np.repeat([np.dtype(feed.dtype).itemsize <= 2 for feed in encoder.inputs], sizes)
-    marks[narrow] = np.repeat(127 - np.arange(len(sizes)), sizes)[narrow]
-    rows = np.zeros(len(marks), np.int64)
-    cuts = np.cumsum(sizes)[:-1]
-    layers = [x for x in keras_api.all_layers(model) if isinstance(x, keras.layers.Embedding)]
+    tensors = []
+    for (path, _), leaf in zip(keras.tree.flatten_with_path(tree), leaves, strict=True):
+        if any(isinstance(step, str) for step in path):
+            leaf = dataclasses.replace(leaf, name=".".join(map(str, path)))
+        tensors.append(leaf)
+    return tensors, keras.tree.pack_sequence_as(tree, [prefix + each.name for each in tensors])
 
-    def spy(layer: keras.layers.Embedding) -> Any:
+
+def embedding_sizes(model: keras.Model, encoder: Encoder) -> dict[str, np.ndarray]:
+    """For each value of each input: the `input_dim` of the smallest Embedding it indexes, or 0.
+
+    The model is called on one example in which each value is a distinct marker, and each Embedding
+    notes which markers reach it unchanged. So this holds for any model, however it slices and
+    nests.
+    """
+    widths = [sum(field.width for field in feed.fields) for feed in encoder.inputs]
+    # Exact in float32, above any position in a sequence, and spaced so that a marker plus or
+    # minus 1 is not another.
+    markers = (1 << 22) + 3 * np.arange(sum(widths))
+    # An input of 8 or 16 bits cannot hold those, so all its values share one small marker. That
+    # could occur by chance, so it counts only where an Embedding sees nothing else.
+    is_small = np.repeat([np.dtype(feed.dtype).itemsize <= 2 for feed in encoder.inputs], widths)
+    markers[is_small] = np.repeat(127 - np.arange(len(widths)), widths)[is_small]
+    sizes = np.zeros(len(markers), np.int64)
+
+    def by_input(values: np.ndarray) -> dict[str, np.ndarray]:
+        parts = np.split(values, np.cumsum(widths)[:-1])
+        return {feed.name: part for feed, part in zip(encoder.inputs, parts, strict=True)}
+
+    def note(layer: keras.layers.Embedding, ids: tf.Tensor) -> None:
+        distinct = np.unique(ids)
+        seen = np.isin(markers, distinct)
+        if len(distinct) != 1:
+            seen &= ~is_small
+        sizes[seen & ((sizes == 0) | (sizes > layer.input_dim))] = layer.input_dim
+
+    _watch_embeddings(model, encoder, by_input(markers), note)
+    return by_input(sizes)
+
+
+def _watch_embeddings(
+    model: keras.Model,
+    encoder: Encoder,
+    example: dict[str, np.ndarray],
+    note: Callable[[keras.layers.Embedding, tf.Tensor], None],
+) -> None:
+    """Calls the model on one example. Each Embedding passes its ids to `note`, and looks up 0."""
+    layers = [x for x in keras_api.all_layers(model) if isinstance(x, keras.layers.Embedding)]
+    if not layers:
+        return
+
+    def watched_call(layer: keras.layers.Embedding) -> Callable[..., Any]:
         def call(ids: Any, *args: Any, **kwargs: Any) -> Any:
-            if not kwargs.get("reverse"):
-                distinct = np.unique(ids)
-                seen = np.isin(marks, distinct) & (~narrow | (len(distinct) == 1))
-                rows[seen & ((rows == 0) | (rows > layer.input_dim))] = layer.input_dim
+            if not kwargs.get("reverse"):  # A ReversibleEmbedding is then given activations.
+                note(layer, ids)
             return type(layer).call(layer, tf.zeros_like(ids), *args, **kwargs)
 
         return call
 
-    if layers:
-        inputs = {
-            feed.name: tf.constant(
-                (part.astype(bytes) if feed.dtype == "object" else part).astype(feed.dtype),
-                shape=(1, *feed.shape),
-            )
-            for feed, part in zip(encoder.inputs, np.split(marks, cuts), strict=True)
-        }
+    inputs = {}
+    for feed in encoder.inputs:
+        values = example[feed.name]
+        if feed.dtype == "object":
+            values = values.astype(bytes)
+        inputs[feed.name] = tf.constant(values.astype(feed.dtype), shape=(1, *feed.shape))
+    for layer in layers:
+        layer.call = watched_call(layer)
+    try:
+        model(encoder.model_inputs(inputs))
+    except Exception:  # Another layer refused the example; what was noted until then holds.
+        pass
+    finally:
         for layer in layers:
-            layer.call = spy(layer)
-        try:
-            model(encoder.model_inputs(inputs))
-        except Exception:  # Another layer refused a mark; what was seen until then holds.
-            pass
-        finally:
-            for layer in layers:
-                del layer.call
-    return {f.name: part for f, part in zip(encoder.inputs, np.split(rows, cuts), strict=True)}
+            del layer.call
 
 
 def reads_strings(model: keras.Model) -> bool:
     """For a model that declares no input types: whether a layer of it turns strings into ids."""
-    readers = keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing
-    return any(isinstance(layer, readers) for layer in keras_api.all_layers(model))
+    kinds = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing)
+    return any(isinstance(layer, kinds) for layer in keras_api.all_layers(model))

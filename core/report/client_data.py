@@ -8,7 +8,7 @@ from fedbeam.core import files
 from fedbeam.core.contracts.names import ENCODER_FILE
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features.encoder import Encoder
-from fedbeam.core.models.features.sample import spread_over
+from fedbeam.core.models.features.sample import sample_clients
 from fedbeam.core.report import charts, client_rows
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.elements import Chart, Element, Note, Section
@@ -98,7 +98,7 @@ def _label_skew_chart(title: str, view: RunView, store: Store) -> Chart | None:
     column = _label_column(view, store)
     if not column:
         return None
-    rows = store.read(spread_over(store, np.arange(len(store)), SAMPLED_CLIENTS), [column])
+    rows = store.read(sample_clients(store, np.arange(len(store)), SAMPLED_CLIENTS), [column])
     flat = column_values.flatten(rows.table[column])
     owners = np.repeat(np.arange(len(rows.offsets) - 1), np.diff(rows.offsets))[flat.rows()]
     if column_values.is_numeric(flat.values.type) and flat.lengths.max(initial=0) > 1:  # One-hot.

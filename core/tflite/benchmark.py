@@ -13,9 +13,15 @@ from fedbeam.core import files
 from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.names import LATENCY_COLUMNS
 from fedbeam.core.errors import InputError
-from fedbeam.core.tflite.benchmark_files import BenchmarkSource, Case, name_of, read_case
+from fedbeam.core.tflite.benchmark_files import BenchmarkCase, BenchmarkSource, name_of, read_case
 from fedbeam.core.tflite.binding import BoundTensor, bind
-from fedbeam.core.tflite.interpreter import Interpreter, allocate, explaining, open_model, ports
+from fedbeam.core.tflite.interpreter import (
+    Interpreter,
+    allocate,
+    as_input_errors,
+    open_model,
+    ports,
+)
 
 SCHEMA = pa.schema(
     {
@@ -31,7 +37,7 @@ SCHEMA = pa.schema(
     metadata={"format_version": "1"},
 )
 DEVICE_METRICS = (*SCHEMA.names[SCHEMA.names.index("threads") + 1 :], "accuracy_lost")
-"""With `tflite_` before them, what a threshold may name, besides the task's own metrics."""
+"""A threshold may name each of these, and each of the task's metrics, as `tflite_NAME`."""
 
 _one_at_a_time = threading.Lock()
 """Two models that ran side by side in a worker would slow each other."""
@@ -42,8 +48,8 @@ def benchmark(source: BenchmarkSource, threads: int = 1) -> dict[str, Any]:
     name = name_of(source)
     try:
         case = read_case(source)
-        with _one_at_a_time, explaining(flatbuffer := case.spec.model_string):
-            measured = _measure(case, flatbuffer, threads)
+        with _one_at_a_time, as_input_errors(case.spec.model_string):
+            measured = _measure(case, threads)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     return {"model": name, "num_runs": case.num_runs, "threads": threads, **measured}
@@ -54,26 +60,30 @@ def percentile(ordered: np.ndarray, percent: int) -> float:
     return float(ordered[percent * len(ordered) // 100])
 
 
-def _measure(case: Case, flatbuffer: bytes, threads: int) -> dict[str, Any]:
+def _measure(case: BenchmarkCase, threads: int) -> dict[str, Any]:
+    flatbuffer = case.spec.model_string
     started = time.perf_counter()
     interpreter = open_model(flatbuffer, threads)
     load_seconds = time.perf_counter() - started
 
     inputs, outputs = ports(interpreter)
-    given = case.example.input.features.feature if case.example else None
-    expected = (case.example and case.example.expected_output.features.feature) or None
-    sources = bind("input", inputs, case.spec.required_inputs, given)
-    results = bind("output", outputs, case.spec.required_outputs, expected)
-    feeds = [(node.port.index, node.feed()) for node in sources]
+    given = expected = None
+    if case.example is not None:
+        given = case.example.input.features.feature
+        if case.example.expected_output.features.feature:
+            expected = case.example.expected_output.features.feature
+    bound_inputs = bind("input", inputs, case.spec.required_inputs, given)
+    bound_outputs = bind("output", outputs, case.spec.required_outputs, expected)
+    feeds = [(node.port.index, node.feed()) for node in bound_inputs]
 
     started = time.perf_counter()
-    for node, (index, tensor) in zip(sources, feeds, strict=True):
+    for node, (index, tensor) in zip(bound_inputs, feeds, strict=True):
         if tensor.shape != tuple(map(abs, node.port.shape)):
             interpreter.resize_tensor_input(index, tensor.shape)
     allocate(interpreter)
     load_seconds += time.perf_counter() - started
 
-    nanoseconds, total, largest = _run(interpreter, feeds, results, case.num_runs)
+    nanoseconds, total, largest = _run(interpreter, feeds, bound_outputs, case.num_runs)
     ordered = np.sort(nanoseconds) / 1e6
     return {
         **{name: percentile(ordered, percent) for percent, name in LATENCY_COLUMNS.items()},

@@ -11,7 +11,7 @@ from google.protobuf import message, text_format
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.lifting.flatbuffer import has_identifier
-from fedbeam.core.tflite.interpreter import Port
+from fedbeam.core.tflite.interpreter import PortValue
 from fedbeam.protos.benchmark_pb2 import (
     ExpectedInputOutput,
     FlatBufferModelSpecProto,
@@ -30,7 +30,7 @@ _Message = TypeVar("_Message", bound=message.Message)
 
 
 @dataclasses.dataclass(frozen=True)
-class Case:
+class BenchmarkCase:
     """A config with its files read. A bare model has a spec with no nodes."""
 
     spec: FlatBufferModelSpecProto
@@ -43,16 +43,17 @@ def name_of(source: BenchmarkSource) -> str:
     if isinstance(source, TfliteBenchmarkConfig):
         return files.absolute(source.tflite_model_filepath)
     path = files.absolute(source)
-    return inside if files.stat(inside := files.join(path, CONFIG_NAME)) else path
+    config_inside = files.join(path, CONFIG_NAME)
+    return config_inside if files.stat(config_inside) else path
 
 
-def read_case(source: BenchmarkSource) -> Case:
+def read_case(source: BenchmarkSource) -> BenchmarkCase:
     config, folder = source, ""
     if not isinstance(config, TfliteBenchmarkConfig):
         path = name_of(config)
         content, folder = _read(path, "it"), os.path.dirname(path)
         if has_identifier(content) or path.lower().endswith(".tflite"):
-            return Case(FlatBufferModelSpecProto(model_string=content), None, DEFAULT_RUNS)
+            return BenchmarkCase(FlatBufferModelSpecProto(model_string=content), None, DEFAULT_RUNS)
         try:
             config = text_format.Parse(content.decode("utf-8-sig"), TfliteBenchmarkConfig())
         except (text_format.ParseError, UnicodeDecodeError) as error:
@@ -64,10 +65,10 @@ def read_case(source: BenchmarkSource) -> Case:
         raise InputError("tflite_model_filepath is missing")
     spec = _read_spec(files.absolute(config.tflite_model_filepath, folder))
     if not config.input_output_filepath:
-        return Case(spec, None, runs)
+        return BenchmarkCase(spec, None, runs)
     path = files.absolute(config.input_output_filepath, folder)
     example = _parse(ExpectedInputOutput, _read(path, f"input_output_filepath {path}"), path)
-    return Case(spec, example, runs)
+    return BenchmarkCase(spec, example, runs)
 
 
 def _read(path: str, what: str) -> bytes:
@@ -97,8 +98,8 @@ def _read_spec(path: str) -> FlatBufferModelSpecProto:
 def write_case(
     folder: str,
     flatbuffer: bytes,
-    inputs: Mapping[str, tuple[Port, np.ndarray]],
-    outputs: Mapping[str, tuple[Port, np.ndarray]],
+    inputs: Mapping[str, PortValue],
+    outputs: Mapping[str, PortValue],
 ) -> None:
     """Writes model.tflite and the three files that benchmark it on these values."""
     spec, example = FlatBufferModelSpecProto(model_string=flatbuffer), ExpectedInputOutput()
@@ -115,12 +116,13 @@ def write_case(
         input_output_filepath="input_output.pb",
         num_runs=DEFAULT_RUNS,
     )
-    for name, content in {
+    contents = {
         "model.tflite": flatbuffer,
         config.tflite_model_filepath: spec.SerializeToString(deterministic=True),
         config.input_output_filepath: example.SerializeToString(deterministic=True),
         CONFIG_NAME: text_format.MessageToBytes(config),
-    }.items():
+    }
+    for name, content in contents.items():
         files.write(files.join(folder, name), content)
 
 

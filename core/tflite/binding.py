@@ -3,16 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
 from fedbeam.core.errors import InputError, suggest
-from fedbeam.core.tflite.interpreter import Port
+from fedbeam.core.tflite.interpreter import Port, ports_by_name
 from fedbeam.protos.benchmark_pb2 import FlatBufferModelSpecProto
 from fedbeam.protos.example_pb2 import Feature
 
 MAX_ELEMENTS = 1 << 30
-"""Of one input."""
+"""In one input."""
 
 _LIST_DTYPES = {"float_list": np.float32, "int64_list": np.int64, "bytes_list": object}
 
@@ -35,26 +36,30 @@ class BoundTensor:
             return np.full(shape, b"" if port.dtype.kind == "S" else port.zero_point, port.dtype)
         values = self.values.reshape(shape)
         if port.dtype.kind in "iub":
-            limits = np.iinfo(np.uint8 if port.dtype.kind == "b" else port.dtype)
-            low, high = limits.min, 1 if port.dtype.kind == "b" else limits.max
+            low, high = 0, 1
+            if port.dtype.kind != "b":
+                low, high = np.iinfo(port.dtype).min, np.iinfo(port.dtype).max
             if values.dtype.kind == "f":
                 values = np.clip(np.round(values / port.scale) + port.zero_point, low, high)
-            if (outside := values[~((low <= values) & (values <= high))]).size:
+            outside = values[~((low <= values) & (values <= high))]
+            if outside.size:
                 raise InputError(f"{self.label} is {port.dtype}, which cannot hold {outside[0]}")
         return values if values.dtype.hasobject else np.asarray(values, port.dtype)
 
     def _input_shape(self) -> tuple[int, ...]:
-        wanted, shape = self.port.shape, tuple(map(abs, self.port.shape))
-        if len(self.dims) == len(wanted) and all(
-            size == given or (size < 0 <= given)
-            for size, given in zip(wanted, self.dims, strict=True)
+        """The model's shape, with its open dimensions taken from `dims` or from the values."""
+        declared = self.port.shape
+        shape = tuple(map(abs, declared))  # An open dimension, -1, is 1 by default.
+        if len(self.dims) == len(declared) and all(
+            size == given or (size < 0 and given >= 0)
+            for size, given in zip(declared, self.dims, strict=True)
         ):
             shape = self.dims
-        elif -1 in wanted and not self.dims and self.values is not None:
-            last = len(wanted) - 1 - wanted[::-1].index(-1)
+        elif -1 in declared and not self.dims and self.values is not None:
+            last_open = max(axis for axis, size in enumerate(declared) if size == -1)
             size = max(self.values.size // max(math.prod(shape), 1), 1)
-            shape = (*shape[:last], size, *shape[last + 1 :])
-        self.check_shape(shape, wanted)
+            shape = (*shape[:last_open], size, *shape[last_open + 1 :])
+        self.check_shape(shape, declared)
         if math.prod(shape) > MAX_ELEMENTS:
             raise InputError(f"{self.label} has more than {MAX_ELEMENTS:,} elements")
         return shape
@@ -78,7 +83,8 @@ class BoundTensor:
         A wrong string counts as 1. A NaN on just one side counts as infinite.
         """
         self.check_shape(output.shape, output.shape)
-        if (expected := self.values) is None:
+        expected = self.values
+        if expected is None:
             return np.zeros(0)
         actual = output.ravel()
         if expected.dtype.hasobject:
@@ -86,7 +92,7 @@ class BoundTensor:
         if expected.dtype.kind == "i":
             actual = actual.astype(np.int64)
             gaps = np.maximum(actual, expected) - np.minimum(actual, expected)
-            return gaps.view(np.uint64).astype(float)
+            return gaps.view(np.uint64).astype(float)  # A gap may overflow int64.
         actual = actual.astype(float)
         if self.port.scale:
             actual = (actual - self.port.zero_point) * self.port.scale
@@ -97,29 +103,37 @@ class BoundTensor:
 
 
 def bind(
-    side: str,
+    side: Literal["input", "output"],
     ports: Sequence[Port],
     specs: Mapping[str, FlatBufferModelSpecProto.NodeSpec],
     features: Mapping[str, Feature] | None,
 ) -> list[BoundTensor]:
-    """The nodes of one side, "input" or "output". With no specs, features go by tensors' names."""
+    """Binds the model's inputs or its outputs. With no specs, features are matched by name."""
     named = _by_index(side, ports, specs) if specs else _by_name(side, ports, features or ())
     if features is not None:
-        for name in sorted(named.keys() - features.keys()):
+        if without_feature := named.keys() - features.keys():
+            name = min(without_feature)
             raise InputError(f"{side} {name!r} has no feature; {suggest(name, features)}")
-        for name in sorted(features.keys() - named.keys()):
+        if unknown := features.keys() - named.keys():
+            name = min(unknown)
             raise InputError(f"the feature {name!r} is no {side}; {suggest(name, named)}")
-    indices = [port.index for port in named.values()]
-    for port in ports if side == "input" else ():
-        if (count := indices.count(port.index)) != 1:
-            tensor = f"the model's input {port.names[0]!r}, index {port.index},"
-            raise InputError(f"{tensor} must be given once, but is given {count} times")
+    if side == "input":
+        _require_each_once(ports, named.values())
     nodes = []
     for name, port in sorted(named.items()):
         label, dims = f"{side} {name!r}", tuple(specs[name].dims) if specs else ()
         values = None if features is None else _values(label, port, features[name])
         nodes.append(BoundTensor(label, port, dims, values))
     return nodes
+
+
+def _require_each_once(inputs: Sequence[Port], given: Collection[Port]) -> None:
+    indices = [port.index for port in given]
+    for port in inputs:
+        count = indices.count(port.index)
+        if count != 1:
+            tensor = f"the model's input {port.names[0]!r}, index {port.index},"
+            raise InputError(f"{tensor} must be given once, but is given {count} times")
 
 
 def _by_index(
@@ -140,18 +154,32 @@ def _by_name(side: str, ports: Sequence[Port], names: Collection[str]) -> dict[s
         return {port.names[0] or str(port.index): port for port in ports}
     if len(names) == len(ports) == 1:
         return dict(zip(names, ports, strict=True))
-    known = {name: port for port in ports for name in port.names}
-    for name in sorted(set(names) - known.keys()):
+    known = ports_by_name(ports)
+    if unknown := set(names) - known.keys():
+        name = min(unknown)
         raise InputError(f"the feature {name!r} is no {side}; {suggest(name, known)}")
     return {name: known[name] for name in names}
 
 
+def _accepted_lists(port: Port) -> list[str]:
+    """The kinds of Feature that can give a tensor's values."""
+    if port.dtype.kind == "S":
+        return ["bytes_list"]
+    if port.dtype.kind == "f":
+        return ["float_list"]
+    if port.dtype.kind == "c":
+        return []
+    if port.scale:  # A quantised tensor takes its stored integers, or the floats they stand for.
+        return ["int64_list", "float_list"]
+    return ["int64_list"]
+
+
 def _values(label: str, port: Port, feature: Feature) -> np.ndarray:
-    by_kind = {"S": ["bytes_list"], "f": ["float_list"], "c": []}
-    fitting = by_kind.get(port.dtype.kind, ["int64_list", "float_list"][: 2 if port.scale else 1])
-    if (kind := feature.WhichOneof("kind") or "empty feature") not in fitting:
+    accepted = _accepted_lists(port)
+    kind = feature.WhichOneof("kind") or "empty feature"
+    if kind not in accepted:
         dtype = "string" if port.dtype.kind == "S" else port.dtype
         raise InputError(
-            f"{label} is {dtype} and takes {' or '.join(fitting) or 'no feature'}, not {kind}"
+            f"{label} is {dtype} and takes {' or '.join(accepted) or 'no feature'}, not {kind}"
         )
     return np.array(getattr(feature, kind).value[:], _LIST_DTYPES[kind])

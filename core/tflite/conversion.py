@@ -8,19 +8,19 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.internals import keras_api
 from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.lifting.graph import identifier
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.loading import summarize
-from fedbeam.core.models.signature import output_slots
+from fedbeam.core.models.signature import output_tensors
 from fedbeam.core.quiet import native_output_dropped
 
 
@@ -38,16 +38,17 @@ class Converter:
     """
 
     def __init__(self, model: keras.Model, encoder: Encoder) -> None:
-        slots, _ = output_slots(model, encoder)
+        model_outputs, _ = output_tensors(model, encoder)
         arrays = [feed.name for feed in encoder.inputs]
-        self.inputs = dict(zip(_names([a.removeprefix("x/") for a in arrays]), arrays, strict=True))
+        input_names = _signature_names([array.removeprefix("x/") for array in arrays])
+        self.inputs = dict(zip(input_names, arrays, strict=True))
         """From each name in the TFLite signature to the encoder's array."""
-        self.outputs = _names([slot.name for slot in slots])
+        self.outputs = _signature_names([output.name for output in model_outputs])
         """The signature's outputs, in the model's flat order."""
 
         def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
             inputs = encoder.model_inputs(dict(zip(arrays, tensors, strict=True)))
-            frozen = [(v, tf.constant(value)) for v, value in weights]
+            frozen = [(variable, tf.constant(value)) for variable, value in weights]
             with keras.StatelessScope(state_mapping=frozen):
                 outputs = model(inputs, training=False)
             return dict(zip(self.outputs, keras.tree.flatten(outputs), strict=True))
@@ -58,6 +59,7 @@ class Converter:
             for name, array in self.inputs.items()
         ]
         self._function = tf.function(serve, autograph=False).get_concrete_function(*specs)
+        # The converter finds lookup tables only through an object that holds them.
         self._root = tf.Module()
         layers = keras_api.all_layers(model)
         self._root.tables = [each.lookup_table for each in layers if hasattr(each, "lookup_table")]
@@ -65,52 +67,54 @@ class Converter:
     def convert(self, precision: str, calibration: Mapping[str, np.ndarray]) -> Converted:
         """`calibration` holds the examples from which int8 takes the ranges of activations."""
         converter = tf.lite.TFLiteConverter.from_concrete_functions([self._function], self._root)
-        converter.allow_custom_ops = True  # So that the ops that are no builtins can be named.
+        converter.allow_custom_ops = True  # They are refused below, where they can be named.
         if precision != "float32":
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
         if precision == "float16":
             converter.target_spec.supported_types = [tf.float16]
-        if calibrated := precision == "int8" and self._activations_can_be_rounded():
+        calibrated = precision == "int8" and self._can_quantize_activations()
+        if calibrated:
             converter.representative_dataset = lambda: self.examples(calibration)
         try:
             with _quiet():
                 flatbuffer = converter.convert()
         except Exception as error:
-            named = re.findall(r"'tf\.(\w+)' op|unresolved custom op: (\w+)", str(error))
-            raise _refusal(sorted({a or b for a, b in named}), summarize(error)) from error
+            ops = re.findall(r"'tf\.(\w+)' op", str(error))
+            ops += re.findall(r"unresolved custom op: (\w+)", str(error))
+            raise _export_error(sorted(set(ops)), summarize(error)) from error
         if ops := custom_ops(flatbuffer):
-            raise _refusal(ops)
+            raise _export_error(ops)
         dtypes = {tensor.dtype for each in read_subgraphs(flatbuffer) for tensor in each.tensors}
         if precision == "float32" or precision not in dtypes:
             return Converted(flatbuffer, "none")
         return Converted(flatbuffer, "weights and activations" if calibrated else "weights")
 
-    def examples(self, arrays: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    def examples(self, arrays: Mapping[str, np.ndarray]) -> Iterator[Tensors]:
         """Each example as the signature's inputs."""
         for rows in zip(*(arrays[array][:, None] for array in self.inputs.values()), strict=True):
             yield dict(zip(self.inputs, rows, strict=True))
 
-    def _activations_can_be_rounded(self) -> bool:
-        """Not ids that travel as floats, nor a loop's state, where rounding errors pile up."""
-        return not any(
-            op.type in ("While", "StatelessWhile")
-            or (op.type == "Cast" and _is_index(op.inputs[0], op.outputs[0]))
-            for op in self._function.graph.get_operations()
-        )
+    def _can_quantize_activations(self) -> bool:
+        for op in self._function.graph.get_operations():
+            if op.type in ("While", "StatelessWhile"):
+                return False  # Rounding errors would pile up in the loop's state.
+            if op.type == "Cast" and _is_float_to_integer(op):
+                return False  # The floats are ids, which must stay exact.
+        return True
 
 
-def _is_index(source: Any, target: Any) -> bool:
-    return source.dtype.is_floating and target.dtype.is_integer
+def _is_float_to_integer(cast: tf.Operation) -> bool:
+    return cast.inputs[0].dtype.is_floating and cast.outputs[0].dtype.is_integer
 
 
-def _names(wanted: list[str]) -> list[str]:
+def _signature_names(wanted: list[str]) -> list[str]:
     """A signature's names must be distinct, and fit to be Python's argument names."""
     names = [identifier(name) for name in wanted]
     names = [n if n.isidentifier() and not keyword.iskeyword(n) else f"x_{n}" for n in names]
     return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
-def _refusal(ops: list[str], cause: str = "") -> InputError:
+def _export_error(ops: list[str], cause: str = "") -> InputError:
     if ops:
         cause = f"it needs {', '.join(ops)}, which TFLite has no builtin for"
     return InputError(f"the model cannot be exported: {cause}")

@@ -2,35 +2,43 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.programs.program import Values
 from fedbeam.core.tflite.conversion import Converter
-from fedbeam.core.tflite.interpreter import Port, allocate, explaining, open_model, ports
+from fedbeam.core.tflite.interpreter import (
+    Interpreter,
+    Port,
+    PortValue,
+    allocate,
+    as_input_errors,
+    open_model,
+    ports,
+    ports_by_name,
+)
 from fedbeam.core.training.objective import Objective
 from fedbeam.protos.task_model_pb2 import Model
 
-Arrays = Mapping[str, np.ndarray]
-Nodes = dict[str, tuple[Port, np.ndarray]]
-
-_BATCH = 50
+_BATCH_SIZE = 50
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class ExportScores:
     columns: dict[str, float | None]
-    inputs: Nodes
+    """Each metric of both models, the accuracy lost, and the mean and largest output error."""
+    inputs: dict[str, PortValue]
     """The first example, by the names of the TFLite model's inputs."""
-    outputs: Nodes
+    outputs: dict[str, PortValue]
     """What the Keras model gives for it."""
 
 
-class Judge:
+class ExportScorer:
     """Uses the task's own loss and metrics. Both models' outputs get the Keras model's masks."""
 
     def __init__(
@@ -40,40 +48,53 @@ class Judge:
         self._objective = Objective(config, model, encoder)
         self._score = tf.function(self._score_batch, autograph=False)
 
-    def compare(self, flatbuffer: bytes, examples: Arrays) -> Comparison:
-        with explaining(flatbuffer):
+    def compare(self, flatbuffer: bytes, examples: Tensors) -> ExportScores:
+        with as_input_errors(flatbuffer):
             interpreter = open_model(flatbuffer)
-            inputs, outputs = ({n: p for p in side for n in p.names} for side in ports(interpreter))
+            inputs, outputs = map(ports_by_name, ports(interpreter))
             allocate(interpreter)
-        tallies, error_sum, largest, size = [], 0.0, 0.0, 0
-        first: list[np.ndarray] = []
+        tallies, error_sum, max_error, value_count = [], 0.0, 0.0, 0
+        first_outputs: dict[str, PortValue] = {}
         for batch in _batches(examples):
-            rows = []
-            with explaining(flatbuffer):
-                for example in self._converter.examples(batch):
-                    for name, tensor in example.items():
-                        interpreter.set_tensor(inputs[name].index, tensor)
-                    interpreter.invoke()
-                    indices = (outputs[name].index for name in self._converter.outputs)
-                    rows.append([interpreter.get_tensor(index) for index in indices])
-            actual = [np.stack(column) for column in zip(*rows, strict=True)]
+            with as_input_errors(flatbuffer):
+                actual = self._run_tflite(interpreter, inputs, outputs, batch)
             expected, tally = self._score(batch, actual)
             tallies.append(tally)
-            first = first or [each.numpy()[:1] for each in expected]
-            for ours, theirs in zip(actual, expected, strict=True):
-                errors = np.abs(np.subtract(ours.ravel(), theirs.numpy().ravel(), dtype=float))
-                error_sum, size = error_sum + errors.sum(), size + errors.size
-                largest = np.maximum(largest, errors.max(initial=0))
-        columns = self._metrics(*tf.add_n(tallies))
-        example = next(self._converter.examples(examples))
-        return Comparison(
-            columns | {"mean_error": float(error_sum / size), "max_error": float(largest)},
-            {name: (inputs[name], tensor) for name, tensor in example.items()},
-            {n: (outputs[n], y) for n, y in zip(self._converter.outputs, first, strict=True)},
-        )
+            for name, of_tflite, of_keras in zip(
+                self._converter.outputs, actual, expected, strict=True
+            ):
+                of_keras = of_keras.numpy()
+                first_outputs.setdefault(name, PortValue(outputs[name], of_keras[:1]))
+                errors = np.abs(np.subtract(of_tflite.ravel(), of_keras.ravel(), dtype=float))
+                error_sum += errors.sum()
+                value_count += errors.size
+                max_error = np.maximum(max_error, errors.max(initial=0))
+        keras_tally, tflite_tally = tf.add_n(tallies)
+        columns = self._metrics(keras_tally, tflite_tally)
+        columns |= {"mean_error": float(error_sum / value_count), "max_error": float(max_error)}
+        first = next(self._converter.examples(examples))
+        first_inputs = {name: PortValue(inputs[name], value) for name, value in first.items()}
+        return ExportScores(columns, first_inputs, first_outputs)
+
+    def _run_tflite(
+        self,
+        interpreter: Interpreter,
+        inputs: dict[str, Port],
+        outputs: dict[str, Port],
+        batch: Tensors,
+    ) -> list[np.ndarray]:
+        """The flat outputs for a batch, which the TFLite model takes one example at a time."""
+        indices = [outputs[name].index for name in self._converter.outputs]
+        rows = []
+        for example in self._converter.examples(batch):
+            for name, value in example.items():
+                interpreter.set_tensor(inputs[name].index, value)
+            interpreter.invoke()
+            rows.append([interpreter.get_tensor(index) for index in indices])
+        return [np.stack(column) for column in zip(*rows, strict=True)]
 
     def _score_batch(
-        self, batch: Any, actual: list[tf.Tensor]
+        self, batch: Values, actual: list[tf.Tensor]
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The Keras model's outputs, and a tally for each of the two models."""
         expected = keras.tree.flatten(
@@ -81,18 +102,17 @@ class Judge:
         )
         tallies = []
         for outputs in (expected, actual):
-            # The reshape also hides the logits that Keras notes on a softmax, and TFLite cannot.
+            # Keras attaches the logits to a softmax's output, and its losses use them. TFLite
+            # cannot, so the reshape also drops them, and both models are scored alike.
             shaped = [tf.reshape(y, like.shape) for y, like in zip(outputs, expected, strict=True)]
             for output, like in zip(shaped, expected, strict=True):
                 keras_api.set_mask(output, keras_api.get_mask(like))
             tallies.append(self._objective.score(shaped, batch, penalties=[]).tally)
         return expected, tf.stack(tallies)
 
-    def _metrics(self, *tallies: tf.Tensor) -> dict[str, float | None]:
-        before, after = (
-            {name: float(value) for name, value in self._objective.report(tally).items()}
-            for tally in tallies
-        )
+    def _metrics(self, keras_tally: tf.Tensor, tflite_tally: tf.Tensor) -> dict[str, float | None]:
+        before = {name: float(v) for name, v in self._objective.report(keras_tally).items()}
+        after = {name: float(v) for name, v in self._objective.report(tflite_tally).items()}
         lost = [before[name] - after[name] for name in before if _is_accuracy(name, before)]
         columns: dict[str, float | None] = {"accuracy_lost": max(lost, default=None)}
         for name in before:
@@ -101,12 +121,15 @@ class Judge:
 
 
 def _is_accuracy(name: str, columns: Mapping[str, float]) -> bool:
-    """Where there are several outputs, each has its own loss and accuracy."""
+    """Whether a column is the accuracy, or an output's, and not one such as top_k_accuracy.
+
+    An output is recognised by its having a loss of its own.
+    """
     return name == "accuracy" or (
         name.endswith("_accuracy") and name.removesuffix("accuracy") + "loss" in columns
     )
 
 
-def _batches(examples: Arrays) -> Iterator[Arrays]:
-    for start in range(0, len(next(iter(examples.values()))), _BATCH):
-        yield {name: array[start : start + _BATCH] for name, array in examples.items()}
+def _batches(examples: Tensors) -> Iterator[Tensors]:
+    for start in range(0, len(next(iter(examples.values()))), _BATCH_SIZE):
+        yield {name: array[start : start + _BATCH_SIZE] for name, array in examples.items()}

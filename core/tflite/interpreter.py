@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -31,8 +31,13 @@ class Port:
     zero_point: int
 
 
+class PortValue(NamedTuple):
+    port: Port
+    value: np.ndarray
+
+
 @contextlib.contextmanager
-def explaining(flatbuffer: bytes) -> Iterator[None]:
+def as_input_errors(flatbuffer: bytes) -> Iterator[None]:
     """Turns LiteRT's refusal of the model into an InputError."""
     try:
         yield
@@ -52,7 +57,7 @@ def open_model(flatbuffer: bytes, threads: int = 1) -> Interpreter:
 
 
 def allocate(interpreter: Interpreter) -> None:
-    """LiteRT announces its XNNPACK delegate at this point, at any log level."""
+    """Allocates the tensors, and hides the notice of XNNPACK that LiteRT prints then."""
     with native_output_dropped():
         interpreter.allocate_tensors()
 
@@ -64,6 +69,11 @@ def ports(interpreter: Interpreter) -> tuple[list[Port], list[Port]]:
         [_port(each, signature.inputs) for each in interpreter.get_input_details()],
         [_port(each, signature.outputs) for each in interpreter.get_output_details()],
     )
+
+
+def ports_by_name(ports: Sequence[Port]) -> dict[str, Port]:
+    """Each port under every name that it has."""
+    return {name: port for port in ports for name in port.names}
 
 
 def _port(details: dict[str, Any], signature: dict[str, int]) -> Port:

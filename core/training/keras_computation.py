@@ -12,7 +12,7 @@ from fedbeam.core.contracts.computation import Computation, RunContext, Tensors,
 from fedbeam.core.contracts.names import MODEL_FILE
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
-from fedbeam.core.models.features import pixels
+from fedbeam.core.models.features import byte_inputs
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.loading import load_model, save_model
 from fedbeam.core.stages.aggregator import build_aggregator
@@ -47,7 +47,7 @@ def build(context: RunContext) -> Computation:
         allow_padding(model)
     tests = context.evaluation_population
     schemas = [each.schema for each in (context.population, tests) if each is not None]
-    encoder, divisors = pixels.as_bytes(encoder, schemas)
+    encoder, divisors = byte_inputs.as_bytes(encoder, schemas)
     objective = Objective(task.model, model, encoder, divisors)
     facts = probe_model(objective, training=True)
     transposes = choice.optimizes(task.options) and not task.training.client_step

@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.internals import keras_api
-from fedbeam.core.models.features.selection import plain
+from fedbeam.core.models.features.selection import to_python
 from fedbeam.core.models.loading import summarize
-from fedbeam.core.models.losses import label_forms
+from fedbeam.core.models.losses import LabelKind, label_forms
 from fedbeam.protos.task_model_pb2 import Model
 
 _ACCURACIES = {
-    "sparse": keras.metrics.SparseCategoricalAccuracy,
-    "categorical": keras.metrics.CategoricalAccuracy,
-    "binary": keras.metrics.BinaryAccuracy,
+    LabelKind.SPARSE: keras.metrics.SparseCategoricalAccuracy,
+    LabelKind.CATEGORICAL: keras.metrics.CategoricalAccuracy,
+    LabelKind.BINARY: keras.metrics.BinaryAccuracy,
 }
 _ALIASES = {"mse": "meansquarederror", "mae": "meanabsoluteerror", "acc": "accuracy"}
 _THRESHOLDED = ("confusion_metrics", "f_score_metrics", "accuracy_metrics", "iou_metrics")
@@ -86,7 +86,7 @@ class Metric:
 
 def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Metric]:
     """The task's metrics, or else the compiled ones; and `accuracy` for each classification."""
-    wanted = [plain(value) for value in config.metrics] or _compiled(model, outputs)
+    wanted = [to_python(value) for value in config.metrics] or _compiled(model, outputs)
     for given in wanted:
         if isinstance(given, dict) and given.get("output", outputs[0]) not in outputs:
             name = str(given["output"])
@@ -96,7 +96,7 @@ def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> l
     found: dict[str, Metric] = {}
     forms = label_forms(config, model, outputs)
     for index, (output, form) in enumerate(zip(outputs, forms, strict=True)):
-        kind, logits = form.kind, form.kind == "binary" and form.logits
+        kind, logits = form.kind, form.kind is LabelKind.BINARY and form.logits
         mine = [
             _metric(given, kind)
             for given in wanted
@@ -129,7 +129,7 @@ def _compiled(model: keras.Model, outputs: Sequence[str]) -> list[Any]:
     return wanted
 
 
-def _metric(given: Any, kind: str) -> tuple[keras.Metric, bool]:
+def _metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
     """A fresh metric, and whether it was named with no word on thresholds or logits."""
     arguments = dict(given) if isinstance(given, dict) else {"name": given}
     name, column = arguments.pop("name", ""), arguments.pop("column", None)
@@ -141,7 +141,7 @@ def _metric(given: Any, kind: str) -> tuple[keras.Metric, bool]:
     known = {n.lower(): getattr(keras.metrics, n) for n in dir(keras.metrics) if n[0].isupper()}
     word = str(name).lower().replace("_", "")
     word = _ALIASES.get(word, word)
-    if word == "accuracy" and kind in ("regression", "custom"):
+    if word == "accuracy" and kind in (LabelKind.REGRESSION, LabelKind.CUSTOM):
         return keras.metrics.MeanMetricWrapper(_accuracy_by_shape, name=column or word), False
     # The task's numbers are all floats, and some arguments must be integers.
     whole = {"k", "top_k", "class_id", "axis", "ignore_class", "target_class_ids"}

@@ -14,7 +14,7 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.models.features import selection, summaries
 from fedbeam.core.models.features.matching import Matching
 from fedbeam.core.models.features.sample import Sample
-from fedbeam.core.models.features.summaries import Summaries, Want
+from fedbeam.core.models.features.summaries import Summaries, SummaryRequest
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task.options import budgets
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
@@ -27,7 +27,7 @@ def check_columns(task: Task, schema: pa.Schema) -> None:
     if task.model.preprocess:
         return
     matching = Matching(task, schema.empty_table(), schema)
-    if not matching.wants and not matching.needs_sample:
+    if not matching.requests and not matching.needs_sample:
         matching.encoder({})
 
 
@@ -39,10 +39,12 @@ def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: BeamRunne
     sample = Sample.draw(store, clients, columns, preprocess)
     schema = sample.table.schema if preprocess else store.schema
     matching = Matching(task, sample.table, schema)
-    if matching.wants and not store.counts[clients].any():
+    if matching.requests and not store.counts[clients].any():
         raise InputError("model.encode has nothing to be fitted on: the clients have no examples")
     fitted = (
-        _summarize(store, clients, matching.wants, preprocess, runner) if matching.wants else {}
+        _summarize(store, clients, matching.requests, preprocess, runner)
+        if matching.requests
+        else {}
     )
     encoder = matching.encoder(fitted)
     sample.check(encoder)
@@ -52,16 +54,22 @@ def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: BeamRunne
 
 
 def _summarize(
-    store: Store, clients: np.ndarray, wants: dict[str, Want], preprocess: str, runner: BeamRunner
+    store: Store,
+    clients: np.ndarray,
+    requests: dict[str, SummaryRequest],
+    preprocess: str,
+    runner: BeamRunner,
 ) -> Summaries:
     if len(pieces := fit.pieces(store, clients)) <= fit.FAN_IN:  # The job's one merge, but sooner.
         with ThreadPoolExecutor(budgets.cores()) as pool:
-            return summaries.merge(pool.map(fit.Reader(store, wants, preprocess).summarize, pieces))
+            return summaries.merge(
+                pool.map(fit.Reader(store, requests, preprocess).summarize, pieces)
+            )
     shared = tempfile.gettempdir() if runner.is_local else runner.settings["temp_location"]
     path = files.join(shared or store.path, f"fit-{uuid.uuid4().hex}.json")
 
     def build(pipeline: beam.Pipeline) -> None:
-        total = pipeline | fit.SummarizeColumns(store, clients, wants, preprocess)
+        total = pipeline | fit.SummarizeColumns(store, clients, requests, preprocess)
         total | "Write" >> beam.Map(lambda t: files.write(path, summaries.to_json(t).encode()))
 
     try:

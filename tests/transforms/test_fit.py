@@ -9,14 +9,14 @@ from numpy.testing import assert_allclose
 
 from fedbeam.core.models.features import summaries
 from fedbeam.core.models.features.encoder import Encoder
-from fedbeam.core.models.features.summaries import Want
+from fedbeam.core.models.features.summaries import SummaryRequest
 from fedbeam.core.stores.writing import write_store
 from fedbeam.pipelines.launch.fitting import fit_encoder
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.transforms import fit
 from tests.core.models.features.helpers import dense, make_task
 
-WANTS = {"n": Want("number", places=1), "w": Want("index", counts=True)}
+REQUESTS = {"n": SummaryRequest("number", channels=1), "w": SummaryRequest("index", counts=True)}
 SCHEMA = pa.schema({"n": pa.float64(), "w": pa.string()})
 ROWS = st.lists(st.fixed_dictionaries({"n": st.floats(-9, 9), "w": st.sampled_from("abcd")}))
 
@@ -24,7 +24,7 @@ ROWS = st.lists(st.fixed_dictionaries({"n": st.floats(-9, 9), "w": st.sampled_fr
 @given(st.lists(ROWS, min_size=1, max_size=4).filter(any))
 def test_parts_merge_to_the_whole(parts):
     tables = [pa.Table.from_pylist(part, SCHEMA) for part in parts]
-    merged = summaries.merge(summaries.summarize(table, WANTS) for table in tables)
+    merged = summaries.merge(summaries.summarize(table, REQUESTS) for table in tables)
     merged = summaries.from_json(summaries.to_json(merged))
     whole = pa.concat_tables(tables)
     numbers, moments = whole["n"].to_numpy(), merged["n"].moments
@@ -37,8 +37,8 @@ def test_parts_merge_to_the_whole(parts):
 def test_counts_stay_bounded_and_keep_the_frequent(monkeypatch):
     monkeypatch.setattr(summaries, "MAX_VOCABULARY", 10)
     parts = (["often"] * 9 + ["some"] * 5 + [f"{i}.{j}" for j in range(30)] for i in range(20))
-    wants = {"w": WANTS["w"]}
-    total = summaries.merge(summaries.summarize(pa.table({"w": p}), wants) for p in parts)
+    requests = {"w": REQUESTS["w"]}
+    total = summaries.merge(summaries.summarize(pa.table({"w": p}), requests) for p in parts)
     assert total["w"].commonest() == ["often", "some"]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features import rows, wide
 from fedbeam.core.models.features.fields import Causes, Field
@@ -33,13 +34,14 @@ class Feed:
     """One input of the model, or one label: its fields side by side, reshaped."""
 
     name: str
+    """The array's: "x/" and the input's name, or "y/" and the output's."""
     shape: Sequence[int]
     dtype: str
     fields: Sequence[Field]
     classes: int = 0
     """For a label that is a class: how many the output has."""
     one_hot: bool = False
-    """The class is spread over a last axis, which `shape` includes."""
+    """The class becomes a one-hot vector along a last axis, which `shape` includes."""
     mask_shape: Sequence[int] = ()
     """For a padded label: the shape of an array that is 1 at real steps and 0 at padding."""
     threshold: float = 0.5
@@ -50,33 +52,38 @@ class Feed:
         return f"mask/{self.name}"
 
     @functools.cached_property
-    def _stretches(self) -> list[wide.Stretch]:
-        return wide.stretches(self.fields)
+    def _groups(self) -> list[wide.FieldGroup]:
+        return wide.group_fields(self.fields)
 
-    def encode(self, table: pa.Table, causes: Causes) -> dict[str, np.ndarray]:
+    def encode(self, table: pa.Table, causes: Causes) -> Tensors:
+        """The array, and a padded label's mask, by name. Adds bad rows to `causes`."""
         dtype, count = np.dtype(self.dtype), table.num_rows
         if len(self.fields) == 1:
             array, lengths = self.fields[0].encode(table[self.fields[0].column], dtype, causes)
         else:
-            array = np.hstack([each.encode(table, dtype, causes) for each in self._stretches])
+            array = np.hstack([group.encode(table, dtype, causes) for group in self._groups])
         if self.one_hot:
             array = (array[..., None] == np.arange(self.classes)).astype(dtype)
         arrays = {self.name: array.reshape(count, *self.shape)}
         if self.mask_shape:
             steps = math.prod(self.mask_shape)
-            real = np.arange(steps) * (self.fields[0].width // steps) < lengths[:, None]
-            arrays[self.mask_name] = real.astype(np.float32).reshape(count, *self.mask_shape)
+            step_starts = np.arange(steps) * (self.fields[0].width // steps)
+            mask = step_starts < lengths[:, None]
+            arrays[self.mask_name] = mask.astype(np.float32).reshape(count, *self.mask_shape)
         return arrays
 
     def decode(self, output: np.ndarray) -> np.ndarray:
+        """For a label: the model's output as the likeliest class, or in the label's units."""
         first = self.fields[0]
         if self.classes and first.method != "one_hot":
-            ids = (output[..., 0] > self.threshold) * 1
-            ids = ids if output.shape[-1] == 1 else output.argmax(-1)
+            if output.shape[-1] == 1:
+                ids = (output[..., 0] > self.threshold).astype(int)
+            else:
+                ids = output.argmax(-1)
             if not first.vocabulary:
                 return ids
             names = np.full(self.classes, None, object)
-            names[first.first_id :][: len(first.vocabulary)] = first.vocabulary
+            names[first.first_id : first.first_id + len(first.vocabulary)] = first.vocabulary
             return names[ids]
         offset = np.concatenate([np.resize(f.offset or [0], f.width) for f in self.fields])
         scale = np.concatenate([np.resize(f.divisor or [1], f.width) for f in self.fields])
@@ -85,26 +92,44 @@ class Feed:
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """Encodes each row by itself, so that a row's arrays never depend on its neighbours."""
+    """A run's fitted preprocessing: from rows to a model's inputs, and from outputs to labels.
+
+    Each row is encoded by itself, so its arrays never depend on the other rows.
+
+    Example:
+        encoder = saved_encoder("runs/table/model.keras")
+        predictions = encoder.decode(model(encoder.transform(rows)))
+
+    Attributes:
+        inputs: How each of the model's inputs is made from columns, in their flat order.
+        input_structure: The names of `inputs`, nested as the model takes them.
+        targets: How the label of each of the model's outputs is made, in their flat order.
+        target_structure: The names of `targets`, nested as the model gives its outputs.
+        preprocess: The `module:name` of the task's `model.preprocess` function, or "".
+        preprocess_columns: The columns that this function is given.
+    """
 
     inputs: Sequence[Feed]
     input_structure: Structure
     targets: Sequence[Feed] = ()
-    """One for each of the model's outputs, in their flat order."""
     target_structure: Structure = None
     preprocess: str = ""
-    """The reference to the user's function, if there is one."""
     preprocess_columns: Sequence[str] = ()
 
     def to_json(self) -> str:
-        def given(part: Any) -> dict[str, Any]:
+        """The text of `encoder.json`. It leaves out attributes that have their defaults."""
+
+        def non_defaults(part: Any) -> dict[str, Any]:
             pairs = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
             return {field.name: value for field, value in pairs if value != field.default}
 
-        return json.dumps({"format_version": FORMAT_VERSION, **given(self)}, default=given)
+        return json.dumps(
+            {"format_version": FORMAT_VERSION, **non_defaults(self)}, default=non_defaults
+        )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Encoder":
+        """Reads what `to_json` wrote, in this release or an earlier one."""
         saved = json.loads(text)
         if (version := saved.pop("format_version")) > FORMAT_VERSION:
             raise InputError(f"the preprocessing has format {version}: it needs a newer fedbeam")
@@ -125,32 +150,42 @@ class Encoder:
     def specs(self) -> dict[str, ArraySpec]:
         """The arrays that `encode` gives."""
         feeds = (*self.inputs, *self.targets)
-        return {feed.name: ArraySpec(tuple(feed.shape), np.dtype(feed.dtype)) for feed in feeds} | {
-            feed.mask_name: ArraySpec(tuple(feed.mask_shape), np.dtype(np.float32))
-            for feed in self.targets
-            if feed.mask_shape
-        }
+        specs = {feed.name: ArraySpec(tuple(feed.shape), np.dtype(feed.dtype)) for feed in feeds}
+        for feed in self.targets:
+            if feed.mask_shape:
+                specs[feed.mask_name] = ArraySpec(tuple(feed.mask_shape), np.dtype(np.float32))
+        return specs
 
-    def encode(self, table: pa.Table) -> tuple[dict[str, np.ndarray], Causes]:
-        """The arrays, and why each bad row is bad. A bad row's place in the arrays is arbitrary."""
-        parts, causes = rows.isolating(self._encode, table)
-        if len(parts) == 1 and len(parts[0][0]) == table.num_rows:
-            return parts[0][1]
+    def encode(self, table: pa.Table) -> tuple[Tensors, Causes]:
+        """Encodes the inputs and the labels of rows.
+
+        Args:
+            table: Rows that have all of `columns`.
+
+        Returns:
+            The arrays of `specs`, and the cause for each row that cannot be encoded. The arrays
+            hold arbitrary values in those rows.
+        """
+        parts, causes = rows.apply_around_errors(self._encode, table)
+        if len(parts) == 1:
+            span, encoded = parts[0]
+            if len(span) == table.num_rows:
+                return encoded
         arrays = {
             name: np.full((table.num_rows, *shape), b"" if dtype.hasobject else 0, dtype)
             for name, (shape, dtype) in self.specs.items()
         }
-        for span, (part, bad) in parts:
-            causes |= {span[row]: cause for row, cause in bad.items()}
+        for span, (part, part_causes) in parts:
+            causes |= {span[row]: cause for row, cause in part_causes.items()}
             for name, array in part.items():
                 arrays[name][span.start : span.stop] = array
         return arrays, causes
 
-    def _encode(self, table: pa.Table) -> tuple[dict[str, np.ndarray], Causes]:
+    def _encode(self, table: pa.Table) -> tuple[Tensors, Causes]:
         if not table.num_rows:
             return {name: np.zeros((0, *s.shape), s.dtype) for name, s in self.specs.items()}, {}
         table = rows.preprocess(self.preprocess, table)
-        arrays: dict[str, np.ndarray] = {}
+        arrays: Tensors = {}
         causes: Causes = {}
         for feed in (*self.inputs, *self.targets):
             arrays |= feed.encode(table, causes)
@@ -169,9 +204,16 @@ class Encoder:
         return [arrays[feed.mask_name] if feed.mask_shape else None for feed in self.targets]
 
     def transform(self, data: Any) -> Any:
-        """The model's inputs for new rows: an Arrow table, a DataFrame or a dict of columns.
+        """Makes the model's inputs from new rows, which need no label.
 
-        They need no label. A row that cannot be encoded is an InputError.
+        Args:
+            data: An Arrow table, a DataFrame or a dict of columns.
+
+        Returns:
+            NumPy arrays, nested as the model takes them.
+
+        Raises:
+            InputError: A column is missing, or a row cannot be encoded.
         """
         table = plain_table(pa.table(data))
         encoder = dataclasses.replace(self, targets=(), preprocess_columns=())
@@ -184,9 +226,14 @@ class Encoder:
         return self.model_inputs(arrays)
 
     def decode(self, outputs: Any) -> Any:
-        """A model's outputs in the labels' own terms: the likeliest class, or unscaled numbers.
+        """Turns the model's outputs into predictions in the labels' own terms.
 
-        An id that has no name gives None.
+        Args:
+            outputs: What the model gave for a batch.
+
+        Returns:
+            An array for each output, nested as the outputs are: the likeliest class, or numbers
+            in the label's units. A class that has no name in the vocabulary gives None.
         """
         flat = _unpack(self.target_structure, outputs)
         return self.labels({f.name: f.decode(np.asarray(flat[f.name])) for f in self.targets})

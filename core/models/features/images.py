@@ -25,15 +25,16 @@ def pixels(column: pa.ChunkedArray, shape: Sequence[int]) -> tuple[np.ndarray, n
     """
     result, bad = np.zeros((len(column), math.prod(shape)), np.uint8), []
     for row, content in enumerate(arrays.whole(column).cast(pa.large_binary()).to_pylist()):
-        if (found := _decode(content or b"", *shape)) is None:
+        image = _decode(content or b"", *shape)
+        if image is None:
             bad.append(row)
         else:
-            result[row] = found.ravel()
+            result[row] = image.ravel()
     return result, np.array(bad, np.int64)
 
 
 def _decode(content: bytes, height: int, width: int, channels: int) -> np.ndarray | None:
-    """Bytes that are no image file, and are as many as the shape has, are the pixels themselves."""
+    """An image file's pixels, resized. Other bytes are raw pixels if their number is right."""
     damage = OSError, SyntaxError, ValueError, Image.DecompressionBombError
     with contextlib.suppress(*damage), Image.open(io.BytesIO(content), formats=_FORMATS) as file:
         if math.prod(file.size) > MAX_PIXELS:

@@ -1,4 +1,4 @@
-"""Matching a task's columns to its model: all the checks, and at last the Encoder."""
+"""Matches a task's columns to its model's inputs and outputs, and builds the Encoder."""
 
 import dataclasses
 
@@ -8,149 +8,199 @@ import pyarrow as pa
 from fedbeam.core.errors import InputError
 from fedbeam.core.models import signature
 from fedbeam.core.models.features import inputs, labels, selection
-from fedbeam.core.models.features.drafts import Draft, share_out_scales
+from fedbeam.core.models.features.column_specs import ColumnSpec, assign_scale_starts
 from fedbeam.core.models.features.encoder import Encoder, Feed, Structure
-from fedbeam.core.models.features.summaries import Summaries, Summary, Want
+from fedbeam.core.models.features.summaries import Summaries, Summary, SummaryRequest
 from fedbeam.core.models.loading import load_model
-from fedbeam.core.models.losses import label_forms
-from fedbeam.core.models.signature import Slot
+from fedbeam.core.models.losses import LabelForm, label_forms
+from fedbeam.core.models.signature import ModelTensor
 from fedbeam.protos.task_pb2 import Task
 
 
 class Matching:
-    """Checks what can be checked of a sample, which may have no rows.
+    """Makes an Encoder in two steps, with a pass over the data between them if one is needed.
 
-    `wants` is then what must be learnt from the data, and `encoder` takes what was learnt.
+    The constructor checks all that a sample can show; the sample may have no rows. `encoder` then
+    takes the summaries of the data that `requests` asks for.
+
+    Attributes:
+        requests: For each column that must be fitted, what to learn of it.
+        needs_sample: Whether the schema alone leaves some column's shape or method open.
     """
 
     def __init__(self, task: Task, sample: pa.Table, schema: pa.Schema) -> None:
         self._config = task.model
-        self._chosen = chosen = selection.select(task, schema)
-        features, targets = map(selection.columns_of, (chosen.features, chosen.labels))
-        self._features = {c: Draft.of(c, sample, chosen.rules.get(c)) for c in features}
-        self._labels = {c: Draft.of(c, sample, chosen.rules.get(c)) for c in targets}
-        self._next_token = targets[0] if task.model.next_token else None
-        if self._next_token:
-            self._labels = {}
+        self._selected = selected = selection.select(task, schema)
+        self._features = _specs(selected.features, selected, sample)
+        self._labels = _specs(selected.labels, selected, sample)
+        self._next_token: str | None = None
+        if task.model.next_token:
+            self._next_token = next(iter(self._labels))
+            self._labels = {}  # The label is made from the feature.
             _check_tokens(self._features[self._next_token])
-        for draft in self._labels.values():
-            draft.method = "index" if draft.is_plain_text else draft.method
-        everything = self._labels | self._features
-        self.needs_sample = any(d.shape is None or d.is_plain_text for d in everything.values())
+            self._features[self._next_token].padded = True
+        for spec in self._labels.values():
+            if spec.is_plain_text:
+                spec.method = "index"
+        specs = self._labels | self._features
+        self.needs_sample = any(spec.shape is None or spec.is_plain_text for spec in specs.values())
 
         self._model = load_model(task.model)
-        if names := signature.declared_outputs(self._model):
-            label_forms(task.model, self._model, names)
-            if self._labels:
-                selection.assign(chosen.labels, names, labels.KEY)
-        slots, self._structure = signature.input_slots(self._model) or _open_slots(chosen.features)
-        groups = selection.assign(chosen.features, [slot.name for slot in slots], "model.features")
-        self._inputs = [
-            (slot, [self._features[column] for column in columns])
-            for slot, columns in zip(slots, groups, strict=True)
-        ]
-        for slot, drafts in self._inputs:
-            for draft in drafts:
-                self._decide_on_text(slot, draft)
-            inputs.settle(slot, drafts)
-            if all(draft.width for draft in drafts):
-                inputs.shape_for(slot, drafts, [draft.width or 0 for draft in drafts])
-        share_out_scales([everything[column] for column in chosen.rules])
-        for column, draft in self._labels.items():  # A label may be a feature too.
-            draft.first_value = everything[column].first_value
-        self.wants: dict[str, Want] = {c: w for c, d in everything.items() if (w := d.want())}
-        if task.HasField("privacy"):
-            for column in self.wants:
-                _refuse_to_fit(everything[column])
+        self._check_declared_outputs()
+        self._inputs, self._structure = self._match_inputs()
+        assign_scale_starts([specs[column] for column in selected.rules])
+        for column, spec in self._labels.items():  # A label may be a feature too.
+            spec.scale_start = specs[column].scale_start
 
-    def _decide_on_text(self, slot: Slot, draft: Draft) -> None:
-        takes_strings = slot.dtype == "string"
-        if slot.dtype is None and draft.is_plain_text:
+        self.requests: dict[str, SummaryRequest] = {}
+        for column, spec in specs.items():
+            if request := spec.summary_request():
+                if task.HasField("privacy"):
+                    raise _privacy_error(spec)
+                self.requests[column] = request
+
+    def _check_declared_outputs(self) -> None:
+        """Finds a loss or a label that does not fit the outputs, before any data is read."""
+        if names := signature.declared_outputs(self._model):
+            label_forms(self._config, self._model, names)
+            if self._labels:
+                selection.assign(self._selected.labels, names, labels.KEY)
+
+    def _match_inputs(self) -> tuple[list[tuple[ModelTensor, list[ColumnSpec]]], Structure]:
+        """Each of the model's inputs with its columns, and how the inputs are nested."""
+        features = self._selected.features
+        tensors, structure = signature.input_tensors(self._model) or _unbuilt_inputs(features)
+        groups = selection.assign(features, [tensor.name for tensor in tensors], "model.features")
+        matched = []
+        for tensor, columns in zip(tensors, groups, strict=True):
+            specs = [self._features[column] for column in columns]
+            for spec in specs:
+                self._decide_on_text(tensor, spec)
+            inputs.infer_lengths(tensor, specs)
+            widths = [spec.width or 0 for spec in specs]
+            if all(widths):
+                inputs.shape_for(tensor, specs, widths)  # Raises if they do not fit.
+            matched.append((tensor, specs))
+        return matched, structure
+
+    def _decide_on_text(self, tensor: ModelTensor, spec: ColumnSpec) -> None:
+        """Passes text on to a model that takes strings. For any other, it must spell numbers."""
+        takes_strings = tensor.dtype == "string"
+        if tensor.dtype is None and spec.is_plain_text:
             takes_strings = signature.reads_strings(self._model)
-        if takes_strings and not draft.rule.HasField("method") and not draft.rule.divide_by:
-            draft.method = "text"
-        elif draft.is_plain_text and draft.sampled_numbers() is None:
+        if takes_strings and not spec.rule.HasField("method") and not spec.rule.divide_by:
+            spec.method = "text"
+        elif spec.is_plain_text and spec.sampled_numbers() is None:
             raise InputError(
-                f"model.features: column {draft.column!r} holds text, and the model takes numbers; "
-                f"say how to encode it, as in `encode: [{{columns: {draft.column}, method: "
+                f"model.features: column {spec.column!r} holds text, and the model takes numbers; "
+                f"say how to encode it, as in `encode: [{{columns: {spec.column}, method: "
                 "one_hot}]` (or index, words, characters, image), or leave it out"
             )
 
-    def encoder(self, fitted: Summaries) -> Encoder:
+    def encoder(self, summaries: Summaries) -> Encoder:
         """The finished preprocessing, checked against the model's inputs, outputs and losses."""
-        feeds = [self._input(slot, drafts, fitted) for slot, drafts in self._inputs]
-        encoder = Encoder(feeds, self._structure)
-        outputs, structure = signature.output_slots(self._model, encoder)
-        forms = label_forms(self._config, self._model, [slot.name for slot in outputs])
-        rows = signature.embedding_rows(self._model, encoder)
-        feeds = [self._with_ids(feed, rows[feed.name], outputs[0], fitted) for feed in feeds]
-        if self._next_token:
-            if len(outputs) > 1:
-                raise InputError("model.next_token needs a model with one output")
-            tokens = next(f for feed in feeds for f in feed.fields if f.column == self._next_token)
-            targets = [labels.next_token_feed(outputs[0], forms[0], tokens)]
-        else:
-            groups = selection.assign(self._chosen.labels, [s.name for s in outputs], labels.KEY)
-            padded = any(field.padded for feed in feeds for field in feed.fields)
-            for slot, group in zip(outputs, groups, strict=True):
-                for draft in map(self._labels.__getitem__, group):  # A label for each step.
-                    draft.padded |= padded and draft.is_list and len(slot.shape or ()) > 1
-            targets = [
-                labels.label_feed(slot, form, [self._labels[column] for column in group], fitted)
-                for slot, form, group in zip(outputs, forms, groups, strict=True)
-            ]
-        return Encoder(feeds, self._structure, targets, structure)
+        feeds = [self._input_feed(tensor, specs, summaries) for tensor, specs in self._inputs]
+        without_ids = Encoder(feeds, self._structure)
+        outputs, output_structure = signature.output_tensors(self._model, without_ids)
+        forms = label_forms(self._config, self._model, [output.name for output in outputs])
+        sizes = signature.embedding_sizes(self._model, without_ids)
+        feeds = [self._with_ids(feed, sizes[feed.name], outputs[0], summaries) for feed in feeds]
+        targets = self._label_feeds(feeds, outputs, forms, summaries)
+        return Encoder(feeds, self._structure, targets, output_structure)
 
-    def _input(self, slot: Slot, drafts: list[Draft], fitted: Summaries) -> Feed:
+    def _input_feed(
+        self, tensor: ModelTensor, specs: list[ColumnSpec], summaries: Summaries
+    ) -> Feed:
         fields = []
-        for draft in drafts:
-            if draft.shape is None and not (draft.padded or draft.method == "one_hot"):
-                raise InputError(f"model.features: column {draft.column!r} has no values")
-            summary = fitted.get(draft.column, Summary())
-            field = draft.field(summary, spare_steps=draft.column == self._next_token)
-            fields.append(inputs.with_categories(draft, field, summary))
-        return inputs.input_feed(slot, drafts, fields)
+        for spec in specs:
+            if spec.shape is None and not (spec.padded or spec.method == "one_hot"):
+                raise InputError(f"model.features: column {spec.column!r} has no values")
+            summary = summaries.get(spec.column, Summary())
+            # A sequence's last token is only ever a label.
+            dropped_steps = 1 if spec.column == self._next_token else 0
+            fields.append(inputs.with_categories(spec, spec.field(summary, dropped_steps), summary))
+        return inputs.input_feed(tensor, specs, fields)
 
-    def _with_ids(self, feed: Feed, rows: np.ndarray, output: Slot, fitted: Summaries) -> Feed:
-        fields, start = list(feed.fields), 0
-        for i, field in enumerate(fields):
-            limits = rows[start : start + field.width].tolist()
+    def _with_ids(
+        self, feed: Feed, embedding_sizes: np.ndarray, output: ModelTensor, summaries: Summaries
+    ) -> Feed:
+        """Fits each field's ids to the Embeddings that it reaches, and to a next-token output."""
+        fields, start = [], 0
+        for field in feed.fields:
+            limits = embedding_sizes[start : start + field.width].tolist()
             start += field.width
-            if field.method == "number" and not all(limits):
-                limits = []  # Only a part of the column is ids.
-            elif field.method == "number":
-                limits = [max(limits)]
+            if field.method == "number":
+                # One bound serves the whole column, so it has none if only a part of it is ids.
+                limits = [max(limits)] if all(limits) else []
             if field.column == self._next_token and output.shape:
                 limits.append(output.shape[-1])
             if field.method != "one_hot":
-                draft, summary = self._features[field.column], fitted.get(field.column, Summary())
-                room = min(filter(None, limits), default=0)
-                fields[i] = inputs.with_ids(draft, field, summary, room)
+                summary = summaries.get(field.column, Summary())
+                model_ids = min((limit for limit in limits if limit), default=0)
+                field = inputs.with_ids(self._features[field.column], field, summary, model_ids)
+            fields.append(field)
         return dataclasses.replace(feed, fields=fields)
 
+    def _label_feeds(
+        self,
+        feeds: list[Feed],
+        outputs: list[ModelTensor],
+        forms: list[LabelForm],
+        summaries: Summaries,
+    ) -> list[Feed]:
+        input_fields = [field for feed in feeds for field in feed.fields]
+        if self._next_token:
+            if len(outputs) > 1:
+                raise InputError("model.next_token needs a model with one output")
+            tokens = next(field for field in input_fields if field.column == self._next_token)
+            return [labels.next_token_feed(outputs[0], forms[0], tokens)]
+        names = [output.name for output in outputs]
+        groups = [
+            [self._labels[column] for column in columns]
+            for columns in selection.assign(self._selected.labels, names, labels.KEY)
+        ]
+        if any(field.padded for field in input_fields):
+            # A list with a label for each step of a padded input is padded too.
+            for output, specs in zip(outputs, groups, strict=True):
+                for spec in specs:
+                    if spec.is_list and len(output.shape or ()) > 1:
+                        spec.padded = True
+        return [
+            labels.label_feed(output, form, specs, summaries)
+            for output, form, specs in zip(outputs, forms, groups, strict=True)
+        ]
 
-def _open_slots(features: selection.Choice) -> tuple[list[Slot], Structure]:
+
+def _specs(
+    groups: selection.ColumnGroups, selected: selection.Selection, sample: pa.Table
+) -> dict[str, ColumnSpec]:
+    return {
+        column: ColumnSpec.of(column, sample, selected.rules.get(column))
+        for column in selection.columns_of(groups)
+    }
+
+
+def _unbuilt_inputs(features: selection.ColumnGroups) -> tuple[list[ModelTensor], Structure]:
     """An unbuilt model takes what the task gives: one array, or a dict of them."""
     if None in features:
-        return [Slot("input")], "x/input"
-    return [Slot(str(name)) for name in features], {name: f"x/{name}" for name in features}
+        return [ModelTensor("input")], "x/input"
+    return [ModelTensor(str(name)) for name in features], {name: f"x/{name}" for name in features}
 
 
-def _check_tokens(draft: Draft) -> None:
-    as_ids = draft.is_list and draft.rule.method in ("number", "index") and not draft.rule.divide_by
-    if not (as_ids or draft.rule.method in ("words", "characters")):
+def _check_tokens(spec: ColumnSpec) -> None:
+    as_ids = spec.is_list and spec.rule.method in ("number", "index") and not spec.rule.divide_by
+    if not (as_ids or spec.rule.method in ("words", "characters")):
         raise InputError(
-            f"model.next_token: column {draft.column!r} must be a list of tokens, or text with "
+            f"model.next_token: column {spec.column!r} must be a list of tokens, or text with "
             "`method: words` or `method: characters` in model.encode"
         )
-    draft.padded = True
 
 
-def _refuse_to_fit(draft: Draft) -> None:
-    what, keys = next(iter(draft.unfitted().items()))
-    if draft.is_plain_text:
+def _privacy_error(spec: ColumnSpec) -> InputError:
+    what, keys = next(iter(spec.to_be_fitted().items()))
+    if spec.is_plain_text:
         keys = "`method: index` and `vocabulary` (or `method: number`)"
-    raise InputError(
-        f"privacy: the {what} of column {draft.column!r} would be fitted on the clients' data, "
-        f"and reach the model outside epsilon; give {keys} in {draft.key}, from public knowledge"
+    return InputError(
+        f"privacy: the {what} of column {spec.column!r} would be fitted on the clients' data, "
+        f"and reach the model outside epsilon; give {keys} in {spec.key}, from public knowledge"
     )

@@ -1,4 +1,4 @@
-"""Work on whole tables that a single row can break: the user's function, or text that is not."""
+"""Work on a whole table that one row can break, by invalid UTF-8 or in the user's function."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -33,10 +33,15 @@ def preprocess(reference: str, table: pa.Table) -> pa.Table:
     return result
 
 
-def isolating(
+def apply_around_errors(
     work: Callable[[pa.Table], T], table: pa.Table
 ) -> tuple[list[tuple[range, T]], dict[int, str]]:
-    """Runs `work`, halving the table where it raises. Gives the spans done, and the rows not."""
+    """Runs `work` on the table, and wherever it raises, on each half.
+
+    Returns:
+        Each range of rows on which it succeeded, with its result; and the error for each row on
+        which it fails alone.
+    """
     done = []
     causes: dict[int, str] = {}
     pending = [range(table.num_rows)]
@@ -46,7 +51,8 @@ def isolating(
             done.append((span, work(table.slice(span.start, len(span)))))
         except (PreprocessError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             if len(span) > 1:
-                pending += [span[len(span) // 2 :], span[: len(span) // 2]]
+                middle = len(span) // 2
+                pending += [span[middle:], span[:middle]]  # The first half is popped first.
             else:
                 causes |= dict.fromkeys(span, str(error))
     return done, causes

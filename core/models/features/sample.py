@@ -17,11 +17,15 @@ from fedbeam.core.models.features.fields import OUT_OF_RANGE
 CLIENTS = 16
 ROWS_PER_CLIENT = 128
 MAX_BYTES = 32 << 20
-_SYSTEMATIC_CLIENTS = 3
+_WIDESPREAD_CLIENTS = 3
+"""A fault that fewer clients have is taken to be theirs, and not the task's."""
 
 
-def spread_over(population: Population, clients: np.ndarray, count: int) -> np.ndarray:
-    """Up to `count` of the clients that have examples, and fewer where they are large."""
+def sample_clients(population: Population, clients: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of the clients that have examples, and fewer where they are large.
+
+    Those with the lowest keys are taken. A key is a hash, so they are a fixed, random choice.
+    """
     clients = clients[population.counts[clients] > 0]
     keys = population.keys[clients]
     if count < len(keys):  # Spares sorting a whole population.
@@ -35,7 +39,7 @@ def spread_over(population: Population, clients: np.ndarray, count: int) -> np.n
 class Sample:
     table: pa.Table
     """After the user's preprocessing."""
-    owners: np.ndarray
+    row_clients: np.ndarray
     """A number for each row's client."""
 
     @classmethod
@@ -43,45 +47,58 @@ class Sample:
         cls, population: Population, clients: np.ndarray, columns: Sequence[str], preprocess: str
     ) -> "Sample":
         """The first rows of a few clients."""
-        read = population.read(spread_over(population, clients, CLIENTS), columns)
-        owners = np.repeat(np.arange(len(read.offsets) - 1), np.diff(read.offsets))
-        kept = np.arange(len(owners)) - read.offsets[owners] < ROWS_PER_CLIENT
-        if (parsable := kept & ~np.isin(owners, list(read.unparsable))).any():
-            kept = parsable
-        sample = cls(read.table.filter(kept), owners[kept])
-        return sample._preprocessed(preprocess) if preprocess else sample
+        read = population.read(sample_clients(population, clients, CLIENTS), columns)
+        row_clients = np.repeat(np.arange(len(read.offsets) - 1), np.diff(read.offsets))
+        chosen = np.arange(len(row_clients)) - read.offsets[row_clients] < ROWS_PER_CLIENT
+        parsable = chosen & ~np.isin(row_clients, list(read.unparsable))
+        if parsable.any():
+            chosen = parsable
+        sample = cls(read.table.filter(chosen), row_clients[chosen])
+        return sample.preprocessed(preprocess) if preprocess else sample
 
-    def _preprocessed(self, reference: str) -> "Sample":
-        parts, causes = rows.isolating(lambda t: rows.preprocess(reference, t), self.table)
+    def preprocessed(self, reference: str) -> "Sample":
+        """The longest run of rows that the user's function takes, after it.
+
+        Refuses a function whose result for a row depends on the other rows.
+        """
+        parts, causes = rows.apply_around_errors(
+            lambda t: rows.preprocess(reference, t), self.table
+        )
         if not parts:
             raise InputError(f"model.{next(iter(causes.values()), 'preprocess has no rows')}")
         span, table = max(parts, key=lambda part: len(part[0]))
-        for start in (span.start, span[len(span) // 2]) if span else ():
+        tried_alone = [span.start, span[len(span) // 2]] if span else []
+        for start in tried_alone:
             alone = rows.preprocess(reference, self.table.slice(start, 1))
             if not _same(alone, table.slice(start - span.start, 1)):
                 raise InputError(
                     "model.preprocess gives a row another result alone than among other rows; "
                     "it must treat each row by itself, with no statistics and no randomness"
                 )
-        return Sample(table, self.owners[span.start : span.stop])
+        return Sample(table, self.row_clients[span.start : span.stop])
 
     def check(self, encoder: Encoder) -> None:
         """Refuses a fault that is the task's: one in all rows, or common to many clients."""
         _, causes = encoder.encode(self.table)
-        kinds = collections.defaultdict(list)
+        rows_by_fault = collections.defaultdict(list)
         for row, cause in sorted(causes.items()):
-            kinds[re.sub(r" holds .*, | has \d+ ", " ", cause)].append(row)
+            without_value = re.sub(r" holds .*, | has \d+ ", " ", cause)
+            rows_by_fault[without_value].append(row)
         classes = max(feed.classes for feed in encoder.targets) or 1
-        for kind, bad in kinds.items():
+        for fault, bad in rows_by_fault.items():
             # A class too many, as when labels count from 1, takes up about one class's share.
-            share = 0.25 / classes if OUT_OF_RANGE in kind else 0.5
-            widespread = len(set(self.owners[bad])) >= _SYSTEMATIC_CLIENTS
-            if len(bad) == len(self.owners) or (widespread and len(bad) > share * len(self.owners)):
-                advice = "; `method: index` in model.encode numbers classes and categories afresh"
+            share = 0.25 / classes if OUT_OF_RANGE in fault else 0.5
+            widespread = len(set(self.row_clients[bad])) >= _WIDESPREAD_CLIENTS
+            if len(bad) == len(self.row_clients) or (
+                widespread and len(bad) > share * len(self.row_clients)
+            ):
+                cause = causes[bad[0]]
+                if OUT_OF_RANGE in fault:
+                    cause += (
+                        "; `method: index` in model.encode numbers classes and categories afresh"
+                    )
                 raise InputError(
-                    f"{len(bad)} of {len(self.owners)} sampled rows cannot be used: "
-                    + causes[bad[0]]
-                    + advice * (OUT_OF_RANGE in kind)
+                    f"{len(bad)} of {len(self.row_clients)} sampled rows cannot be used: {cause}"
                 )
 
 

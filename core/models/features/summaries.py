@@ -12,25 +12,29 @@ from fedbeam.core.models.features import rows
 from fedbeam.core.stores import column_values
 
 MAX_VOCABULARY = 1_000_000
-"""Counts are exact up to this many distinct values in a column. Beyond, the rare ones go."""
+"""Counts are exact up to this many distinct values in a column. Then rare ones are dropped."""
 _COUNTS = pa.schema({"values": pa.large_string(), "counts": pa.int64()})
 
 
 @dataclasses.dataclass(frozen=True)
-class Want:
-    """What to learn of a column, beside its longest row."""
+class SummaryRequest:
+    """What to learn of a column, beside the length of its longest row."""
 
     method: str
-    places: int = 0
-    """Keep moments for this many places, which repeat along a row."""
+    """As in Field."""
+    channels: int = 0
+    """Keep separate moments for this many values: those of a row, or of a sequence's step."""
     padded: bool = False
+    """Whether the rows are sequences of any length."""
     counts: bool = False
+    """Whether to count the distinct categories or tokens."""
     fill: str | None = None
+    """The text that stands for a missing value."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Moments:
-    """Of the finite values in each place."""
+    """Statistics of the finite values in each channel."""
 
     count: np.ndarray
     mean: np.ndarray
@@ -72,7 +76,10 @@ class Moments:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
+    """What was learnt of a column."""
+
     longest: int = 0
+    """The values or tokens in its longest row."""
     moments: Moments | None = None
     counts: pa.Table | None = None
     """The columns `values` and `counts`."""
@@ -86,7 +93,7 @@ class Summary:
         elif other.counts is not None:
             both = pa.concat_tables([counts, other.counts])
             sums = both.group_by("values", use_threads=False).aggregate([("counts", "sum")])
-            counts = _bounded(sums["values"], sums["counts_sum"])
+            counts = _frequent_values(sums["values"], sums["counts_sum"])
         return Summary(max(self.longest, other.longest), moments, counts)
 
     def commonest(self) -> list[str]:
@@ -100,14 +107,17 @@ class Summary:
 Summaries = dict[str, Summary]
 
 
-def summarize(table: pa.Table, wants: Mapping[str, Want], preprocess: str = "") -> Summaries:
+def summarize(
+    table: pa.Table, requests: Mapping[str, SummaryRequest], preprocess: str = ""
+) -> Summaries:
     """Rows that cannot be encoded are passed over: they will fail their clients."""
 
     def work(part: pa.Table) -> Summaries:
         part = rows.preprocess(preprocess, part)
-        return {column: _summarize(part[column], want) for column, want in wants.items()}
+        return {column: _summarize(part[column], request) for column, request in requests.items()}
 
-    return merge(summaries for _, summaries in rows.isolating(work, table)[0])
+    parts, _ = rows.apply_around_errors(work, table)
+    return merge(summaries for _, summaries in parts)
 
 
 def merge(parts: Iterable[Summaries]) -> Summaries:
@@ -129,34 +139,38 @@ def to_json(summaries: Summaries) -> str:
 
 
 def from_json(text: str | bytes) -> Summaries:
-    return {
-        column: Summary(
-            part["longest"],
-            part["moments"] and Moments(*map(np.array, part["moments"].values())),
-            part["counts"] and pa.table(part["counts"], schema=_COUNTS),
-        )
-        for column, part in json.loads(text).items()
-    }
+    summaries = {}
+    for column, saved in json.loads(text).items():
+        moments = counts = None
+        if saved["moments"] is not None:
+            moments = Moments(**{name: np.array(each) for name, each in saved["moments"].items()})
+        if saved["counts"] is not None:
+            counts = pa.table(saved["counts"], schema=_COUNTS)
+        summaries[column] = Summary(saved["longest"], moments, counts)
+    return summaries
 
 
-def _summarize(column: pa.ChunkedArray, want: Want) -> Summary:
+def _summarize(column: pa.ChunkedArray, request: SummaryRequest) -> Summary:
     flat = column_values.flatten(column)
     moments = counts = None
-    if want.method not in ("number", "text"):
-        flat = column_values.symbols(flat, want.method, want.fill)
-    if want.counts:
+    if request.method not in ("number", "text"):
+        flat = column_values.symbols(flat, request.method, request.fill)
+    if request.counts:
         tally = pc.value_counts(flat.values.drop_null())
-        counts = _bounded(tally.field("values"), tally.field("counts"))
-    if want.places:
+        counts = _frequent_values(tally.field("values"), tally.field("counts"))
+    if request.channels:
         numbers = column_values.numbers(flat.values)
-        fitting = flat.lengths % want.places == 0 if want.padded else flat.lengths == want.places
-        if not fitting.all():
-            numbers = numbers[np.repeat(fitting, flat.lengths)]
-        moments = Moments.of(numbers.reshape(-1, want.places))
+        if request.padded:
+            well_formed = flat.lengths % request.channels == 0
+        else:
+            well_formed = flat.lengths == request.channels
+        if not well_formed.all():
+            numbers = numbers[np.repeat(well_formed, flat.lengths)]
+        moments = Moments.of(numbers.reshape(-1, request.channels))
     return Summary(int(flat.lengths.max(initial=0)), moments, counts)
 
 
-def _bounded(distinct: pa.Array, counts: pa.Array) -> pa.Table:
+def _frequent_values(distinct: pa.Array, counts: pa.Array) -> pa.Table:
     """The mergeable Misra-Gries summary (Agarwal et al., 2012): frequent values survive."""
     tally = counts.to_numpy()
     if len(tally) > MAX_VOCABULARY:

@@ -11,19 +11,20 @@ from fedbeam.core.models.features.fields import Causes, Field
 from fedbeam.core.stores import column_values
 
 
-class Stretch:
-    """Fields that differ at most in their column, their scale and their fill."""
+class FieldGroup:
+    """Neighbouring fields that differ at most in their column, their scale and their fill."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self._fields, self._columns = fields, [field.column for field in fields]
         first = fields[0]
-        self._joint = dataclasses.replace(
+        divisor = first.divisor  # Without an offset, the fields have the same `divide_by`.
+        if first.offset:
+            divisor = [value for field in fields for value in field.divisor]
+        self._combined = dataclasses.replace(
             first,
             width=len(fields),
             offset=[value for field in fields for value in field.offset],
-            divisor=[v for field in fields for v in field.divisor]
-            if first.offset
-            else first.divisor,
+            divisor=divisor,
             fill_numbers=[value for field in fields for value in field.fill_numbers],
         )
 
@@ -34,18 +35,18 @@ class Stretch:
         scalars = all(column_values.is_numeric(kind) and not kind.num_fields for kind in kinds)
         if len(self._fields) == 1 or dtype.kind != "f" or not scalars:
             return self._one_by_one(table, dtype, causes)
-        if not all(pa.types.is_integer(k) or k in (pa.float32(), pa.float64()) for k in kinds):
+        if not all(map(_fits_a_tensor, kinds)):
             part = part.cast(pa.schema((name, pa.float64()) for name in self._columns), safe=False)
-        matrix = np.concatenate(
-            [b.to_tensor(null_to_nan=True) for b in part.to_batches() if len(b)]
-        )
+        batches = [batch for batch in part.to_batches() if len(batch)]
+        matrix = np.concatenate([batch.to_tensor(null_to_nan=True) for batch in batches])
         rows = pa.FixedSizeListArray.from_arrays(matrix.ravel(), len(self._fields))
-        faults: Causes = {}
-        array, _ = self._joint.encode(pa.chunked_array([rows]), dtype, faults)
-        if bad := sorted(faults.keys() - causes.keys()):
-            named: Causes = {}
-            self._one_by_one(table.take(bad), dtype, named)
-            causes |= {bad[row]: cause for row, cause in named.items()}
+        combined_causes: Causes = {}
+        array, _ = self._combined.encode(pa.chunked_array([rows]), dtype, combined_causes)
+        if bad_rows := sorted(combined_causes.keys() - causes.keys()):
+            # The combined field cannot name the column at fault, so these are encoded again.
+            exact_causes: Causes = {}
+            self._one_by_one(table.take(bad_rows), dtype, exact_causes)
+            causes |= {bad_rows[row]: cause for row, cause in exact_causes.items()}
         return array
 
     def _one_by_one(self, table: pa.Table, dtype: np.dtype, causes: Causes) -> np.ndarray:
@@ -53,11 +54,18 @@ class Stretch:
         return np.concatenate([part.T for part in parts]).T
 
 
-def stretches(fields: Sequence[Field]) -> list[Stretch]:
-    def kind(field: Field) -> object:
+def _fits_a_tensor(kind: pa.DataType) -> bool:
+    """Whether Arrow's `to_tensor` takes a column of this type among others."""
+    return pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64())
+
+
+def group_fields(fields: Sequence[Field]) -> list[FieldGroup]:
+    """The fields in their order, with neighbours that are alike in one group."""
+
+    def likeness(field: Field) -> object:
         if field.method != "number" or field.width > 1 or field.padded:
-            return id(field)
-        scale = "own" if field.offset else field.divisor
+            return id(field)  # Like no other.
+        scale = "each its own" if field.offset else field.divisor
         return scale, bool(field.fill_numbers), field.bounds, field.whole, field.ignored
 
-    return [Stretch(list(run)) for _, run in itertools.groupby(fields, kind)]
+    return [FieldGroup(list(group)) for _, group in itertools.groupby(fields, likeness)]

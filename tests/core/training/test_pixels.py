@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 from keras import layers
 
+from fedbeam.core.models.features.byte_inputs import as_bytes
 from fedbeam.core.models.features.encoder import Encoder, Feed
 from fedbeam.core.models.features.fields import Field
-from fedbeam.core.models.features.pixels import as_bytes
 from fedbeam.core.stores.writing import write_store
 from tests.core.training.rig import HELD_OUT, Rig, assert_close, sequential, table
 

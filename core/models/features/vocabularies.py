@@ -1,4 +1,4 @@
-"""Reading one entry of `model.encode`."""
+"""The vocabulary that an entry of `model.encode` gives, as a list or as a file."""
 
 import collections
 import functools
@@ -7,22 +7,21 @@ from collections.abc import Sequence
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
-from fedbeam.core.models.features.selection import as_text, plain
+from fedbeam.core.models.features.selection import as_text, to_python
 from fedbeam.protos.task_model_pb2 import Encoding
-
-NUMERIC = ("number", "standardize", "min_max", "image")
 
 
 def given_vocabulary(key: str, rule: Encoding) -> Sequence[str]:
+    """Empty if the entry gives none. `key` is its place in the task, for messages."""
     content = files.read(rule.vocabulary_file) if rule.vocabulary_file else b""
     return _vocabulary(key, rule.SerializeToString(), content)
 
 
 @functools.lru_cache(maxsize=4)
 def _vocabulary(key: str, entry: bytes, content: bytes) -> Sequence[str]:
-    """Kept, as each of an entry's columns asks for it, in each check."""
+    """Cached, since every column of an entry asks for it."""
     rule = Encoding.FromString(entry)
-    words = [as_text(plain(value)) for value in rule.vocabulary]
+    words = [as_text(to_python(value)) for value in rule.vocabulary]
     if rule.vocabulary_file:
         try:
             text = content.decode("utf-8-sig")
@@ -30,7 +29,9 @@ def _vocabulary(key: str, entry: bytes, content: bytes) -> Sequence[str]:
             raise InputError(f"{key}: {rule.vocabulary_file} is not UTF-8: {error}") from error
         words = re.split("[\r\n]", text)
     if rule.method != "characters":
-        words = [word.strip().lower() if rule.method == "words" else word.strip() for word in words]
+        words = [word.strip() for word in words]
+    if rule.method == "words":
+        words = [word.lower() for word in words]
     words = [word for word in words if word]
     if rule.vocabulary_file and not words:
         raise InputError(f"{key}: {rule.vocabulary_file} is empty")

@@ -1,4 +1,7 @@
-"""Keeps inputs that are bytes as bytes until a step reads them, in a quarter of the memory."""
+"""Keeps uint8 inputs, such as pixels, as uint8 until a step reads them.
+
+They then take a quarter of the memory that they would as float32.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,15 +14,16 @@ from fedbeam.core.stores.schemas import find_column
 
 
 def as_bytes(encoder: Encoder, schemas: Sequence[pa.Schema]) -> tuple[Encoder, dict[str, float]]:
-    """An encoder that leaves those inputs as uint8, and by name what each is to be divided by.
+    """An encoder that leaves such inputs as uint8, and what a step must divide each one by.
 
     `schemas` are those of all the data that it will encode.
     """
     inputs, divisors = list(encoder.inputs), {}
     for index, feed in enumerate(inputs):
         if not encoder.preprocess and _holds_bytes(feed, schemas):
-            divisors[feed.name] = (feed.fields[0].divisor or [1.0])[0]
-            field = dataclasses.replace(feed.fields[0], divisor=())
+            field = feed.fields[0]
+            divisors[feed.name] = field.divisor[0] if field.divisor else 1.0
+            field = dataclasses.replace(field, divisor=())
             inputs[index] = dataclasses.replace(feed, dtype="uint8", fields=[field])
     return dataclasses.replace(encoder, inputs=inputs), divisors
 

@@ -1,0 +1,233 @@
+"""What is known of a column's encoding before it is fitted on the clients' data."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fedbeam.core.contracts import arrays
+from fedbeam.core.errors import InputError
+from fedbeam.core.models.features.fields import Field
+from fedbeam.core.models.features.selection import EncodeEntry, as_text, to_python
+from fedbeam.core.models.features.summaries import Summary, SummaryRequest
+from fedbeam.core.models.features.vocabularies import given_vocabulary
+from fedbeam.core.stores import column_values
+from fedbeam.core.task.checks.model_keys import given_scale
+from fedbeam.protos.task_model_pb2 import Encoding
+
+MAX_FITTED_LENGTH = 10_000
+
+_NUMERIC_METHODS = ("number", "standardize", "min_max", "image")
+"""The task's methods that all become a Field of the method "number"."""
+
+
+@dataclasses.dataclass
+class ColumnSpec:
+    """A column's encoding, as far as the task, the column's type and a sample decide it.
+
+    Matching it to the model fills in more, and `field` finishes it from the column's summary.
+    """
+
+    column: str
+    sample: pa.ChunkedArray
+    key: str
+    """Where `rule` is in the task, for messages."""
+    rule: Encoding
+    method: str
+    """As in Field."""
+    shape: tuple[int, ...] | None
+    """The commonest shape of a row. None for lists, until there is a sample."""
+    padded: bool = False
+    steps: int = 0
+    """The length of sequence to pad to; 0 until it is fitted."""
+    step_size: int = 1
+    """The values in each step of a padded sequence."""
+    scale_start: int = 0
+    """Where this column's numbers start in the rule's `mean`, `stddev`, `min` and `max`."""
+
+    @classmethod
+    def of(cls, column: str, sample: pa.Table, entry: EncodeEntry | None) -> "ColumnSpec":
+        key, rule = entry or EncodeEntry("model.encode", Encoding())
+        data = sample[column]
+        is_text = column_values.is_text(data.type)
+        is_date = pa.types.is_temporal(column_values.leaf_type(data.type))
+        method = "number" if rule.method in _NUMERIC_METHODS else rule.method
+        dates_as_categories = is_date and method in column_values.CATEGORIES
+        if not (column_values.is_numeric(data.type) or is_text or dates_as_categories):
+            raise InputError(
+                f"column {column!r} is of type {data.type}, which a model cannot take; "
+                "leave it out, as with model.exclude, or make numbers of it in model.preprocess"
+            )
+        if rule.method == "image" and (arrays.is_list(data.type) or not is_text):
+            raise InputError(
+                f"{key}: `image` decodes bytes, and column {column!r} is of type {data.type}; "
+                "numbers need no `method`"
+            )
+        padded = bool(rule.length) or method in column_values.TOKENS
+        shape = column_values.usual_shape(data)
+        return cls(column, data, key, rule, method, shape, padded, steps=rule.length)
+
+    @property
+    def is_list(self) -> bool:
+        return arrays.is_list(self.sample.type)
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Text for which the task names no method."""
+        has_method = self.rule.HasField("method") or self.rule.HasField("divide_by")
+        return column_values.is_text(self.sample.type) and not has_method
+
+    def sampled_numbers(self) -> np.ndarray | None:
+        """The sample's finite numbers, or None if most of it is text that spells no number."""
+        try:
+            numbers = column_values.numbers(column_values.flatten(self.sample).values)
+        except pa.ArrowInvalid:  # Bytes that are not UTF-8.
+            return None
+        finite = numbers[np.isfinite(numbers)]
+        unparsable = np.isinf(numbers).sum()  # Such text is read as infinity.
+        return finite if len(finite) >= unparsable else None
+
+    @functools.cached_property
+    def vocabulary(self) -> Sequence[str]:
+        """The vocabulary that the task gives. Empty if it gives none."""
+        return given_vocabulary(self.key, self.rule)
+
+    @property
+    def width(self) -> int | None:
+        """The values in an encoded row. None while that depends on a sample or on fitting."""
+        if self.method == "one_hot":
+            return self.rule.size or len(self.vocabulary) or None
+        if self.padded:
+            return self.steps * self.step_size or None
+        return None if self.shape is None else math.prod(self.shape)
+
+    @property
+    def channels(self) -> int:
+        """How many values have a scale of their own: those of a row, or of a sequence's step."""
+        if self.padded:
+            return self.step_size
+        return self.width or 0
+
+    @property
+    def _fill_text(self) -> str | None:
+        fill = to_python(self.rule.fill)
+        return None if fill is None or self.method == "number" else as_text(fill)
+
+    def to_be_fitted(self) -> dict[str, str]:
+        """What must be learnt from the data, each with the task's keys that would give it."""
+        rule, missing = self.rule, {}
+        if rule.method == "standardize" and not rule.mean:
+            missing["scale"] = "`mean` and `stddev`"
+        if rule.method == "min_max" and not rule.min:
+            missing["scale"] = "`min` and `max`"
+        if self.method == "number" and to_python(rule.fill) == "mean" and not rule.mean:
+            missing["mean"] = "a number as `fill`"
+        if self.method not in ("number", "text") and not (self.vocabulary or rule.hashed):
+            missing["vocabulary"] = "`vocabulary`, `vocabulary_file` or `hashed`"
+        if self.padded and not self.steps:
+            missing["length"] = "`length`"
+        return missing
+
+    @property
+    def _needs_moments(self) -> bool:
+        missing = self.to_be_fitted()
+        return "scale" in missing or "mean" in missing
+
+    def summary_request(self) -> SummaryRequest | None:
+        """What `field` needs of the data, or None if it needs nothing."""
+        missing = self.to_be_fitted()
+        if not missing:
+            return None
+        return SummaryRequest(
+            self.method,
+            channels=self.channels if self._needs_moments else 0,
+            padded=self.padded,
+            counts="vocabulary" in missing,
+            fill=self._fill_text,
+        )
+
+    def field(self, summary: Summary, dropped_steps: int = 0) -> Field:
+        """The fitted encoding, except for its ids, which depend on the model's Embedding.
+
+        A fitted length is the longest row's, less `dropped_steps`.
+        """
+        width = self.width
+        if self.padded and not width:
+            steps = max(math.ceil(summary.longest / self.step_size) - dropped_steps, 1)
+            if steps > MAX_FITTED_LENGTH:
+                raise InputError(
+                    f"column {self.column!r} has a row of {steps} steps, too many to pad every "
+                    f"row to; give `length` in {self.key}"
+                )
+            width = steps * self.step_size
+        field = Field(self.column, self.method, width or 0, self.padded, fill_text=self._fill_text)
+        if self.rule.method == "image":
+            field = dataclasses.replace(field, image=list(self.shape or ()))
+        if self.method == "number":
+            return self._with_scale_and_fill(field, summary)
+        return dataclasses.replace(field, first_id=self._reserved_ids())
+
+    def _reserved_ids(self) -> int:
+        """One id for padding and one for values outside the vocabulary, where those can occur."""
+        if self.method in ("one_hot", "text"):
+            return 0
+        for_padding = 1 if self.padded else 0
+        for_unknowns = 0 if self.rule.hashed else 1
+        return for_padding + for_unknowns
+
+    def _with_scale_and_fill(self, field: Field, summary: Summary) -> Field:
+        offset, divisor = given_scale(self.rule)
+        if len(offset) > 1:
+            this_column = slice(self.scale_start, self.scale_start + self.channels)
+            offset, divisor = offset[this_column], divisor[this_column]
+        mean = offset
+        if self._needs_moments:
+            moments = summary.moments
+            if moments is None or not moments.count.all():
+                raise InputError(f"{self.key}: column {self.column!r} has no numbers to fit")
+            mean = moments.mean
+            if "scale" in self.to_be_fitted():
+                spread = moments.greatest - moments.least
+                if self.rule.method == "standardize":
+                    offset, divisor = moments.mean, moments.stddev
+                else:
+                    offset, divisor = moments.least, spread
+                divisor = np.where(spread > 0, divisor, 1.0)  # A constant is only shifted.
+        return dataclasses.replace(
+            field,
+            fill_numbers=self._fill_numbers(mean),
+            offset=offset.tolist(),
+            divisor=[self.rule.divide_by] if self.rule.divide_by else divisor.tolist(),
+        )
+
+    def _fill_numbers(self, mean: np.ndarray) -> list[float]:
+        fill = to_python(self.rule.fill)
+        if fill is None:
+            return []
+        if fill == "mean":
+            return mean.tolist()
+        if isinstance(fill, str):
+            raise InputError(f"{self.key}.fill must be a number or `mean`, not {fill!r}")
+        return [float(fill)]
+
+
+def assign_scale_starts(specs: Sequence[ColumnSpec]) -> None:
+    """Where one rule lists means, or the like, for several columns, gives each column its part."""
+    by_rule: dict[str, list[ColumnSpec]] = {}
+    for spec in specs:
+        by_rule.setdefault(spec.key, []).append(spec)
+    for key, group in by_rule.items():
+        channels = [spec.channels for spec in group]
+        offsets, _ = given_scale(group[0].rule)
+        if all(channels) and len(offsets) not in (0, 1, sum(channels)):
+            raise InputError(
+                f"{key} gives {len(offsets)} numbers for columns of {sum(channels)} values; "
+                "give one, or one for each value"
+            )
+        start = 0
+        for spec in group:
+            spec.scale_start = start
+            start += spec.channels
