@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCE := protos core transforms pipelines
+SOURCE := api protos core transforms pipelines
 # mypy and editors need the strict editable mode, which links each file. With -qq pip shows errors,
 # but not the notice that setuptools gives for every editable install.
 LINK := $(BIN)/python -m pip install -qq -C editable_mode=strict
@@ -29,7 +29,7 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(SOURCE)
+	$(BIN)/mypy -p fedbeam
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate_protos.py --check
 	$(BIN)/python tools/task_reference.py --check

@@ -1,13 +1,12 @@
-"""Installs the four top-level folders as subpackages of the `fedbeam` namespace."""
+"""Installs api/ as the package `fedbeam`, and the four layers as its subpackages."""
 
 from setuptools import find_packages, setup
 
 LAYERS = ["protos", "core", "transforms", "pipelines"]
+SUBPACKAGES = find_packages(include=[*LAYERS, *(f"{layer}.*" for layer in LAYERS)])
 
 setup(
-    packages=[
-        f"fedbeam.{name}" for name in find_packages(include=[*LAYERS, *(f"{x}.*" for x in LAYERS)])
-    ],
-    package_dir={f"fedbeam.{layer}": layer for layer in LAYERS},
+    packages=["fedbeam", *(f"fedbeam.{name}" for name in SUBPACKAGES)],
+    package_dir={"fedbeam": "api"} | {f"fedbeam.{layer}": layer for layer in LAYERS},
     package_data={"": ["py.typed", "*.pyi", "*.proto", "*.html", "*.css"]},
 )

@@ -1,6 +1,7 @@
 """The errors that users see: one message, no traceback, and an exit status for each kind."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -35,3 +36,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
         return f"did you mean {names[nearest[0]]!r}?"
     listed = list(names.values())
     return "known: " + (", ".join(listed[:20]) or "none") + (", ..." if len(listed) > 20 else "")
+
+
+def summarize(error: BaseException) -> str:
+    """The gist of one of Keras's errors, which quote whole configurations and call stacks."""
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    text = re.split(r"Full object config|Arguments received|Received: ?config", str(error))[0]
+    return " ".join(re.sub(r"\x1b\[\d+m", "", text).split())[:400]

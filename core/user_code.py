@@ -1,24 +1,44 @@
-"""Users' code has one way in: `module:name` in a task or, from Python, the object itself."""
+"""Users' code has one way in: `module:name` in a task or, from Python, the object itself.
 
+Either way the task holds a text, the reference, and `load` gives the object for it.
+"""
+
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import inspect
 import itertools
 import os
 import pathlib
+import pickle
 import pkgutil
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import cloudpickle
+
 from fedbeam.core.errors import InputError
+from fedbeam.core.processes import owned, users_modules
 
 OBJECT = "<object>:"
+KERAS_REGISTRY = "<keras>:"
+"""Starts the reference of a class or function that the caller has registered with Keras."""
 
 _objects: dict[str, Any] = {}
+"""The objects that this process has put in tasks."""
 _numbers = itertools.count(1)
+_bundles: list["Bundle"] = []
+"""Those of the calls under way, with the latest last."""
+_kept: dict[str, "SentObject"] = {}
+"""In a Beam worker: what its jobs have brought."""
 folders: list[str] = []
-"""Where the task files that were read stand, with the latest last."""
+"""Where the task files stand whose modules can be imported, with the latest last."""
+_rivals: dict[str, set[str]] = {}
+"""For each of `folders`: the earlier ones that have a module of the same name."""
+_importing = threading.RLock()
 
 
 def register(value: Any) -> str:
@@ -36,71 +56,154 @@ def is_object(reference: str) -> bool:
     return reference.startswith(OBJECT)
 
 
-def search_in(folder: str) -> None:
-    """Lets `module:name` find the modules that stand beside a task file.
-
-    They take the place of any of the same name that stand beside an earlier task.
-    """
-    if folders[-1:] == [folder]:
-        return
-    folders[:] = [*(other for other in folders if other != folder), folder]
-    own = _modules(folder)
-    rivals = {other: shared for other in folders[:-1] if (shared := own & _modules(other))}
-    replaced = set().union(*rivals.values())
-    for name in [name for name in sys.modules if name.partition(".")[0] in replaced]:
-        source = getattr(sys.modules[name], "__file__", None) or ""
-        if any(pathlib.Path(source).is_relative_to(other) for other in rivals):
-            del sys.modules[name]
-    ahead = [at for at, entry in enumerate(sys.path) if os.path.abspath(entry) in rivals]
-    if ahead:
-        sys.path.insert(ahead[0], folder)
-    elif folder not in sys.path:
-        sys.path.append(folder)
-
-
-def search_last_in(folder: str) -> None:
-    """For the modules that stand beside no task."""
-    if folder not in folders:
-        folders.insert(0, folder)
-    if folder not in sys.path:
-        sys.path.append(folder)
-
-
-def _modules(folder: str) -> set[str]:
-    return {module.name for module in pkgutil.iter_modules([folder])} - {"__main__"}
-
-
 @dataclasses.dataclass(frozen=True)
+class SentObject:
+    """An object of the caller's, as another process gets it."""
+
+    pickled: bytes | None
+    """None for one that stays in the caller. It is loaded late, as that may import TensorFlow."""
+    fingerprint: str = ""
+
+    @functools.cached_property
+    def value(self) -> Any:
+        assert self.pickled is not None
+        return pickle.loads(self.pickled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SentObject, (self.pickled, self.fingerprint)
+
+
+def dumps(value: Any, key: str) -> bytes:
+    """Pickles the object that a task has at `key`, with the user's code that it needs."""
+    with contextlib.suppress(Exception), users_modules.pickled_by_value():
+        return cloudpickle.dumps(value)
+    try:  # A module may hold what cannot be copied, such as a lock, and still be imported there.
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"{key} cannot be copied to a worker process ({error}): create what it needs inside "
+            "the function, or put it in a module and give it as module:name"
+        ) from error
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Bundle:
     """What another process needs before it can `load` some references."""
 
-    objects: dict[str, Any] = dataclasses.field(default_factory=dict)
+    objects: dict[str, SentObject] = dataclasses.field(default_factory=dict)
     folders: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, references: Iterable[str] = ()) -> "Bundle":
-        """Objects are pickled with it, so name them only for workers in other processes."""
-        objects = {name: _objects[name] for name in references if name in _objects}
-        return cls(objects, tuple(folders))
+        """Passes on what this process has been sent. Beam copies it into each step, so name
+        references only for workers in other processes."""
+        sent = {name: sent_object(name) for name in references}
+        return cls({name: each for name, each in sent.items() if each}, tuple(folders))
 
     def install(self) -> None:
-        for reference, value in self.objects.items():
-            _objects.setdefault(reference, value)
+        """For the rest of the process, unless it is the launcher and already has the objects."""
+        if not _bundles:
+            _kept.update(self.objects)
+        self._search_folders()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Its objects are dropped when the block ends."""
+        _bundles.append(self)
+        self._search_folders()
+        try:
+            yield
+        finally:
+            _bundles.remove(self)
+
+    def _search_folders(self) -> None:
         if list(self.folders) != folders:
             for folder in self.folders:
                 search_in(folder)
 
 
+def sent_object(reference: str) -> SentObject | None:
+    """What this process has been sent for a reference, if anything."""
+    for bundle in reversed(_bundles):
+        if reference in bundle.objects:
+            return bundle.objects[reference]
+    return _kept.get(reference)
+
+
+def stays_in_caller(reference: str) -> bool:
+    sent = sent_object(reference)
+    return sent is not None and sent.pickled is None
+
+
+def keras_registry() -> list[str]:
+    """The references of what the caller has registered with Keras."""
+    sent = {*_kept, *(name for bundle in _bundles for name in bundle.objects)}
+    return sorted(name for name in sent if name.startswith(KERAS_REGISTRY))
+
+
+def search_in(folder: str) -> None:
+    """Lets `module:name` find the modules that stand beside a task file.
+
+    They take the place of any of the same name that stand beside an earlier task.
+    """
+    with _importing:
+        if folders[-1:] == [folder]:
+            return
+        folders[:] = [*(other for other in folders if other != folder), folder]
+        names = module_names(folder)
+        clashes = {other: names & module_names(other) for other in folders[:-1]}
+        _rivals[folder] = {other for other, shared in clashes.items() if shared}
+        for name, module in users_modules.loaded().items():
+            path, package = pathlib.Path(users_modules.source_file(module)), name.partition(".")[0]
+            if any(package in clashes[other] and path.is_relative_to(other) for other in clashes):
+                del sys.modules[name]
+        if owned.is_owned():
+            _put_on_path(folder)
+
+
+def module_names(folder: str) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([folder])} - {"__main__"}
+
+
+def _put_on_path(folder: str) -> None:
+    """Last, so that it hides no library; but before the folders whose modules it replaces."""
+    for place, entry in enumerate(sys.path):
+        if os.path.abspath(entry) in _rivals[folder]:
+            sys.path.insert(place, folder)
+            return
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+@contextlib.contextmanager
+def importable() -> Iterator[None]:
+    """Within this, the modules beside the tasks can be imported. A guest's path is put back."""
+    if owned.is_owned() or not folders:
+        yield
+        return
+    with _importing:
+        before = list(sys.path)
+        try:
+            for folder in folders:
+                _put_on_path(folder)
+            yield
+        finally:
+            sys.path[:] = before
+
+
 def load(reference: str, key: str) -> Any:
     """The object that a task names at `key`."""
-    if is_object(reference):
+    sent = sent_object(reference)
+    is_copied = sent is not None and sent.pickled is not None
+    if is_object(reference) and not is_copied:
         if reference not in _objects:
             raise InputError(f"{key} was given as a Python object: pass it again from Python")
         return _objects[reference]
     if ":" not in reference or ".py:" in reference:
         raise InputError(f"{key} takes module:name, such as steps:train; found {reference!r}")
     try:
-        return pkgutil.resolve_name(reference)
+        with importable():
+            return sent.value if sent and is_copied else pkgutil.resolve_name(reference)
     except Exception as error:
         raise InputError(
             f"{key}: cannot load {reference!r}: {type(error).__name__}: {error}"
@@ -108,9 +211,11 @@ def load(reference: str, key: str) -> Any:
 
 
 def fingerprint(reference: str, key: str) -> str:
-    """Changes when the code does: a digest of its module's file, or of the object."""
+    """Changes when the code does: a digest of its module's file, or of the object's source."""
+    if sent := sent_object(reference):
+        return sent.fingerprint
     value = load(reference, key)
-    if source := getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None):
+    if source := users_modules.source_file(sys.modules.get(reference.partition(":")[0])):
         return hashlib.sha256(pathlib.Path(source).read_bytes()).hexdigest()
     code = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
     try:

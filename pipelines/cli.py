@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 from fedbeam.core.errors import FedbeamError, InputError, RunError
-from fedbeam.core.processes import interrupts
+from fedbeam.core.processes import interrupts, owned
 from fedbeam.pipelines import commands
 
 _EXITS = """exit status: 0 success, 2 bad input, 3 the run failed, 4 a threshold was missed,
@@ -35,20 +35,28 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for flag, settings in arguments.items():
-            command.add_argument(*["-o"] * (flag == "--output"), flag, **settings)
+            spellings = ["-o", flag] if flag == "--output" else [flag]
+            command.add_argument(*spellings, **settings)
         command.set_defaults(action=action, takes_beam_flags=takes_beam_flags)
     return parser
 
 
-def _one_by_one(argv: Sequence[str]) -> list[str]:
-    """`--set a=1 b=2` as a flag for each, or argparse would take a task file for a third."""
+def _one_flag_per_change(argv: Sequence[str]) -> list[str]:
+    """Rewrites `--set a=1 b=2` as `--set=a=1 --set=b=2`.
+
+    Otherwise argparse would take a task file that follows for a third change.
+    """
     words: list[str] = []
     for word in argv:
-        before = words[-1] if words and not word.startswith("-") else ""
-        if before == "--set":
+        previous = words[-1] if words else ""
+        if word.startswith("-"):
+            words.append(word)
+        elif previous == "--set":
             words[-1] = f"--set={word}"
+        elif previous.startswith("--set=") and "=" in word:
+            words.append(f"--set={word}")
         else:
-            words.append(f"--set={word}" if before.startswith("--set=") and "=" in word else word)
+            words.append(word)
     return words
 
 
@@ -76,10 +84,12 @@ def _explain(error: BaseException) -> tuple[int, str]:
     return 1, f"unexpected {type(error).__name__}: {error} (FEDBEAM_DEBUG=1 shows where)"
 
 
-def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+def main(argv: Sequence[str] | None = None, is_whole_process: bool = False) -> int:
     parser = _parser()
-    args, unknown = parser.parse_known_args(_one_by_one(sys.argv[1:] if argv is None else argv))
-    args.beam_flags, args.owns_process = unknown, owns_process
+    args, unknown = parser.parse_known_args(
+        _one_flag_per_change(sys.argv[1:] if argv is None else argv)
+    )
+    args.beam_flags, args.is_whole_process = unknown, is_whole_process
     if args.version:
         from importlib.metadata import version
 
@@ -108,10 +118,8 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
 
 
 def console() -> int:
-    """The installed command. It owns its process, so it may set that up for a quick start."""
-    gc.set_threshold(200_000, 50)  # Imports and tracing make millions of lasting objects.
-    logging.getLogger().addHandler(logging.NullHandler())  # Beam's imports warn through the root.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps much more.
-    status = main(owns_process=True)
+    """The installed command. It owns its process, and sets that up for a quick start."""
+    owned.take_over()
+    status = main(is_whole_process=True)
     gc.freeze()  # Spares the collections at exit.
     return status

@@ -3,11 +3,15 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedbeam import pipelines
-from fedbeam.core import imports
 from fedbeam.core.errors import RunError, ThresholdError
+from fedbeam.core.processes import imports
+
+if TYPE_CHECKING:
+    from fedbeam.core.results.run import Run
+    from fedbeam.core.task.reading import LoadedTask
 
 _UNUSED_LOCALLY = (
     *("pandas", "sklearn", "pymongo", "apitools", "google.cloud.dataflow"),
@@ -16,15 +20,14 @@ _UNUSED_LOCALLY = (
 """Arrow, Keras and Beam import these wherever they are installed, and do without them elsewhere."""
 
 
-def _task(args: Namespace) -> Any:
-    """Read before Beam is imported, so that a mistake is reported at once."""
-    from fedbeam.core.task.reading import load_task
-    from fedbeam.core.task.yaml_proto import rule_of, walk
+def _task(args: Namespace) -> "LoadedTask":
+    """Read before the large libraries are imported, so that a mistake is reported at once."""
+    from fedbeam.core.task.bundling import code_references
+    from fedbeam.core.task.reading import read_task
 
-    task = load_task(args.task, args.set)
-    rules = [rule_of(field) for *_, field in walk(task)]
-    runs_code = task.HasField("sweep") or any(rule.code and not rule.input for rule in rules)
-    if args.owns_process and not (args.beam_flags or runs_code):  # Those might need them.
+    task = read_task(args.task, args.set)
+    may_run_code = task.settings.HasField("sweep") or any(code_references(task.settings))
+    if args.is_whole_process and not (args.beam_flags or may_run_code):  # Those might need them.
         imports.hide(*_UNUSED_LOCALLY)
     return task
 
@@ -47,7 +50,8 @@ def _print(args: Namespace, value: Any, text: str | None = None) -> None:
         writer.dump(value, sys.stdout)
 
 
-def _conclude(args: Namespace, run: Any) -> None:
+def _print_run(args: Namespace, run: "Run") -> None:
+    """Prints its summary, and raises ThresholdError if it misses a threshold."""
     from fedbeam.core.results.summary import summarize, summary_text
     from fedbeam.pipelines.launch.thresholds import describe
 
@@ -59,16 +63,13 @@ def _conclude(args: Namespace, run: Any) -> None:
 def _demo(args: Namespace) -> None:
     """Train a small model on a generated population."""
     run = pipelines.demo(args.output, args.beam_flags)
-    _conclude(args, run)
+    _print_run(args, run)
     print(f"Report: {pipelines.report([run.folder])}")
 
 
 def _run(args: Namespace) -> None:
     """Run a task, or continue it from its last checkpoint."""
-    from fedbeam.core.task.resolving import checked
-
-    checked(task := _task(args))
-    _conclude(args, pipelines.simulate(task, args.output, beam_flags=args.beam_flags))
+    _print_run(args, pipelines.simulate(_task(args), args.output, beam_flags=args.beam_flags))
 
 
 def _shard(args: Namespace) -> None:
@@ -80,10 +81,10 @@ def _shard(args: Namespace) -> None:
 def _sweep(args: Namespace) -> None:
     """Run a task with several settings and seeds, and compare them."""
     task = _task(args)
-    result = pipelines.sweep(args.task, args.output, args.set, args.beam_flags)
+    result = pipelines.sweep(task, args.output, beam_flags=args.beam_flags)
     rows = result.comparison.to_pylist()
     _print(args, rows, str(result))
-    if task.thresholds and not any(row["thresholds_met"] == row["trials"] for row in rows):
+    if task.settings.thresholds and not any(row["thresholds_met"] == row["trials"] for row in rows):
         raise ThresholdError("no setting meets the thresholds with every seed")
 
 

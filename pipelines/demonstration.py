@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fedbeam.core import files, synthetic
 from fedbeam.core.contracts import tables
 from fedbeam.core.errors import InputError
+from fedbeam.core.processes import guest
 from fedbeam.core.programs import runtime
 from fedbeam.core.results import ownership
 from fedbeam.core.results.run import Run
@@ -33,14 +34,19 @@ evaluation: {every: 10, files: test.parquet}
 
 
 def demo(output: str | os.PathLike[str] = "runs/demo", beam_flags: Sequence[str] = ()) -> Run:
-    """Writes a task with its data and model to `input/` in the folder, and runs it there."""
+    """Writes a task with its data and model to `input/` in the folder, and runs it there.
+
+    Args:
+        output: A local or gs:// folder.
+        beam_flags: As for `simulate`.
+    """
     folder = files.absolute(output)
     inputs = files.join(folder, "input")
     task = files.join(inputs, "task.yaml")
     if not files.stat(task):
         if ownership.open_record(folder).fields:
             raise InputError(f"{folder} holds another run: choose another output folder")
-        _write_inputs(inputs)
+        guest.call(_write_inputs, inputs)
         files.write(task, _TASK.encode())
     return simulate(task, folder, beam_flags=beam_flags)
 

@@ -14,9 +14,11 @@ from fedbeam.core.contracts.names import ENCODER_FILE, MODEL_FILE
 from fedbeam.core.contracts.resolved_task import EvaluationSet
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.processes import guest
 from fedbeam.core.programs import runtime
 from fedbeam.core.results.record import Record
 from fedbeam.core.results.run import Run
+from fedbeam.core.task.bundling import bundle_model_code
 from fedbeam.core.task.client_split import split_clients
 from fedbeam.core.task.resolving import resolve
 from fedbeam.core.tflite import benchmark, samples
@@ -36,10 +38,18 @@ def export(
     precision: str = "float32",
     examples: int = 2000,
 ) -> pa.Table:
-    """Writes a checkpoint's model, by default the last, and returns the table `<output>/export/`.
+    """Converts a run's Keras model to TFLite, and measures what that loses.
 
-    With `precision="all"` each precision gets a subfolder. Each is scored on up to `examples` real
-    examples. Nothing is written unless all can be exported.
+    Args:
+        run: A run, or its folder.
+        output: The folder for model.tflite and the files that `bench_tflite` takes.
+        round: The checkpoint to export; by default, the last.
+        precision: float32, float16, int8 or all. With all, each gets a subfolder, and nothing is
+            written unless each can be exported.
+        examples: How many real examples to score each model on, at most.
+
+    Returns:
+        The table `<output>/export/`, with a row for each precision.
     """
     run, folder = run if isinstance(run, Run) else Run(run), output_folder(output)
     if folder != run.folder and Record(folder).fields:
@@ -50,9 +60,20 @@ def export(
         raise InputError(f"examples must be at least 1, but is {examples}")
     if not run.task.HasField("model"):
         raise InputError(f"{run.folder} did not train a Keras model, so it has none to export")
+    code = bundle_model_code(run.task, run.module_folders)
+    return guest.call(_export_with_code, code, run, folder, round, precision, examples)
+
+
+def _export_with_code(
+    code: user_code.Bundle, run: Run, folder: str, round: int | None, precision: str, examples: int
+) -> pa.Table:
+    with code.installed():
+        return _export(run, folder, round, precision, examples)
+
+
+def _export(run: Run, folder: str, round: int | None, precision: str, examples: int) -> pa.Table:
     round = max(run.record["checkpoints"], default=None) if round is None else round
     state, fitted = run.state(round), files.read(files.join(run.folder, ENCODER_FILE))
-    run.find_code()
     # Only the task may name code to run.
     encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
     task = resolve(run.task)
@@ -106,11 +127,11 @@ def _model(run: Run, state: Tensors, encoder: str) -> Any:
     """The run's own copy of the model serves where it can, as the task's file may be gone."""
     from fedbeam.core.training.keras_computation import model_at
 
-    own = run.task
-    own.model.keras = files.join(run.folder, MODEL_FILE)
-    if files.stat(own.model.keras):
+    with_copy = run.task
+    with_copy.model.keras = files.join(run.folder, MODEL_FILE)
+    if files.stat(with_copy.model.keras):
         try:
-            return model_at(own, state, encoder)
+            return model_at(with_copy, state, encoder)
         except InputError:  # A Python object brings its custom layers along, and a file does not.
             if not user_code.is_object(run.task.model.keras):
                 raise

@@ -17,7 +17,14 @@ _TAKES = "`inspect` takes a plan, or the folder of a store, a run or a sweep"
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A description in plain JSON values. It never loads TensorFlow."""
+    """Explains a plan, a store, a run or a sweep. It never loads TensorFlow.
+
+    Args:
+        path: A plan's file, or the folder of one of the others.
+
+    Returns:
+        A description in plain JSON values.
+    """
     path = files.absolute(path)
 
     def has(name: str) -> bool:

@@ -17,10 +17,16 @@ Runs = Run | PathLike | Sequence[Run | PathLike]
 
 
 def report(runs: Runs, output: PathLike | None = None, tensorboard: PathLike | None = None) -> str:
-    """Writes the page, by default as report.html in the first folder, and returns its path.
+    """Writes one offline HTML page about some runs.
 
-    The folders are those of runs, which overlay, or of a sweep, an export or a TFLite benchmark.
-    `output` is an .html file or a folder. With `tensorboard`, calls `to_tensorboard` too.
+    Args:
+        runs: Runs or their folders, which overlay; or the folder of a sweep, an export or a TFLite
+            benchmark.
+        output: An .html file or a folder; by default, report.html in the first folder.
+        tensorboard: A folder for `to_tensorboard`, which is then called too.
+
+    Returns:
+        The page's path.
     """
     folders = _folders(runs)
     path = files.absolute(output or folders[0])
@@ -39,7 +45,15 @@ def report(runs: Runs, output: PathLike | None = None, tensorboard: PathLike | N
 
 
 def to_tensorboard(runs: Runs, logdir: PathLike) -> str:
-    """Writes each run's `rounds/`, and each trial's of a sweep, to its own folder in `logdir`."""
+    """Writes the `rounds/` table of some runs as event files for TensorBoard.
+
+    Args:
+        runs: Runs or their folders. A sweep's folder stands for its trials.
+        logdir: Where each run gets a folder of its own.
+
+    Returns:
+        The absolute path of `logdir`.
+    """
     folders = [
         run
         for folder in _folders(runs)

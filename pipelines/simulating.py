@@ -1,27 +1,19 @@
-"""The main job: run a task to its end, or continue it from its last checkpoint."""
+"""`fedbeam run`: runs a task to its end, or continues it from its last checkpoint."""
 
 import contextlib
-import logging
 import os
-import signal
 from collections.abc import Iterator, Sequence
 
 from fedbeam.core import files
 from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import RunError
-from fedbeam.core.processes import interrupts
-from fedbeam.core.results.record import Record
+from fedbeam.core.processes import guest
 from fedbeam.core.results.run import Run
-from fedbeam.core.rounds import driver, ending
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.task import resolving
-from fedbeam.core.task.reading import Overrides, TaskSource, load_task
-from fedbeam.pipelines.launch import placement, thresholds
-from fedbeam.pipelines.launch.prepare import prepared
-from fedbeam.pipelines.launch.progress import ProgressDisplay
-from fedbeam.pipelines.runners.beam_runner import BeamRunner
-
-_log = logging.getLogger(__name__)
+from fedbeam.core.task.bundling import bundle_code
+from fedbeam.core.task.reading import Overrides, TaskSource, read_task
+from fedbeam.core.user_code import Bundle
 
 
 def simulate(
@@ -32,15 +24,28 @@ def simulate(
 ) -> Run:
     """Runs a task into a folder, or continues the run that is there.
 
-    Raises InputError for a wrong task or file, and RunError for a run that fails. A missed
-    threshold raises nothing: see `run.record["thresholds"]`.
+        run = fedbeam.simulate("task.yaml", "runs/a", {"training.rounds": 50})
+        print(run.metrics["eval_accuracy"])
+
+    Args:
+        task: The path of a task file, or a dict with the same keys. In a dict, `model.keras` may
+            be a model, and a key that takes `module:name` may hold the object. The run works on
+            copies of them.
+        output: A local or gs:// folder.
+        overrides: Changes to the task: a dict by dotted key, or `key=value` texts.
+        beam_flags: Beam's own flags, such as `--runner=DataflowRunner`.
+
+    Returns:
+        The finished run. A missed threshold raises nothing: see `run.record["thresholds"]`.
+
+    Raises:
+        InputError: The task, a flag or a file is wrong.
+        RunError: The run started and then failed.
     """
-    checked, folder = checked_task(task, overrides), files.absolute(output)
-    runner = BeamRunner(beam_flags, folder)
-    with _opened(checked, folder, runner) as job:
-        if job:
-            _run_rounds(job, runner)
-    return Run(output)
+    resolved, code = _read(task, overrides)
+    folder = files.absolute(output)
+    guest.call(_simulate, resolved, code, folder, list(beam_flags))
+    return Run(folder)
 
 
 @contextlib.contextmanager
@@ -50,76 +55,72 @@ def open_job(
     overrides: Overrides = (),
     beam_flags: Sequence[str] = (),
 ) -> Iterator[Job]:
-    """Prepares a run, and yields the Job that the transforms in `fedbeam.transforms` take.
+    """Checks a task, shards its data and claims the folder, for a Beam pipeline of your own.
 
-    If your pipelines have run its last round, leaving the block writes the final model.
+        with fedbeam.open_job("task.yaml", "runs/a") as job, beam.Pipeline() as pipeline:
+            pipeline | fedbeam.transforms.RunRoundsInWorker(job)
+
+    If your pipelines have run the last round, leaving the block writes the final model.
+
+    Args:
+        task: As for `simulate`.
+        output: A local or gs:// folder.
+        overrides: As for `simulate`.
+        beam_flags: Those of your pipeline, if its workers are other processes.
+
+    Yields:
+        The job, which the transforms in `fedbeam.transforms` take.
     """
-    checked, folder = checked_task(task, overrides), files.absolute(output)
-    with _opened(checked, folder, BeamRunner(beam_flags, folder), even_finished=True) as job:
+    resolved, code = _read(task, overrides)
+    with guest.session():
+        job = guest.call(_open, resolved, code, files.absolute(output), list(beam_flags))
+        try:
+            yield job
+        except BaseException as error:
+            # The error itself may not pickle. Its kind and its message are all that is recorded.
+            kind = KeyboardInterrupt if isinstance(error, KeyboardInterrupt) else RunError
+            guest.call(_close, job.launch, kind(str(error)))
+            raise
+        guest.call(_close, job.launch, None)
+
+
+def _read(task: TaskSource, overrides: Overrides) -> tuple[ResolvedTask, Bundle]:
+    loaded = read_task(task, overrides)
+    return resolving.checked(loaded.settings), bundle_code([loaded.settings], loaded.folder)
+
+
+# What follows runs in a process that fedbeam owns, and only there is Beam imported.
+
+_open_jobs: dict[str, contextlib.ExitStack] = {}
+"""By launch: what `_close` has to finish and release."""
+
+
+def _simulate(task: ResolvedTask, code: Bundle, folder: str, beam_flags: list[str]) -> None:
+    from fedbeam.pipelines.launch import whole_run
+
+    with code.installed():
+        whole_run.run_to_end(task, folder, beam_flags)
+
+
+def _open(task: ResolvedTask, code: Bundle, folder: str, beam_flags: list[str]) -> Job:
+    from fedbeam.pipelines.launch import whole_run
+    from fedbeam.pipelines.runners.beam_runner import BeamRunner
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(code.installed())
+        runner = BeamRunner(beam_flags, folder)
+        job = stack.enter_context(whole_run.opened(task, folder, runner, even_finished=True))
         assert job is not None
-        yield job
+        _open_jobs[job.launch] = stack.pop_all()
+    return job
 
 
-def checked_task(source: TaskSource, overrides: Overrides) -> ResolvedTask:
-    task = resolving.checked(load_task(source, overrides))
-    thresholds.check_baselines(task.settings)
-    return task
-
-
-@contextlib.contextmanager
-def _opened(
-    task: ResolvedTask, folder: str, runner: BeamRunner, even_finished: bool = False
-) -> Iterator[Job | None]:
-    with prepared(task, folder, runner, even_finished) as job:
-        if job:
-            with ending.recording_failure(job):
-                yield job
-                ending.finish(job)
-        else:
-            _log.info("The run in %s is already finished", folder)
-            yield None
-        thresholds.record_verdicts(task.settings, Run(folder))
-
-
-def stopping_jobs(
-    jobs: list[Job], runner: BeamRunner
-) -> contextlib.AbstractContextManager[list[int]]:
-    """On a signal, asks the jobs' workers to commit and stop. Yields the signals received."""
-
-    def ask_to_stop(number: int) -> None:
-        if runner.dataflow and number == signal.SIGTERM:  # It is the launcher that must go.
-            raise interrupts.Interrupted(number, "the job goes on; the same command picks it up")
-        for job in jobs:
-            files.write(driver.stop_marker(job), b"")
-
-    return interrupts.deferred(ask_to_stop)
-
-
-def _run_rounds(job: Job, runner: BeamRunner) -> None:
-    record, last = Record.of_launch(job.folder, job.launch), job.simulation().last_round
-    where = placement.choose_placement(job, runner)
-    record.save(placement=where)
-    display = ProgressDisplay(record.fields["round"], last)
-    driver.listeners[job.launch] = display.note
-    try:
-        with stopping_jobs([job], runner) as signals:
-            while not ending.is_over(job, record):
-                done = record.fields["round"]
-                if signals:
-                    raise interrupts.Interrupted(
-                        signals[0], f"stopped after round {done}; the same command continues"
-                    )
-                runner.run(
-                    "rounds",
-                    placement.rounds_transform(job, where, done, runner).__ror__,
-                    lambda: display.reach(Record(job.folder).fields["round"]),
-                )
-                record = Record.of_launch(job.folder, job.launch)
-                if record.fields["round"] == done and record.fields["status"] != "failed":
-                    raise RunError(f"the runner ended its job without running round {done + 1}")
-                if where == "fan_out":
-                    driver.drop_stale_files(job, driver.committed_state(job))
-                display.reach(record.fields["round"])
-    finally:
-        del driver.listeners[job.launch]
-        display.close()
+def _close(launch: str, error: BaseException | None) -> None:
+    stack = _open_jobs.pop(launch, None)
+    if error is None:
+        if stack is None:
+            raise RunError("fedbeam's worker process died while the job was open: open it again")
+        stack.close()
+    elif stack is not None:
+        with contextlib.suppress(type(error)), stack:
+            raise error

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,19 +16,23 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.plans import checkpoints, outline
 from fedbeam.core.plans.client.records import PlanStore
 from fedbeam.core.plans.client.routing import ClientError, Contribution, invalid
+from fedbeam.core.processes import guest
 from fedbeam.core.programs import runtime
 from fedbeam.core.stores.providers import ExternalDatasetProvider
 from fedbeam.core.stores.readers import formats, tfrecord
+from fedbeam.core.stores.readers.callers_provider import CallersProvider
 from fedbeam.core.stores.store import Store
 from fedbeam.core.stores.writing import write_store
 from fedbeam.core.task import plan_files
 from fedbeam.core.task.options.options_file import read_options
+from fedbeam.pipelines.sharding import shard
 from fedbeam.protos import fl_runner_pb2
 from fedbeam.protos.dataset_options_pb2 import Options
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult, FLRunnerTensorflowSpecResult
 from fedbeam.protos.plan_pb2 import Plan
 from fedbeam.protos.task_analytics_pb2 import Analytics
 from fedbeam.protos.task_data_pb2 import Data
+from fedbeam.protos.task_pb2 import Task
 from fedbeam.protos.task_plan_pb2 import PlanSource
 
 RESULT, CHECKPOINT = "result.pb", "output.ckp"
@@ -50,12 +54,23 @@ def run_client(
     allow_ops: Sequence[str] = (),
     seed: int = 0,
 ) -> FLRunnerResult:
-    """Writes an FLRunnerTensorflowSpecResult and the output checkpoint into the folder `output`.
+    """Runs one client of a plan, as a device would.
 
-    `data` is a file of one client's examples, or a store or Dataset proto with `client` naming
-    one. `checkpoint` is the download or, for a whole Plan, the server's state. An eligibility
-    plan fails with NOT_ELIGIBLE unless it admits `task_name`, where that is given.
-    `checkpoint_format` is v1 or fcv1; left out, it is what the plan asks for.
+    Args:
+        plan: The file of a Plan or a ClientOnlyPlan.
+        data: A provider, a file of one client's examples, or a store or Dataset proto.
+        output: The folder for the FLRunnerTensorflowSpecResult and the output checkpoint.
+        checkpoint: The download or, for a whole Plan, the server's state.
+        client: Which client, where `data` has several.
+        graph: auto, tflite or graphdef.
+        task_name: An eligibility plan fails with NOT_ELIGIBLE unless it admits this task.
+        checkpoint_format: v1 or fcv1; by default, what the plan asks for.
+        options: An Options message, its file, or a tf.data.Options.
+        allow_ops: Operations to run although they are refused by default.
+        seed: For the plan's random operations.
+
+    Returns:
+        The client's outcome. A client that fails raises nothing.
     """
     if graph not in ("auto", "tflite", "graphdef") or checkpoint_format not in (None, "v1", "fcv1"):
         raise InputError("graph is auto, tflite or graphdef, and checkpoint_format v1 or fcv1")
@@ -63,29 +78,51 @@ def run_client(
     if checkpoint:
         source.checkpoint = files.absolute(checkpoint)
     settings = Options() if options is None else read_options(options)
-    runtime.load_tensorflow(settings)
-    loaded, made = plan_files.load_plan(source.file), None
-    phase = loaded.phase[0].client_phase
-    if task_name and not phase.HasField("federated_compute_eligibility"):
-        raise InputError(f"a task name has no effect, as {plan} is not an eligibility plan")
-    outcome = Outcomes.success(np.zeros(1, np.int64))
-    with _examples(data, client) as examples:
+    examples = CallersProvider(data) if isinstance(data, ExternalDatasetProvider) else data
+    request = _Request(source, settings, examples, client, task_name, checkpoint_format, seed)
+    return guest.call(_run_client, request, files.absolute(output))
+
+
+class _Request(NamedTuple):
+    source: PlanSource
+    options: Options
+    data: PathLike | ExternalDatasetProvider
+    client: str | None
+    task_name: str | None
+    checkpoint_format: str | None
+    seed: int
+
+
+def _run_client(request: _Request, folder: str) -> FLRunnerResult:
+    runtime.load_tensorflow(request.options)
+    plan = plan_files.load_plan(request.source.file)
+    phase = plan.phase[0].client_phase
+    if request.task_name and not phase.HasField("federated_compute_eligibility"):
+        raise InputError(
+            f"a task name has no effect, as {request.source.file} is not an eligibility plan"
+        )
+    contribution, outcome = None, Outcomes.success(np.zeros(1, np.int64))
+    with _examples(request.data, request.client) as examples:
         try:
             if phase.HasField("example_query_spec"):
-                made = _answer_queries(loaded, examples, seed)
+                contribution = _answer_queries(plan, examples, request.seed)
             else:
-                made = _run_graph(source, loaded, settings, examples, seed)
-            outcome = Outcomes.success(outcome.clients, made.example_count, made.example_size_bytes)
-            if task_name:
+                contribution = _run_graph(
+                    request.source, plan, request.options, examples, request.seed
+                )
+            outcome.example_count[0] = contribution.example_count
+            outcome.example_size_bytes[0] = contribution.example_size_bytes
+            if request.task_name:
                 from fedbeam.core.plans.client.eligibility import require_eligible
 
-                require_eligible(made, task_name)
+                require_eligible(contribution, request.task_name)
         except ClientError as error:
             outcome.fail(0, error.status, str(error))
     routes = phase.federated_example_query.aggregations.values()
-    asks = any(route.HasField("federated_compute_checkpoint_aggregation") for route in routes)
-    fcv1 = checkpoint_format == "fcv1" if checkpoint_format else asks
-    _write(files.absolute(output), made, int(outcome.status[0]), fcv1)
+    fcv1 = any(route.HasField("federated_compute_checkpoint_aggregation") for route in routes)
+    if request.checkpoint_format:
+        fcv1 = request.checkpoint_format == "fcv1"
+    _write(folder, contribution, int(outcome.status[0]), fcv1)
     return outcome.result(0)
 
 
@@ -117,11 +154,8 @@ def _stored(path: str, folder: str) -> Store:
     if file.format == "tfrecord":
         records = [record for batch in tfrecord.read(path) for record in batch.to_pylist()]
         return write_store(folder, {file.stem: records})
-    from fedbeam.pipelines.runners.beam_runner import BeamRunner
-    from fedbeam.pipelines.sharding import ensure_store
-
-    data = Data(files=[path], partition=None if file.format == "dataset" else {"by_file": True})
-    return ensure_store(data, Options().distribute_options, 0, folder, BeamRunner())
+    partition = None if file.format == "dataset" else {"by_file": True}
+    return shard(Task(data=Data(files=[path], partition=partition)), folder)
 
 
 def _run_graph(
@@ -174,18 +208,21 @@ def _answer_queries(plan: Plan, examples: ClientExamples, seed: int) -> Contribu
     return Contribution(upload.tensors, {}, count, size)
 
 
-def _write(folder: str, made: Contribution | None, status: int, fcv1: bool) -> None:
+def _write(folder: str, contribution: Contribution | None, status: int, fcv1: bool) -> None:
     failure = fl_runner_pb2.INTERRUPTED if status == NO_STATUS else fl_runner_pb2.ERROR
-    result = FLRunnerTensorflowSpecResult(outcome=fl_runner_pb2.COMPLETED if made else failure)
+    result = FLRunnerTensorflowSpecResult(
+        outcome=fl_runner_pb2.COMPLETED if contribution else failure
+    )
     path = files.join(folder, CHECKPOINT)
-    if made and made.checkpoint is not None:
+    if contribution and contribution.checkpoint is not None:
         result.checkpoint_output_filename = path
         if fcv1:
-            files.write(path, checkpoints.encode_fcv1(made.checkpoint))
+            files.write(path, checkpoints.encode_fcv1(contribution.checkpoint))
         else:
-            checkpoints.write_v1(path, made.checkpoint)
+            checkpoints.write_v1(path, contribution.checkpoint)
     else:
         files.delete(path)  # An earlier run's.
-    for name, value in made.outputs.items() if made else ():
-        result.output_tensors[name].CopyFrom(tensors.to_proto(value))
+    if contribution:
+        for name, value in contribution.outputs.items():
+            result.output_tensors[name].CopyFrom(tensors.to_proto(value))
     files.write(files.join(folder, RESULT), result.SerializeToString(deterministic=True))

@@ -10,6 +10,7 @@ import pyarrow as pa
 from fedbeam.core import files
 from fedbeam.core.contracts.tables import read_part
 from fedbeam.core.errors import InputError
+from fedbeam.core.processes import guest
 from fedbeam.core.tflite.benchmark import benchmark, row_path, write_row
 from fedbeam.core.tflite.benchmark_files import BenchmarkSource, name_of
 
@@ -22,10 +23,20 @@ def bench_tflite(
     threads: int = 1,
     beam_flags: Sequence[str] = (),
 ) -> pa.Table:
-    """Adds a row for each model to `<output>/tflite/`, and returns those rows.
+    """Measures the latency and the error of TFLite models on LiteRT.
 
-    `config` is a TfliteBenchmarkConfig, the path of one or of a .tflite file, or a list of these.
-    If some models cannot be run, the others' rows are written before the InputError is raised.
+    Args:
+        config: A TfliteBenchmarkConfig; the path of one, of an export's folder or of a .tflite
+            file; or a list of these.
+        output: The folder in whose `tflite/` each model gets a row.
+        threads: For the interpreter.
+        beam_flags: As for `simulate`.
+
+    Returns:
+        The models' rows.
+
+    Raises:
+        InputError: Some model cannot be run. The others' rows are written first.
     """
     sources: list[Any] = list(config) if isinstance(config, list | tuple) else [config]
     folder, names = output_folder(output), [name_of(source) for source in sources]
@@ -33,10 +44,7 @@ def bench_tflite(
         raise InputError("no model to benchmark was given")
     if len(set(names)) < len(names):
         raise InputError(f"{max(names, key=names.count)} is given twice")
-    if len(sources) == 1 and not beam_flags:  # Beam's import would take longer than the job.
-        write_row(benchmark(sources[0], threads), folder)
-    else:
-        _run_on_beam(sources, folder, threads, beam_flags)
+    guest.call(_measure, sources, folder, threads, list(beam_flags))
     table = pa.concat_tables([read_part(row_path(folder, name)) for name in names])
     for row in table.to_pylist():
         _log.info("%s: %s", row["model"], _summary(row))
@@ -57,6 +65,13 @@ def _summary(row: dict[str, Any]) -> str:
     if row["total_error"] is not None:
         text += ", total error {total_error:.3g}, largest {max_error:.3g}"
     return text.format(**row)
+
+
+def _measure(sources: list[Any], folder: str, threads: int, beam_flags: list[str]) -> None:
+    if len(sources) == 1 and not beam_flags:  # Beam's import would take longer than the job.
+        write_row(benchmark(sources[0], threads), folder)
+    else:
+        _run_on_beam(sources, folder, threads, beam_flags)
 
 
 def _run_on_beam(sources: list[Any], folder: str, threads: int, beam_flags: Sequence[str]) -> None:

@@ -5,7 +5,11 @@ import pathlib
 import pytest
 from hypothesis import settings
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+from fedbeam.core.processes import owned
+
+# The tests run fedbeam in their own process, as the command does, so that they can reach inside.
+# Those of the `guest` fixture, and tests/api, go through the worker process as a user's call does.
+owned.take_over()
 os.environ["NO_GCE_CHECK"] = "true"  # Keeps google-auth away from the metadata server.
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -27,3 +31,9 @@ def own_log(monkeypatch):
     log = logging.getLogger("fedbeam")
     for name in "handlers", "propagate", "level":
         monkeypatch.setattr(log, name, getattr(log, name))
+
+
+@pytest.fixture
+def guest(monkeypatch):
+    """Has fedbeam treat this process as a user's."""
+    monkeypatch.setattr(owned, "_owned", False)

@@ -10,6 +10,7 @@ from fedbeam.core.contracts.arrays import cut
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.models.features import summaries
 from fedbeam.core.models.features.summaries import Summaries, SummaryRequest
+from fedbeam.core.processes import guest
 
 PIECE_BYTES = 32 << 20
 FAN_IN = 8
@@ -44,7 +45,8 @@ class SummarizeColumns(beam.PTransform):
         parts = (
             begin
             | "Pieces" >> beam.Create(list(enumerate(self._pieces)))
-            | "Summarize" >> beam.MapTuple(lambda index, piece: (index, reader.summarize(piece)))
+            | "Summarize"
+            >> beam.MapTuple(lambda index, piece: (index, guest.call(reader.summarize, piece)))
         )
         while count > 1:
             parts = (

@@ -1,67 +1,74 @@
-"""Rounds as Beam transforms. Each takes the Job that `fedbeam.pipelines.open_job` yields."""
+"""Rounds as Beam transforms. Each takes the Job that `fedbeam.open_job` yields."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from apache_beam.metrics import Metrics
 
-from fedbeam.core.contracts.computation import Block, BlockResult, Tensors
-from fedbeam.core.contracts.outcomes import Outcomes
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
-from fedbeam.core.rounds import driver, merging
+from fedbeam.core.processes import guest
+from fedbeam.core.rounds import driver, fan_out, merging
+from fedbeam.core.rounds.driver import DriverState
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.rounds.simulation import evaluates_after
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
-_Grouped = tuple[int, Iterable[Any]]
+_Numbered = tuple[int, Any]
+"""A value, after the number that gives its place in the order of merging."""
 
-_STEP = -1
-"""Sorts the waiting step before the groups of blocks."""
+_SERVER = -1
+"""The number of the server's state, which sorts it before the groups of blocks."""
+_COUNTERS = {"clients": "selected", "examples": "example_count", "failures": "failed"}
+"""Beam's counters, each with the column of `rounds/` that it adds up."""
 
 
-def count_outcomes(outcomes: Outcomes) -> None:
-    totals = outcomes.totals()
-    for name, column in (
-        ("clients", "selected"),
-        ("examples", "example_count"),
-        ("failures", "failed"),
-    ):
-        Metrics.counter("fedbeam", name).inc(totals[column])
+def count_totals(totals: Mapping[str, int]) -> None:
+    for counter, column in _COUNTERS.items():
+        Metrics.counter("fedbeam", counter).inc(totals[column])
 
 
 class RunRoundsInWorker(beam.PTransform):
-    """Runs a job up to round `until` inside one DoFn, with blocks on threads.
+    """Runs a job's rounds inside one DoFn, with the blocks on threads.
 
-    Rows and checkpoints are committed to the job's folder. The output is that folder's path.
+    Apply it to a pipeline. Rows and checkpoints are committed to the job's folder, and the output
+    is that folder's path.
+
+    Args:
+        job: From `fedbeam.open_job`.
+        until: The last round to run; by default, the task's last.
     """
 
     def __init__(self, job: Job, until: int | None = None) -> None:
         super().__init__()
-        self._job, self._until = job, until or job.task.settings.training.rounds
+        self._job, self._until = job, until or job.last_round
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
         return (
             pipeline
             | beam.Create([b""], reshuffle=False)
-            | "Rounds" >> beam.Map(_run_here, self._job, self._until)
+            | "Rounds" >> beam.Map(_run_rounds, self._job, self._until)
         )
 
 
-def _run_here(_: bytes, job: Job, until: int) -> str:
-    driver.run_here(job, until, count_outcomes)
+def _run_rounds(_: bytes, job: Job, until: int) -> str:
+    guest.call(driver.run_here, job, until, guest.callback(count_totals))
     return job.folder
 
 
 class RunRoundsFannedOut(beam.PTransform):
-    """Unrolls rounds `first` to `last`, each with its blocks spread over the runner's workers.
+    """Runs rounds with each one's blocks spread over the runner's workers.
 
-    `first` is the round after the job's last commit. Otherwise like RunRoundsInWorker, bit for bit.
-    `lanes` is for a runner, such as Dask, on which a job stays as parallel as its first step.
+    Otherwise it is like `RunRoundsInWorker`, bit for bit.
+
+    Args:
+        job: From `fedbeam.open_job`.
+        first: The round after the job's last commit.
+        last: The last round to run. Each round adds its steps to the pipeline's graph.
+        lanes: The number of elements to start from, for a runner such as Dask on which a job stays
+            as parallel as its first step.
     """
 
     def __init__(self, job: Job, first: int, last: int, lanes: int = 1) -> None:
@@ -69,92 +76,100 @@ class RunRoundsFannedOut(beam.PTransform):
         self._job, self._first, self._last, self._lanes = job, first, last, lanes
 
     def expand(self, pipeline: beam.Pipeline) -> beam.PCollection:
-        job, last, folder = self._job, self._last, self._job.folder
+        job, folder = self._job, self._job.folder
         lanes = pipeline | beam.Create(range(self._lanes), reshuffle=False)
-        step = lanes | "Start" >> beam.FlatMap(_start, job, last)
-        for round in range(self._first, last + 1):
-            step = step | f"Round {round}" >> _Exchange(job, evaluates=False)
-            if evaluates_after(job.task, round, job.simulation().last_round):
-                step = step | f"Evaluation {round}" >> _Exchange(job, evaluates=True)
-        return step | "End" >> beam.Map(lambda _: folder)
+        state = lanes | "Start" >> beam.FlatMap(_start, job, self._last)
+        for round in range(self._first, self._last + 1):
+            state = state | f"Round {round}" >> _RunExchange(job, evaluates=False)
+            if evaluates_after(job.task, round, job.last_round):
+                state = state | f"Evaluation {round}" >> _RunExchange(job, evaluates=True)
+        return state | "End" >> beam.Map(lambda _: folder)
 
 
-def _start(lane: int, job: Job, until: int) -> list[driver.DriverState]:
-    return [] if lane else [driver.start(job, until)]
+def _start(lane: int, job: Job, until: int) -> list[DriverState]:
+    return [guest.call(driver.start, job, until)] if lane == 0 else []
 
 
-class _Exchange(beam.PTransform):
-    """From one step to the next: scatter the blocks, run them, and merge them in a fixed order."""
+class _RunExchange(beam.PTransform):
+    """From one DriverState to the next: scatters the blocks, runs them and merges them in order."""
 
     def __init__(self, job: Job, evaluates: bool) -> None:
         super().__init__()
         self._job, self._evaluates = job, evaluates
 
-    def expand(self, step: beam.PCollection) -> beam.PCollection:
+    def expand(self, state: beam.PCollection) -> beam.PCollection:
         job, evaluates = self._job, self._evaluates
-        download = beam.pvalue.AsSingleton(step | "Download" >> beam.Map(_download))
+        download = beam.pvalue.AsSingleton(state | "Download" >> beam.Map(_download))
         groups = (
-            step
+            state
             | "Cut" >> beam.FlatMap(_blocks, evaluates)
             | "Scatter" >> beam.GroupByKey()
-            | "Run" >> beam.Map(_run_block, job, evaluates, download)
+            | "Run" >> beam.MapTuple(_run_block, job, evaluates, download)
             | "Gather" >> beam.GroupByKey()
-            | "Merge" >> beam.Map(_merge_group, job, evaluates)
+            | "Merge" >> beam.MapTuple(_merge_group, job, evaluates)
         )
         return (
-            (step | "Wait" >> beam.Map(_waiting), groups)
+            (state | "Wait" >> beam.Map(_without_download), groups)
             | beam.Flatten()
             | "Join" >> beam.GroupByKey()
-            | "Conclude" >> beam.Map(_advance, job, evaluates)
+            | "Conclude" >> beam.MapTuple(_advance, job, evaluates)
         )
 
 
-def _download(step: driver.DriverState) -> Tensors:
-    return step.exchange.download if step.exchange else {}
+def _download(state: DriverState) -> Tensors:
+    return state.exchange.download if state.exchange else {}
 
 
-def _blocks(step: driver.DriverState, evaluates: bool) -> Iterator[tuple[int, Any]]:
-    if step.exchange and step.exchange.evaluates != evaluates:
+def _blocks(state: DriverState, evaluates: bool) -> Iterator[tuple[int, tuple[int, Any]]]:
+    """Each block under its own key, with the number of the group that it is merged in."""
+    if state.exchange is None:
+        return
+    if state.exchange.evaluates != evaluates:
         raise InputError("RunRoundsFannedOut: `first` must be the round after the last commit")
-    blocks = step.exchange.blocks if step.exchange else []
+    blocks = state.exchange.blocks
     for block in blocks:
         yield block.index, (block.index // merging.group_size(len(blocks)), block)
 
 
-def _waiting(step: driver.DriverState) -> tuple[int, Any]:
-    if step.exchange:  # The download has its own way to the blocks.
-        step = dataclasses.replace(step, exchange=dataclasses.replace(step.exchange, download={}))
-    return 0, (_STEP, step)
+def _without_download(state: DriverState) -> tuple[int, _Numbered]:
+    """The download reaches the blocks as a side input, and need not pass this shuffle."""
+    if state.exchange:
+        exchange = dataclasses.replace(state.exchange, download={})
+        state = dataclasses.replace(state, exchange=exchange)
+    return 0, (_SERVER, state)
 
 
-def _run_block(copies: _Grouped, job: Job, evaluates: bool, download: Tensors) -> tuple[int, Any]:
-    group, block = next(iter(copies[1]))
-    result = job.simulation().phase(evaluates).run(download, block)
-    if not evaluates:
-        count_outcomes(result.outcomes)
-    return group, (block.index, result)
+def _run_block(
+    index: int, copies: Iterable[tuple[int, Any]], job: Job, evaluates: bool, download: Tensors
+) -> tuple[int, _Numbered]:
+    group, block = next(iter(copies))
+    count = guest.callback(count_totals)
+    return group, (index, guest.call(fan_out.run_block, job, evaluates, download, block, count))
 
 
-def _in_order(numbered: Iterable[tuple[int, Any]]) -> list[Any]:
-    """A duplicated element counts once."""
+def _merge_group(
+    group: int, results: Iterable[_Numbered], job: Job, evaluates: bool
+) -> tuple[int, _Numbered]:
+    return 0, (group, guest.call(fan_out.merge_group, job, evaluates, _in_order(results)))
+
+
+def _advance(_: int, parts: Iterable[_Numbered], job: Job, evaluates: bool) -> DriverState:
+    state, *groups = _in_order(parts)
+    return guest.call(fan_out.advance, job, evaluates, state, groups)
+
+
+def _in_order(numbered: Iterable[_Numbered]) -> list[Any]:
+    """An element that the runner has duplicated counts once."""
     return [value for _, value in sorted(dict(numbered).items())]
-
-
-def _merge_group(grouped: _Grouped, job: Job, evaluates: bool) -> tuple[int, Any]:
-    group, results = grouped
-    return 0, (group, merging.merge_in_order(job.simulation().phase(evaluates), _in_order(results)))
-
-
-def _advance(grouped: _Grouped, job: Job, evaluates: bool) -> driver.DriverState:
-    step, *groups = _in_order(grouped[1])
-    result = merging.merge_in_order(job.simulation().phase(evaluates), groups)
-    return driver.advance(job, step, result)
 
 
 class RunClients(beam.PTransform):
     """Runs each client id of the input from the job's last checkpoint, and commits nothing.
 
     Emits `(client_id, FLRunnerResult, metrics)`.
+
+    Args:
+        job: From `fedbeam.open_job`.
     """
 
     def __init__(self, job: Job) -> None:
@@ -171,17 +186,5 @@ class RunClients(beam.PTransform):
 
 def _run_clients(
     ids: list[str | int], job: Job
-) -> Iterator[tuple[str, FLRunnerResult, dict[str, float]]]:
-    simulation, state = job.simulation(), driver.committed_state(job)
-    known, phase = simulation.clients.population.ids, simulation.computation.training
-    positions = pc.index_in(pa.array(map(str, ids), known.type), known)
-    if positions.null_count:
-        raise InputError(f"there is no client {ids[positions.to_pylist().index(None)]!r}")
-    download = phase.broadcast(state.server, state.round + 1)
-    for index, clients in enumerate(phase.cut(np.sort(positions.to_numpy().astype(np.int64)))):
-        result: BlockResult = phase.run(download, Block(state.round + 1, index, clients))
-        outcomes = result.outcomes
-        count_outcomes(outcomes)
-        for row, client_id in enumerate(known.take(outcomes.clients).to_pylist()):
-            metrics = {name: float(values[row]) for name, values in outcomes.metrics.items()}
-            yield client_id, outcomes.result(row), metrics
+) -> list[tuple[str, FLRunnerResult, dict[str, float]]]:
+    return guest.call(fan_out.run_clients, job, ids, guest.callback(count_totals))

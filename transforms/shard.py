@@ -1,31 +1,58 @@
 """Shards users' files into an indexed store."""
 
 import dataclasses
+import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 
-from fedbeam.core import files
+from fedbeam.core import files, user_code
+from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.stores import folders
-from fedbeam.core.stores.recipe import Recipe
+from fedbeam.core.stores.recipe import Recipe, for_task
 from fedbeam.core.stores.sharding import building, pieces, planning, shuffling, surveying
 from fedbeam.core.stores.sharding.pieces import CollectionKey
+from fedbeam.core.task import resolving
+from fedbeam.core.task.reading import TaskSource, read_task
 
 _RECEIPTS = "receipts"
 
 
+def recipe_of(task: ResolvedTask, folder: str) -> Recipe:
+    """What a task's store in `folder` is to be made of."""
+    settings, selectors = task.settings, []
+    if task.has_plan and settings.data.provider:  # It is asked for what the plans will ask for.
+        from fedbeam.core.plans import validation
+
+        selectors = validation.selectors(settings)
+    distribute = settings.options.distribute_options
+    return for_task(settings.data, distribute, settings.seed, folder, selectors)
+
+
 class Shard(beam.PTransform):
-    """Builds the store that a recipe describes in `folder`, and outputs the path to open it by.
+    """Builds a store, and outputs the path that `fedbeam.Store` opens it by.
 
-    Apply it to a pipeline. Workers must be able to reach the files and the folder. The store
-    appears whole, at the end, and is the same for any workers, retries and duplicated bundles.
-    Without `fan_out`, and for a small input, one worker does it all on its threads.
+        path = pipeline | Shard.of_task("task.yaml", "stores/train")
 
-        recipe = fedbeam.core.stores.recipe.for_task(data, distribute_options, seed, folder)
-        path = pipeline | Shard(recipe, folder)
+    Workers must be able to reach the files and the folder. The store appears whole, at the end,
+    and is the same for any workers, retries and duplicated bundles.
+
+    Args:
+        recipe: The files and the settings, as `of_task` takes them from a task.
+        folder: A local or gs:// folder.
+        fan_out: Without it, and for a small input, one worker does it all on its threads.
     """
+
+    @classmethod
+    def of_task(cls, task: TaskSource, folder: str | os.PathLike[str]) -> "Shard":
+        """Shards a task's `data`. The task is a path or a dict, as for `fedbeam.simulate`."""
+        loaded, path = read_task(task), files.absolute(folder)
+        resolved = resolving.checked_for_sharding(loaded.settings)
+        if loaded.settings.data.provider and not files.is_remote(loaded.folder):
+            user_code.search_in(loaded.folder)
+        return cls(recipe_of(resolved, path), path)
 
     def __init__(self, recipe: Recipe, folder: str, fan_out: bool = True):
         super().__init__()

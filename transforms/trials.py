@@ -6,9 +6,10 @@ import apache_beam as beam
 
 from fedbeam.core import files
 from fedbeam.core.errors import FedbeamError
+from fedbeam.core.processes import guest
 from fedbeam.core.rounds import driver, ending
 from fedbeam.core.rounds.job import Job
-from fedbeam.transforms.rounds import count_outcomes
+from fedbeam.transforms.rounds import count_totals
 
 _log = logging.getLogger(__name__)
 
@@ -24,15 +25,19 @@ class RunTrials(beam.PTransform):
 
 
 def _run_trial(job: Job) -> str:
+    guest.call(_run_to_end, job, guest.callback(count_totals))
+    return job.folder
+
+
+def _run_to_end(job: Job, count: driver.Counter) -> None:
     name = job.folder.rpartition("/")[2]
     try:
         with ending.recording_failure(job):
             if not files.stat(driver.stop_marker(job)):
-                driver.run_here(job, job.task.settings.training.rounds, count_outcomes)
+                driver.run_here(job, job.last_round, count)
                 ending.finish(job)
                 _log.info("Trial %s ended", name)
     except FedbeamError as error:
         _log.warning("Trial %s failed: %s", name, error)
     finally:
         job.release()
-    return job.folder

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedbeam.core.aggregation.statistic import Uploads
-from fedbeam.core.analytics import processes, simple, sqlite_values, statements
+from fedbeam.core.analytics import simple, spare_cores, sqlite_values, statements
 from fedbeam.core.analytics.query import Query
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import Population
@@ -41,7 +41,7 @@ class BlockQuery:
             return
         start = 0
         while start < len(work.keys):
-            columns, counts, failures = processes.call(statements.run, work, start, outputs)
+            columns, counts, failures = spare_cores.call(statements.run, work, start, outputs)
             self.failures |= failures
             owners = np.repeat(np.arange(start, start + len(counts)), counts)
             yield Uploads(columns, owners, work.keys)

@@ -1,40 +1,45 @@
 """Reading, copying and writing Keras models. No code in a file is ever run."""
 
-import collections
 import contextlib
 import dataclasses
-import inspect
 import io
+import json
 import random
 import re
 import threading
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 import keras
 
 from fedbeam.core import files, randomness, user_code
-from fedbeam.core.errors import InputError
+from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.processes import owned
+from fedbeam.core.task import model_snapshot
+from fedbeam.core.task.model_snapshot import KerasDefaults, ModelSnapshot
 from fedbeam.protos.task_model_pb2 import Model
 
 ENCODER_ENTRY = "fedbeam/encoder.json"
 """The preprocessing's place in the .keras archive. Keras passes over it."""
 
+_FIRST_DEFAULTS = KerasDefaults.current()
 _seeding = threading.RLock()
 
 
 def load_model(config: Model, encoder: Encoder | None = None, seed: int = 0) -> keras.Model:
     """A copy of the task's model. An unbuilt one is built for the encoder, from the seed."""
     custom = _custom_objects(config)
+    snapshot = None
+    if user_code.is_object(config.keras):
+        snapshot = ModelSnapshot.of(user_code.load(config.keras, "model.keras"))
+    if owned.is_owned():  # A warm worker must not keep the settings of an earlier caller's model.
+        (snapshot.keras_defaults if snapshot else _FIRST_DEFAULTS).apply()
     with _seeded(seed):
-        if user_code.is_object(config.keras):
-            model = _copy(user_code.load(config.keras, "model.keras"), custom)
-        else:
-            model = _read(config.keras, custom)
+        model = _restore(snapshot, custom) if snapshot else _read(config.keras, custom)
         if encoder and not model.built:
             symbolic_outputs(model, encoder)
     return model
@@ -48,7 +53,7 @@ def trained_model(config: Model, path: str) -> keras.Model:
             given = user_code.load(config.keras, "model.keras")
     if not isinstance(given, keras.Model):
         return _read(path, custom)
-    code = _own_code(given)
+    code = model_snapshot.custom_objects_in(given)
     if "<lambda>" not in code:
         return _read(path, code | custom)
     # The lambda is taken from the user's object, and only the weights from the file.
@@ -92,9 +97,15 @@ def save_model(model: keras.Model, encoder: Encoder, path: str) -> None:
 
 
 def saved_encoder(path: str, preprocess: str | Callable[..., Any] | None = None) -> Encoder:
-    """The preprocessing that a run saved in its model.keras.
+    """The preprocessing that a run saved in its model.keras, for using the model on new rows.
 
-    A task's own `preprocess` function must be given again, as a file may not choose code to run.
+        encoder = fedbeam.saved_encoder("runs/a/model.keras")
+        predictions = model.predict(encoder.transform(table))
+
+    Args:
+        path: A run's model.keras.
+        preprocess: The task's own `model.preprocess`, if it had one. It must be given again, as a
+            file may not choose code to run.
     """
     with _archive(path) as archive:
         if ENCODER_ENTRY not in archive.namelist():
@@ -123,14 +134,6 @@ def symbolic_outputs(model: keras.Model, encoder: Encoder) -> Any:
         raise InputError(
             f"model.features: the model cannot take {given}: {summarize(error)}"
         ) from error
-
-
-def summarize(error: Exception) -> str:
-    """The gist of one of Keras's errors, which quote whole configurations and call stacks."""
-    while error.__cause__ or error.__context__:
-        error = error.__cause__ or error.__context__  # type: ignore[assignment]
-    text = re.split(r"Full object config|Arguments received|Received: ?config", str(error))[0]
-    return " ".join(re.sub(r"\x1b\[\d+m", "", text).split())[:400]
 
 
 def _advice(error: Exception) -> str:
@@ -169,73 +172,38 @@ def _seeded(seed: int) -> Iterator[None]:
             random.setstate(state)
 
 
-def _deserialize(file: Any, custom_objects: dict[str, Any], safe_mode: bool) -> Any:
+def _deserialize(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool) -> Any:
+    _register_callers_objects(file)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
         return keras_api.read_model(file, custom_objects, safe_mode=safe_mode)
 
 
-def _copy(model: Any, custom_objects: dict[str, Any]) -> keras.Model:
-    """Goes through the file format, which also shows at once that the result can be saved."""
-    if not isinstance(model, keras.Model):
-        raise InputError(f"model.keras must be a Keras 3 model, not a {type(model).__name__}")
-    for layer in keras_api.all_layers(model):
-        function: Any = layer.function if isinstance(layer, keras.layers.Lambda) else None
-        if getattr(function, "__name__", "") == "<lambda>" and (
-            used := inspect.getclosurevars(function).globals
-        ):
-            raise InputError(
-                f"model.keras: the lambda in layer {layer.name!r} uses {next(iter(used))!r}, which "
-                "Keras loses on saving; give the layer a function made with `def`"
-            )
-    advice = "a subclass whose `__init__` has arguments needs a `get_config` that gives them"
-    buffer = io.BytesIO()
+def _register_callers_objects(file: IO[bytes]) -> None:
+    """Registers with Keras what the model in the file names and the caller had registered."""
+    if not (references := user_code.keras_registry()):
+        return
+    with zipfile.ZipFile(file) as archive:
+        config = archive.read("config.json").decode()
+    file.seek(0)
+    for reference in references:
+        name = reference.removeprefix(user_code.KERAS_REGISTRY)
+        if json.dumps(name) not in config:
+            continue
+        value = user_code.load(reference, "model.keras")
+        package, separator, short_name = name.partition(">")
+        if separator:
+            keras.saving.register_keras_serializable(package, short_name)(value)
+        else:
+            keras.saving.get_custom_objects()[name] = value
+
+
+def _restore(snapshot: ModelSnapshot, custom_objects: dict[str, Any]) -> keras.Model:
+    """A new copy of a model object. The archive is the user's own, so a lambda in it may run."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of unbuilt models and lambdas.
-            keras_api.write_model(model, buffer)
-        copy = _deserialize(buffer, _own_code(model) | custom_objects, safe_mode=False)
+        archive = io.BytesIO(snapshot.archive)
+        model = _deserialize(archive, snapshot.custom_objects | custom_objects, safe_mode=False)
     except Exception as error:
-        cause = advice if isinstance(error, NotImplementedError) else summarize(error)
-        raise InputError(f"model.keras: Keras cannot save and load this model: {cause}") from error
-    if lost := _settings(model) - _settings(copy):
-        raise InputError(f"model.keras: saving the model loses {next(iter(lost))}: {advice}")
-    # A subclass's configuration does not say which of its parts were frozen afterwards.
-    layers = zip(keras_api.all_layers(model), keras_api.all_layers(copy), strict=False)
-    for original, layer in layers:
-        keras_api.set_trainable_flag(layer, original.trainable)
-    for original, weight in zip(model.weights, copy.weights, strict=True):
-        weight.trainable = original.trainable
-    return copy
-
-
-def _settings(model: keras.Model) -> collections.Counter[str]:
-    """The layers, each with those arguments of its class that it keeps as plain attributes."""
-
-    def describe(layer: keras.Layer) -> str:
-        names = inspect.signature(type(layer).__init__).parameters.keys() - {"name"}
-        kept = {name: vars(layer).get(name) for name in sorted(names)}
-        shown = {k: v.__name__ if inspect.isfunction(v) else v for k, v in kept.items()}
-        listed = (f"{k}={v!r}" for k, v in shown.items() if isinstance(v, int | float | str))
-        return f"{type(layer).__name__}({', '.join(listed)})"
-
-    subclassed = (x for x in keras_api.all_layers(model) if not _is_keras(type(x)))
-    return collections.Counter(describe(x) for top in subclassed for x in keras_api.all_layers(top))
-
-
-def _is_keras(code: Any) -> bool:
-    return code.__module__.startswith("keras.")
-
-
-def _own_code(model: keras.Model) -> dict[str, Any]:
-    """The classes and functions in a model that are not Keras's, by name."""
-    layers = keras_api.all_layers(model)
-    compiled = keras_api.compile_arguments(model)
-    parts = [*layers, *keras.tree.flatten(compiled)]
-    parts += [value for layer in layers for value in vars(layer).values()]
-    code = [
-        part if inspect.isfunction(part) else type(part)
-        for part in parts
-        if inspect.isfunction(part) or hasattr(type(part), "get_config")
-    ]
-    return {item.__name__: item for item in code if not _is_keras(item)}
+        raise model_snapshot.cannot_copy(error) from error
+    snapshot.complete(model)
+    return model

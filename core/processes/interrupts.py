@@ -15,16 +15,20 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, number: int, message: str = "stopped by a signal") -> None:
         super().__init__(message)
-        self.exit_code = 128 + number
+        self.number, self.exit_code = number, 128 + number
+
+    def __reduce__(self) -> tuple[type["Interrupted"], tuple[int, str]]:
+        return Interrupted, (self.number, str(self))
 
 
 @contextlib.contextmanager
 def handling(action: Callable[[int], None]) -> Iterator[None]:
     """Only the main thread receives signals; on any other this does nothing."""
-    is_main = threading.current_thread() is threading.main_thread()
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     previous = {
-        number: signal.signal(number, lambda received, _: action(received))
-        for number in (_SIGNALS if is_main else ())
+        number: signal.signal(number, lambda received, _: action(received)) for number in _SIGNALS
     }
     try:
         yield

@@ -10,6 +10,7 @@ import optree  # Many times quicker than tf.nest, which shows in a short round.
 import tensorflow as tf
 
 from fedbeam.core.internals import tensorflow_api
+from fedbeam.core.processes import allocator
 from fedbeam.core.programs import runtime
 from fedbeam.core.programs.program import Nest
 
@@ -79,7 +80,7 @@ class Traced:
         finally:
             self._idle_callables.append(call)
         if is_new and self._xla:  # A session compiles at its first call.
-            runtime.release_memory()
+            allocator.release_memory()
         return self._result_structure.unflatten([_unshared(output, inputs) for output in outputs])
 
 
@@ -107,7 +108,7 @@ def _open(traced: ConcreteFunction, optimize: bool) -> Callable[..., list[Any]]:
         constants = [tf.constant(value) for value in captured]
         outputs = tensorflow_api.call_with_captures(traced, inputs, constants)
     config = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=runtime.private_pool(),
+        intra_op_parallelism_threads=runtime.threads_per_operation(),
         inter_op_parallelism_threads=-1,  # The caller's thread.
         device_count={"GPU": 0},
     )

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.metadata
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -17,9 +17,21 @@ from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
 from fedbeam.protos.task_pb2 import Task
 
+if TYPE_CHECKING:
+    import keras
+
 
 class Run:
-    """The tables are read when asked for, so they follow a run that is under way."""
+    """A run's folder, opened for reading.
+
+        run = fedbeam.Run("runs/a")
+        run.rounds.to_pandas().plot("round", "loss")
+
+    The tables are read when asked for, so they follow a run that is under way.
+
+    Args:
+        folder: The `output` of `simulate`, or one trial's folder in a sweep.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = files.absolute(folder)
@@ -35,6 +47,7 @@ class Run:
 
     @property
     def task(self) -> Task:
+        """The task, as the run was given it."""
         task = Task()
         yaml_proto.fill(task, self.record["task"])
         return task
@@ -45,18 +58,22 @@ class Run:
 
     @property
     def rounds(self) -> pa.Table:
+        """A row for each round."""
         return self.table("rounds")
 
     @property
     def clients(self) -> pa.Table:
+        """A row for each selected client in each round."""
         return self.table("clients")
 
     @property
     def evaluation(self) -> pa.Table:
+        """A row for each held-out client in each evaluation."""
         return self.table("evaluation")
 
     @property
     def result(self) -> pa.Table:
+        """An analytics task's answer."""
         return self.table("result")
 
     def state(self, round: int | None = None) -> Tensors:
@@ -72,7 +89,7 @@ class Run:
         return round_checkpoints.read_checkpoint(path, round).server
 
     @property
-    def model(self) -> Any:
+    def model(self) -> "keras.Model":
         """The final Keras model."""
         from fedbeam.core.models.loading import trained_model
 
@@ -80,15 +97,16 @@ class Run:
         # While a run is being extended, the file is that of its earlier end.
         if self.record["status"] != "finished" or not files.stat(path):
             raise InputError(f"{self.folder} has no final model: it is not a finished Keras run")
-        self.find_code()
+        for folder in self.module_folders:
+            user_code.search_in(folder)
         return trained_model(self.task.model, path)
 
-    def find_code(self) -> None:
-        """Lets this process import the modules that the model names, from beside the task file."""
+    @property
+    def module_folders(self) -> list[str]:
+        """Where the modules stood that the run's model names as `module:name`, if it names any."""
         model = self.task.model
-        if model.preprocess or model.custom_objects:
-            for folder in self.record.get("module_folders", ()):
-                user_code.search_in(folder)
+        names_modules = model.preprocess or model.custom_objects
+        return self.record.get("module_folders", []) if names_modules else []
 
     def store(self, test: bool = False) -> Store:
         """The sharded data or test set that the run read, even if the folder has been moved."""

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fedbeam.core import files
 from fedbeam.core.contracts.computation import BlockResult
-from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.round_state import RoundReport, RoundState
 from fedbeam.core.results import journal, round_checkpoints
 from fedbeam.core.results.record import PENDING, Record
@@ -24,7 +23,12 @@ from fedbeam.core.training import client_state
 
 _HELD_ROWS = 500_000
 """A commit is due once this many client rows wait in memory."""
+_ROWS_PER_REPORT = 100
+"""A round's own row takes about the memory of this many client rows."""
 _REMOTE_POLL_SECONDS = 5
+
+Counter = Callable[[dict[str, int]], object]
+"""Is given `Outcomes.totals` of the clients that have trained, for the runner's own metrics."""
 
 listeners: dict[str, Callable[[RoundReport], None]] = {}
 """By launch: told of each round that ends in this process."""
@@ -32,7 +36,7 @@ listeners: dict[str, Callable[[RoundReport], None]] = {}
 
 @dataclasses.dataclass(frozen=True)
 class DriverState:
-    """A run in motion. Times are wall-clock, since steps move between machines."""
+    """A run between two exchanges. Times are wall-clock, since it moves between machines."""
 
     exchange: Exchange | None
     """None once there is nothing more to do in this job."""
@@ -60,7 +64,7 @@ def stop_marker(job: Job) -> str:
 
 
 def start(job: Job, until: int) -> DriverState:
-    """The first step towards round `until`."""
+    """The first exchange on the way from the last commit to round `until`."""
     simulation, state = job.simulation(), committed_state(job)
     if simulation.is_over(state) or state.round >= until:
         return DriverState(None)
@@ -68,28 +72,31 @@ def start(job: Job, until: int) -> DriverState:
     return DriverState(simulation.begin(state), until, round_began=now, committed_at=now)
 
 
-def advance(job: Job, step: DriverState, result: BlockResult) -> DriverState:
-    if step.exchange is None:
-        return step
+def advance(job: Job, current: DriverState, result: BlockResult) -> DriverState:
+    """Settles an exchange with its merged result, commits if that is due, and begins the next."""
+    if current.exchange is None:
+        return current
     simulation, execution = job.simulation(), job.task.settings.execution
-    outcome = simulation.settle(step.exchange, result)
+    outcome = simulation.settle(current.exchange, result)
     if isinstance(outcome, Exchange):
-        return dataclasses.replace(step, exchange=outcome)
+        return dataclasses.replace(current, exchange=outcome)
     if isinstance(outcome, Diverged):
-        _commit(job, step.exchange.state, step.reports, keep=True)
+        _commit(job, current.exchange.state, current.reports, keep=True)
         Record.of_launch(job.folder, job.launch).save(status="failed", message=outcome.reason)
         return DriverState(None)
 
     state, now = outcome.state, time.time()
-    row = {"round": state.round, "seconds": now - step.round_began} | outcome.report.row
+    row = {"round": state.round, "seconds": now - current.round_began} | outcome.report.row
     report = dataclasses.replace(outcome.report, row=row)
     if listener := listeners.get(job.launch):
         listener(report)
-    reports, committed_at = (*step.reports, report), step.committed_at
-    held_rows = step.held_rows + 100 + len(report.clients) + len(report.evaluation or ())
-    polls = not files.is_remote(job.folder) or now - step.polled_at >= _REMOTE_POLL_SECONDS
+    reports, committed_at = (*current.reports, report), current.committed_at
+    held_rows = (
+        current.held_rows + _ROWS_PER_REPORT + len(report.clients) + len(report.evaluation or ())
+    )
+    polls = not files.is_remote(job.folder) or now - current.polled_at >= _REMOTE_POLL_SECONDS
     over = simulation.is_over(state)
-    ends = over or state.round >= step.until or (polls and bool(files.stat(stop_marker(job))))
+    ends = over or state.round >= current.until or (polls and bool(files.stat(stop_marker(job))))
     keep = over or state.round % execution.checkpoint_every == 0
     overdue = now - committed_at >= execution.checkpoint_seconds or held_rows >= _HELD_ROWS
     if ends or keep or overdue:
@@ -97,9 +104,9 @@ def advance(job: Job, step: DriverState, result: BlockResult) -> DriverState:
         reports, held_rows, committed_at = (), 0, time.time()
     if ends:
         return DriverState(None)
-    polled_at = now if polls else step.polled_at
+    polled_at = now if polls else current.polled_at
     return DriverState(
-        simulation.begin(state), step.until, reports, held_rows, now, committed_at, polled_at
+        simulation.begin(state), current.until, reports, held_rows, now, committed_at, polled_at
     )
 
 
@@ -113,21 +120,21 @@ def drop_stale_files(job: Job, state: RoundState) -> None:
         files.delete(path)
 
 
-def run_here(job: Job, until: int, count: Callable[[Outcomes], None]) -> None:
+def run_here(job: Job, until: int, count: Counter) -> None:
     """Runs up to round `until` in this process, with blocks on threads."""
     simulation, threads = job.simulation(), budgets.threads(job.task.settings.options)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="block")
     try:
-        step = start(job, until)
-        while exchange := step.exchange:
-            if not step.reports and not exchange.evaluates:
+        current = start(job, until)
+        while exchange := current.exchange:
+            if not current.reports and not exchange.evaluates:
                 drop_stale_files(job, exchange.state)
             phase = simulation.phase(exchange.evaluates)
             run = functools.partial(phase.run, exchange.download)
             results = merging.run_in_order(run, exchange.blocks, pool, ahead=2 * threads)
             result = merging.merge_blocks(phase, results, len(exchange.blocks))
             if not exchange.evaluates:
-                count(result.outcomes)
-            step = advance(job, step, result)
+                count(result.outcomes.totals())
+            current = advance(job, current, result)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -29,7 +29,7 @@ def is_over(job: Job, record: Record) -> bool:
     """Whether no round remains. Raises RunError where a worker recorded that the run diverged."""
     if record.fields["status"] == "failed":
         raise RunError(record.fields["message"])
-    return record.fields["round"] >= job.simulation().last_round or bool(record.fields["stopped"])
+    return record.fields["round"] >= job.last_round or bool(record.fields["stopped"])
 
 
 def finish(job: Job) -> None:

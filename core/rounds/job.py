@@ -33,6 +33,8 @@ class Job:
     code: user_code.Bundle = dataclasses.field(default_factory=user_code.Bundle)
     sweep: str = ""
     """A random token that the trials of one sweep have in common."""
+    last_round: int = 0
+    """`training.rounds`, or fewer where the privacy budget ends first."""
 
     def clients(self) -> ClientSplit:
         """Worked out once in each process, and kept until `release`."""

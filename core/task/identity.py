@@ -69,18 +69,9 @@ def data_identity(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def _digest(value: str, is_file: bool, key: str) -> str:
-    if not is_file:
+    if user_code.is_object(value) or not is_file:
         return user_code.fingerprint(value, key)
     digest = hashlib.sha256()
-    if user_code.is_object(value):
-        model = user_code.load(value, key)
-        if not hasattr(model, "get_weights"):
-            raise InputError(f"{key} must be a path or a Keras model; found {type(model).__name__}")
-        # Keras numbers layers, and marks shared objects, anew each time a model is made.
-        digest.update(re.sub(r'_\d+"|"shared_object_id": \d+', '"', model.to_json()).encode())
-        for weights in model.get_weights():
-            digest.update(weights.tobytes())
-        return digest.hexdigest()
     if not (matches := files.match(value)):
         raise InputError(f"{key}: no file at {value}")
     for info in matches:

@@ -1,5 +1,6 @@
 """From a task file, a mapping or a message to a checked Task with absolute paths."""
 
+import dataclasses
 import glob
 import os
 from collections.abc import Mapping, Sequence
@@ -12,37 +13,52 @@ from fedbeam.core.task.options.options_file import read_options
 from fedbeam.protos.rules_pb2 import Rule
 from fedbeam.protos.task_pb2 import Task
 
-TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Task
+
+@dataclasses.dataclass(frozen=True)
+class LoadedTask:
+    settings: Task
+    folder: str
+    """Where its relative paths started, and where its modules are looked for."""
+
+
+TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Task | LoadedTask
 Overrides = Sequence[str] | Mapping[str, Any]
 """`key.path=value` texts, as `--set` takes them, or a mapping from `key.path` to the value."""
 
 
 def load_task(source: TaskSource, overrides: Overrides = ()) -> Task:
-    """Paths are relative to the task file or, where there is none, to the working directory."""
+    return read_task(source, overrides).settings
+
+
+def read_task(source: TaskSource, overrides: Overrides = ()) -> LoadedTask:
+    """Checks each key by itself: its name, its type, its range, and that its file is there.
+
+    Paths are relative to the task file or, where there is none, to the working directory.
+    """
+    if isinstance(source, LoadedTask) and not overrides:
+        return source
     mapping, folder = _read_source(source)
     for key, value in parse_overrides(overrides).items():
         mapping = _override(mapping, key.split("."), value, key)
     if not isinstance(mapping.get("options"), Mapping | None):
         mapping = {**mapping, "options": _read_options(mapping["options"], folder)}
-    # A Task was loaded before, and keeps the modules of its own folder.
-    search = user_code.search_last_in if isinstance(source, Task) else user_code.search_in
     task = Task()
     yaml_proto.fill(task, mapping)
     for key, message, field in list(yaml_proto.walk(task)):
         rule, value = yaml_proto.rule_of(field), getattr(message, field.name)
-        if rule.code and not files.is_remote(folder):
-            search(folder)
         if not (rule.input or rule.path):
             continue
         if field.is_repeated:
             value[:] = [_resolve(path, folder, rule, key) for path in value]
         else:
             setattr(message, field.name, _resolve(value, folder, rule, key))
-    return task
+    return LoadedTask(task, folder)
 
 
 def _read_source(source: TaskSource) -> tuple[Mapping[str, Any], str]:
     """The task as a mapping, and the folder that its paths start from."""
+    if isinstance(source, LoadedTask):
+        return yaml_proto.to_mapping(source.settings), source.folder
     if isinstance(source, Task):
         return yaml_proto.to_mapping(source), os.getcwd()
     if isinstance(source, Mapping):

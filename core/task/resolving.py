@@ -1,8 +1,9 @@
 """The one way from a user's task to the ResolvedTask that the rest of fedbeam takes."""
 
 from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
+from fedbeam.core.errors import InputError
 from fedbeam.core.task import plan_files
-from fedbeam.core.task.checks import consistency
+from fedbeam.core.task.checks import consistency, data_keys
 from fedbeam.protos.task_pb2 import Task
 
 
@@ -12,6 +13,16 @@ def checked(task: Task) -> ResolvedTask:
     resolved = resolve(task)
     consistency.check_keys(resolved)
     return resolved
+
+
+def checked_for_sharding(task: Task) -> ResolvedTask:
+    """Like `checked`, for a task of which only the data is used."""
+    if not data_keys.has_input(task.data):
+        raise InputError("there is nothing to shard: give data.files or data.provider")
+    data_keys.check_data(task.data)
+    if data_keys.has_random_partition(task.data) and not task.HasField("seed"):
+        raise InputError("a random partition needs a seed, so that runs can reuse it: set seed")
+    return resolve(task)
 
 
 def resolve(task: Task) -> ResolvedTask:

@@ -7,6 +7,7 @@ import json
 import math
 from typing import Any
 
+from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.task import yaml_proto
 from fedbeam.protos.task_pb2 import Sweep
@@ -29,6 +30,9 @@ class Trial:
     def name(self) -> str:
         """Its folder's name, which stays the same when a sweep gains other trials."""
         return f"{digest(self.setting)}-seed-{self.seed}"
+
+    def folder_in(self, sweep_folder: str) -> str:
+        return files.join(sweep_folder, "trials", self.name)
 
 
 def digest(value: Any) -> str:

@@ -14,12 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.contracts.computation import Tensors
-from fedbeam.core.errors import InputError
+from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.lifting.graph import identifier
 from fedbeam.core.models.features.encoder import Encoder
-from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.signature import output_tensors
 from fedbeam.core.quiet import native_output_dropped
 

@@ -8,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.errors import InputError, suggest, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.selection import to_python
-from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import LabelKind, label_forms
 from fedbeam.protos.task_model_pb2 import Model
 

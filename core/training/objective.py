@@ -8,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core.errors import FedbeamError, InputError
+from fedbeam.core.errors import FedbeamError, InputError, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
-from fedbeam.core.models.loading import summarize
 from fedbeam.core.models.losses import output_losses
 from fedbeam.core.programs.program import ROW_MASK, Values
 from fedbeam.core.stages.attacks import flip_labels

@@ -38,7 +38,7 @@ def rounds_transform(job: Job, placement: str, done: int, runner: BeamRunner) ->
     if runner.name == "DaskRunner":  # It would compute a side input again for each later round.
         return RunRoundsFannedOut(job, done + 1, done + 1, lanes=_DASK_LANES)
     count = job.task.settings.execution.rounds_per_job or _rounds_per_job(job, runner)
-    return RunRoundsFannedOut(job, done + 1, min(done + count, job.simulation().last_round))
+    return RunRoundsFannedOut(job, done + 1, min(done + count, job.last_round))
 
 
 def _rounds_per_job(job: Job, runner: BeamRunner) -> int:

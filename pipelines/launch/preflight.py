@@ -1,7 +1,5 @@
 """Checks of a task against its data and its model or plan, each made as early as it can be."""
 
-from collections.abc import Sequence
-
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
@@ -11,6 +9,7 @@ from fedbeam.core.contracts.names import COUNTS, ROUND_COLUMNS
 from fedbeam.core.contracts.resolved_task import ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features import selection
+from fedbeam.core.processes import guest
 from fedbeam.core.programs import runtime
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.readers.formats import peek_schema
@@ -69,19 +68,10 @@ def check_columns(task: ResolvedTask, schema: pa.Schema) -> None:
             check_query_plan_columns(task.settings, schema)
 
 
-def provider_selectors(task: ResolvedTask) -> Sequence[bytes]:
-    """The serialized ExampleSelectors for which a user's provider is asked."""
-    if not (task.has_plan and task.settings.data.provider):
-        return ()
-    from fedbeam.core.plans import validation
-
-    return validation.selectors(task.settings)
-
-
 def check_test_set(encoder: str, store: Store, code: user_code.Bundle, runner: BeamRunner) -> None:
     """A bad row would silently take its whole piece of a central test set out of the score."""
     pieces = range(len(store.ids))
-    check = beam.Map(_check_piece, encoder, store, code)
+    check = beam.Map(lambda piece: guest.call(_check_piece, piece, encoder, store, code))
     runner.run("test set", lambda pipeline: pipeline | beam.Create(pieces) | check)
 
 

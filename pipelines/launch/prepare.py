@@ -23,8 +23,8 @@ from fedbeam.core.rounds.job import Job
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
-from fedbeam.pipelines import sharding
-from fedbeam.pipelines.launch import preflight
+from fedbeam.core.task.bundling import code_references
+from fedbeam.pipelines.launch import preflight, store_building
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.task_pb2 import Task
 
@@ -89,7 +89,9 @@ def prepared(
             simulation = job.simulation()
             preflight.check_metric_names(simulation)
             _claim(record, job, simulation, now, resumes)
-            yield dataclasses.replace(job, notes=simulation.computation.notes)
+            yield dataclasses.replace(
+                job, notes=simulation.computation.notes, last_round=simulation.last_round
+            )
         finally:
             job.release()
 
@@ -124,19 +126,12 @@ def _stores(
     """The store and any test store, in `home`. A new run's task is checked against them."""
     settings = task.settings
     columns_checked = resumes or preflight.check_before_sharding(task)
-    store = sharding.ensure_store(
-        settings.data,
-        settings.options.distribute_options,
-        settings.seed,
-        files.join(home, names.STORE),
-        runner,
-        preflight.provider_selectors(task),
-    )
+    store = store_building.ensure_store(task, files.join(home, names.STORE), runner)
     if not columns_checked:
         preflight.check_columns(task, store.schema)
     if task.evaluation_set is not EvaluationSet.TEST_FILES:
         return store, None
-    test_store = sharding.ensure_test_store(
+    test_store = store_building.ensure_test_store(
         list(settings.evaluation.files), settings.data, files.join(home, names.TEST_STORE), runner
     )
     if not resumes:
@@ -155,12 +150,11 @@ def _write_encoder(job: Job, store: Store, test_store: Store | None, runner: Bea
 
 
 def _code(task: Task, runner: BeamRunner) -> user_code.Bundle:
-    return user_code.Bundle.of(
-        reference
-        for _, message, field in yaml_proto.walk(task)
-        if yaml_proto.rule_of(field).code and runner.has_worker_processes
-        for reference in yaml_proto.values_of(message, field)
-    )
+    """What the rounds' workers need. The provider has been read by then."""
+    if not runner.has_worker_processes:
+        return user_code.Bundle.of()
+    references = [name for _, name in code_references(task) if name != task.data.provider]
+    return user_code.Bundle.of([*references, *user_code.keras_registry()])
 
 
 def _claim(

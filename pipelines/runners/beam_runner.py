@@ -14,11 +14,11 @@ from apache_beam.runners.runner import StandardOptions, create_runner
 
 from fedbeam.core import errors
 from fedbeam.core.errors import InputError, RunError, suggest
+from fedbeam.core.internals import beam_api
 from fedbeam.pipelines.runners import local_runner
+from fedbeam.pipelines.runners.local_runner import BuildPipeline
 
 _log = logging.getLogger(__name__)
-
-Build = Callable[[beam.Pipeline], object]
 
 # DirectRunner would first try to download Prism, so all of these mean FnApiRunner here.
 _LOCAL = ("DirectRunner", "SwitchingDirectRunner", "FnApiRunner")
@@ -41,7 +41,6 @@ class BeamRunner:
 
     def __init__(self, beam_flags: Sequence[str] = (), output: str = "") -> None:
         """`output` is the folder that the jobs write. A job still at work on it is waited for."""
-        logging.getLogger("apache_beam").setLevel(logging.CRITICAL + 1)
         self._flags = list(beam_flags)
         self.settings = _parse(self._flags)
         self.name = _runner_name(self.settings["runner"] or "DirectRunner")
@@ -65,7 +64,9 @@ class BeamRunner:
         return not self.is_local or self.settings["direct_running_mode"] != "in_memory"
 
     @_deep_graphs()
-    def run(self, name: str, build: Build, waiting: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self, name: str, build: BuildPipeline, waiting: Callable[[], None] = lambda: None
+    ) -> None:
         """Builds a job and waits for its end. A worker's FedbeamError is raised as itself.
 
         `waiting` is called now and then, while the job runs in other processes.
@@ -103,13 +104,8 @@ def _parse(flags: list[str]) -> dict[str, Any]:
     """Beam itself passes over a flag that it does not know."""
     if any("dask" in flag.lower() for flag in flags):
         import apache_beam.runners.dask.dask_runner  # noqa: F401 (it declares its flags)
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for section in {cls.__name__: cls for cls in PipelineOptions.__subclasses__()}.values():
-        group: Any = parser.add_argument_group(conflict_handler="resolve")
-        group.add_value_provider_argument = group.add_argument
-        section._add_argparse_args(group)
     try:
-        settings, unknown = parser.parse_known_args(flags)
+        settings, unknown = beam_api.flag_parser().parse_known_args(flags)
     except argparse.ArgumentError as error:
         raise InputError(str(error)) from error
     if unknown:

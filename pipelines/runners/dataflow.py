@@ -13,6 +13,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOpt
 
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError, RunError
+from fedbeam.core.internals import beam_api
 from fedbeam.core.task import identity, yaml_proto
 from fedbeam.pipelines.runners.packaging import build_wheel
 from fedbeam.protos.task_pb2 import Task
@@ -72,14 +73,11 @@ class Dataflow:
         """Waits for the job that an earlier launcher left at work on the folder, if any."""
         if self._client:
             return
-        from apache_beam.runners.dataflow.internal import apiclient
-
         options = self._options("")
         cloud = options.view_as(GoogleCloudOptions)
-        request = {"project_id": cloud.project, "location": cloud.region, "filter": "ACTIVE"}
         with files.cloud_errors(f"Dataflow in {cloud.project}"):
-            self._client = apiclient.DataflowApplicationClient(options)
-            active = list(self._client._jobs_client.list_jobs(request))
+            self._client = beam_api.dataflow_client(options)
+            active = beam_api.active_dataflow_jobs(self._client, cloud.project, cloud.region)
         for job in active:
             if job.name.endswith(self._suffix):
                 _log.info("Dataflow job %s is still at work on this folder: waiting", job.id)

@@ -4,14 +4,13 @@ import base64
 import hashlib
 import importlib
 import importlib.metadata
+import os
 import pathlib
 import re
-import sys
 import zipfile
 
 from fedbeam.core import user_code
-
-_LAYERS = ("protos", "core", "transforms", "pipelines")
+from fedbeam.core.processes import users_modules
 
 
 def build_wheel(folder: str) -> str:
@@ -45,19 +44,19 @@ def build_wheel(folder: str) -> str:
 
 
 def _own_files() -> dict[str, pathlib.Path]:
-    found = {}
-    for layer in _LAYERS:
-        root = pathlib.Path(importlib.import_module(f"fedbeam.{layer}").__path__[0])
-        for path in root.rglob("*"):
-            if path.is_file() and "__pycache__" not in path.parts:
-                found[f"fedbeam/{layer}/{path.relative_to(root)}"] = path
-    return found
+    root = pathlib.Path(importlib.import_module("fedbeam").__path__[0])
+    return {
+        f"fedbeam/{path.relative_to(root)}": path
+        for top, _, names in os.walk(root, followlinks=True)
+        for path in (pathlib.Path(top, name) for name in names)
+        if "__pycache__" not in path.parts
+    }
 
 
 def _users_files() -> dict[str, pathlib.Path]:
     found = {}
-    for name, module in list(sys.modules.items()):
-        stem, source = name.replace(".", "/"), vars(module or object).get("__file__", "")
+    for name, module in users_modules.loaded().items():
+        stem, source = name.replace(".", "/"), users_modules.source_file(module)
         for entry in f"{stem}.py", f"{stem}/__init__.py":
             if source in (f"{folder}/{entry}" for folder in user_code.folders):
                 found[entry] = pathlib.Path(source)

@@ -3,7 +3,8 @@ import sys
 import pytest
 
 from fedbeam.core import user_code
-from fedbeam.core.task.reading import load_task
+from fedbeam.core.task.bundling import bundle_code
+from fedbeam.core.task.reading import read_task
 
 
 @pytest.mark.parametrize("first_is_on_the_path", [False, True])
@@ -18,9 +19,9 @@ def test_each_task_gets_the_modules_beside_it(tmp_path, monkeypatch, first_is_on
     monkeypatch.chdir(tmp_path / "a")
     try:
         for name in "abba":
-            task = load_task(load_task(tmp_path / name / "task.yaml"))
-            user_code.Bundle.of().install()
-            assert user_code.load(task.training.sampler, "training.sampler") == name
+            task = read_task(tmp_path / name / "task.yaml")
+            with bundle_code([task.settings], task.folder).installed():
+                assert user_code.load(task.settings.training.sampler, "training.sampler") == name
     finally:
         for module in "twin_steps", "twin_names":
             sys.modules.pop(module, None)

@@ -46,12 +46,6 @@ def test_a_wrong_column_is_found_without_tensorflow(task, tmp_path, key):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_caller_keeps_its_collector_and_all_of_keras(task, tmp_path):
-    code = """
-import gc
-from fedbeam.core.programs import runtime
-runtime.load_tensorflow(runtime.Options())
-import keras, numpy
 early = "matplotlib" in sys.modules
 keras.visualization.plot_image_gallery(numpy.zeros((2, 4, 4, 3)), path=sys.argv[1], show=False)
 print(early, gc.isenabled())
@@ -99,7 +93,9 @@ def test_keras_still_finds_a_callers_scikit_learn(tmp_path):
     (tmp_path / "sklearn" / "__init__.py").write_text("import scipy.sparse")
     code = """
 sys.path.append(sys.argv[1])
+from fedbeam.core.processes import owned
 from fedbeam.core.programs import runtime
+owned.take_over()
 runtime.load_tensorflow(runtime.Options())
 print("sklearn" in sys.modules)
 """

@@ -17,7 +17,7 @@ from fedbeam.core.plans.lowered.decoding import PASSED, SIZE
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
 from fedbeam.core.plans.lowered.input_pipeline import require_end
 from fedbeam.core.plans.server.protocol import Sums
-from fedbeam.core.programs import runtime
+from fedbeam.core.processes import allocator
 from fedbeam.core.programs.block_runner import BlockInputs, BlockRunner, cause
 from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.task.options.choice import PLAIN
@@ -54,7 +54,7 @@ class LoweredClient:
         cache_bytes: int,
         expected_clients: float,
     ) -> None:
-        runtime.keep_freed_memory()
+        allocator.keep_freed_memory()
         self._terms = terms
         self.sums_uploads = terms is not None
         self._download = {name: Spec.of(value) for name, value in download.items()}

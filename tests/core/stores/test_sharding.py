@@ -17,8 +17,10 @@ from fedbeam.core.stores import recipe
 from fedbeam.core.stores.sharding import pieces, shuffling
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task.reading import load_task
+from fedbeam.core.task.resolving import resolve
+from fedbeam.pipelines.launch.store_building import ensure_store, ensure_test_store
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
-from fedbeam.pipelines.sharding import ensure_store, ensure_test_store, shard
+from fedbeam.pipelines.sharding import shard
 from fedbeam.transforms.shard import Shard
 from tests.core.stores.support import build, by_client, task
 
@@ -127,8 +129,8 @@ def test_a_store_can_be_moved_and_used_without_its_files(csv, tmp_path):
     csv.unlink()
 
     def use(partition):
-        loaded = load_task(task(None, partition, store=moved))
-        return ensure_store(loaded.data, loaded.options.distribute_options, 5, "", BeamRunner())
+        loaded = load_task(task(None, partition, seed=5, store=moved))
+        return ensure_store(resolve(loaded), "", BeamRunner())
 
     assert by_client(use(None), "n") == by_client(use(USER), "n") == {"a": [1]}
     with pytest.raises(InputError, match=r"data\.partition is not what"):

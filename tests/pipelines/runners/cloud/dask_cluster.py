@@ -18,13 +18,13 @@ def count_blocks(dask_worker):
     """Has the worker count its calls of a function that follows each block."""
     from fedbeam.transforms import rounds
 
-    original, dask_worker.blocks = rounds.count_outcomes, 0
+    original, dask_worker.blocks = rounds.count_totals, 0
 
-    def counting(outcomes):
+    def counting(totals):
         dask_worker.blocks += 1
-        original(outcomes)
+        original(totals)
 
-    rounds.count_outcomes = counting
+    rounds.count_totals = counting
 
 
 if __name__ == "__main__":

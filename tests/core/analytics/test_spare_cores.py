@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-from fedbeam.core.analytics import processes
+from fedbeam.core.analytics import spare_cores
 from fedbeam.core.errors import InputError, RunError
 from tests.core.analytics.harness import Clients, run
 
@@ -22,10 +22,10 @@ def answer(key):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """Calls a function on a second thread, with one core to spare."""
-    monkeypatch.setattr(processes, "_spare_cores", threading.Semaphore(1))
+    monkeypatch.setattr(spare_cores, "_spare_cores", threading.Semaphore(1))
 
     def call(function, *arguments):
-        with processes._here:
+        with spare_cores._here:
             return pool.submit(function, *arguments).result(timeout=120)
 
     with ThreadPoolExecutor(1) as pool:
@@ -33,21 +33,21 @@ def elsewhere(monkeypatch):
 
 
 def test_another_process_gives_the_same_rows_failures_and_errors(elsewhere):
-    assert processes.call(os.getpid) == os.getpid() != elsewhere(processes.call, os.getpid)
+    assert spare_cores.call(os.getpid) == os.getpid() != elsewhere(spare_cores.call, os.getpid)
     here, there = answer("random()"), elsewhere(answer, "random()")
     assert there.result == here.result and sorted(here.result["v"].to_pylist()) == [3, 4]
     assert there.outcomes.messages.tolist() == [None, "the query failed: integer overflow", None]
     with pytest.raises(InputError, match="not UTF-8"):
         elsewhere(answer, "CAST(x'ff' AS TEXT)")
     with pytest.raises(RunError, match="died, with status 7"):
-        elsewhere(processes.call, os._exit, 7)
+        elsewhere(spare_cores.call, os._exit, 7)
 
 
 def test_the_process_ends_with_its_thread(monkeypatch):
     spare = threading.Semaphore(1)
-    monkeypatch.setattr(processes, "_spare_cores", spare)
-    with processes._here, ThreadPoolExecutor(1) as pool:
-        child = pool.submit(processes.call, os.getpid).result()
+    monkeypatch.setattr(spare_cores, "_spare_cores", spare)
+    with spare_cores._here, ThreadPoolExecutor(1) as pool:
+        child = pool.submit(spare_cores.call, os.getpid).result()
     assert spare.acquire(timeout=30)
     with pytest.raises(ProcessLookupError):
         os.kill(child, 0)

@@ -175,7 +175,7 @@ def test_a_signal_commits_the_round_and_stops(task, unbroken, tmp_path, monkeypa
         if report.row["round"] == 3:
             signal.raise_signal(number)
 
-    monkeypatch.setattr(progress.ProgressDisplay, "note", signal_in_round_three)
+    monkeypatch.setattr(progress.ProgressReporter, "note", signal_in_round_three)
     with pytest.raises(interrupts.Interrupted, match="stopped after round 3"):
         simulate(task, tmp_path)
     assert (Run(tmp_path).record["status"], Run(tmp_path).rounds.num_rows) == ("interrupted", 3)

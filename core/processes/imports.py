@@ -1,13 +1,13 @@
-"""Makes the imports of large libraries quicker."""
+"""Makes the imports of large libraries quicker. For processes that fedbeam owns."""
 
 import contextlib
 import gc
 import importlib.util
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 
-class _Refusal:
+class _RefusingFinder:
     """A finder for `sys.meta_path`. None in `sys.modules` would not do: Cython hands it out."""
 
     def __init__(self, names: Collection[str]) -> None:
@@ -18,10 +18,21 @@ class _Refusal:
             raise ModuleNotFoundError(f"fedbeam has hidden {name}", name=name)
 
 
-def hide(*names: str) -> Callable[[], None]:
-    """Those not yet imported seem not to be installed, until the function returned is called."""
-    sys.meta_path.insert(0, refusal := _Refusal(names))
-    return lambda: sys.meta_path.remove(refusal)
+def hide(*names: str) -> _RefusingFinder:
+    """From now on, those of the modules that are not yet imported seem not to be installed."""
+    finder = _RefusingFinder(names)
+    sys.meta_path.insert(0, finder)
+    return finder
+
+
+@contextlib.contextmanager
+def hidden(*names: str) -> Iterator[None]:
+    """Hides the modules until the block ends."""
+    finder = hide(*names)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
 
 
 def is_available(name: str) -> bool:
@@ -33,15 +44,13 @@ def is_available(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Pauses the garbage collector, which would walk an import's lasting objects many times."""
-    enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # Together, these move all to the oldest generation, unread.
-            gc.freeze()
-            gc.unfreeze()
-        if enabled:
-            gc.enable()
+        # Together, these two move every object to the oldest generation without visiting it.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()

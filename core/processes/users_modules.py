@@ -1,0 +1,81 @@
+"""Tells the user's own modules, which change while a program runs, from installed ones."""
+
+import contextlib
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import ModuleType
+
+import cloudpickle
+
+_versions: dict[str, tuple[int, int] | None] = {}
+"""For the file of each user's module in this process: its version when it was first seen."""
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    standard = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
+    folders = [*standard, *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def is_users_file(path: str) -> bool:
+    return not (path.startswith(_installed_folders()) or "/site-packages/" in path)
+
+
+def source_file(module: ModuleType | None) -> str:
+    """Empty for a module that has none. A lazy module is not made to load."""
+    try:
+        return object.__getattribute__(module, "__dict__").get("__file__") or ""
+    except AttributeError:
+        return ""
+
+
+def loaded() -> dict[str, ModuleType]:
+    """The user's modules that this process has imported, by name."""
+    return {
+        name: module
+        for name, module in sys.modules.copy().items()
+        if (path := source_file(module)).endswith(".py")
+        and name.partition(".")[0] not in ("fedbeam", "cloudpickle")
+        and is_users_file(path)
+        and module.__name__ == name
+    }
+
+
+@contextlib.contextmanager
+def pickled_by_value() -> Iterator[None]:
+    """Within this, cloudpickle copies the user's classes and functions, as they now are.
+
+    By default it would name them, and the other process would import whatever is on disk.
+    """
+    already = cloudpickle.list_registry_pickle_by_value()
+    modules = [module for name, module in loaded().items() if name not in already]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def note_versions() -> None:
+    for path in map(source_file, loaded().values()):
+        _versions.setdefault(path, _version(path))
+
+
+def any_edited() -> bool:
+    """Whether a module's file has changed since `note_versions` first saw it."""
+    return any(_version(path) != version for path, version in _versions.copy().items())
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -1,0 +1,94 @@
+"""Packs the code that a task names, in the caller's process, for the one that runs the task."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+import cloudpickle
+
+from fedbeam.core import files, user_code
+from fedbeam.core.errors import InputError
+from fedbeam.core.processes import users_modules
+from fedbeam.core.task import yaml_proto
+from fedbeam.core.user_code import Bundle, SentObject
+from fedbeam.protos.task_pb2 import Task
+
+_MODEL, _PROVIDER = "model.keras", "data.provider"
+
+
+def code_references(task: Task) -> Iterator[tuple[str, str]]:
+    """Each key that names code or holds a Python object, with its reference."""
+    for key, message, field in yaml_proto.walk(task):
+        rule = yaml_proto.rule_of(field)
+        if rule.code:
+            for value in yaml_proto.values_of(message, field):
+                if user_code.is_object(value) or not rule.input:  # Otherwise it is a file's path.
+                    yield key, value
+
+
+def bundle_code(tasks: Sequence[Task], folder: str) -> Bundle:
+    """For some tasks that were read from `folder`, such as a sweep's trials."""
+    keys = {reference: key for task in tasks for key, reference in code_references(task)}
+    objects = _keras_registry()
+    for reference, key in keys.items():
+        if user_code.is_object(reference):
+            objects[reference] = _send(reference, key)
+        elif _is_imported(reference.partition(":")[0], folder):
+            with contextlib.suppress(InputError):  # Then the worker imports it by name.
+                objects[reference] = _send(reference, key)
+    has_modules = bool(keys) and not files.is_remote(folder)
+    return Bundle(objects, (folder,) if has_modules else ())
+
+
+def bundle_model_code(task: Task, folders: Sequence[str]) -> Bundle:
+    """For a stored run's model: what this process still has of the objects that it was given."""
+    objects = _keras_registry()
+    for key, reference in code_references(Task(model=task.model)):
+        if user_code.is_object(reference) or reference.startswith("__main__:"):
+            with contextlib.suppress(InputError):  # Whoever needs it will say that it is missing.
+                objects[reference] = _send(reference, key)
+    return Bundle(objects, tuple(folders))
+
+
+def _send(reference: str, key: str) -> SentObject:
+    if sent := user_code.sent_object(reference):
+        return sent
+    value = user_code.load(reference, key)
+    if key == _MODEL:
+        from fedbeam.core.task.model_snapshot import ModelSnapshot
+
+        snapshot = ModelSnapshot.of(value)
+        return SentObject(user_code.dumps(snapshot, key), snapshot.fingerprint)
+    fingerprint = user_code.fingerprint(reference, key)
+    if key == _PROVIDER:  # It may hold a connection or much data, so it is read where it is.
+        return SentObject(None, fingerprint)
+    return SentObject(user_code.dumps(value, key), fingerprint)
+
+
+def _is_imported(name: str, folder: str) -> bool:
+    """Whether this process has that module of the user's, which it may have changed since.
+
+    A module of that name beside the task is another one, and has the better claim.
+    """
+    if name == "__main__":
+        return True
+    module = users_modules.loaded().get(name)
+    if module is None:
+        return False
+    package = name.partition(".")[0]
+    if files.is_remote(folder) or package not in user_code.module_names(folder):
+        return True
+    path, beside = users_modules.source_file(module), os.path.join(folder, package)
+    return os.path.abspath(path).startswith((beside + ".", beside + os.sep))
+
+
+def _keras_registry() -> dict[str, SentObject]:
+    """A model's file may name what `register_keras_serializable` has registered here."""
+    saving = sys.modules.get("keras.saving")
+    registered = {}
+    with users_modules.pickled_by_value():
+        for name, value in (saving.get_custom_objects() if saving else {}).items():
+            with contextlib.suppress(Exception):  # If a model needs it, Keras names it as missing.
+                registered[user_code.KERAS_REGISTRY + name] = SentObject(cloudpickle.dumps(value))
+    return registered

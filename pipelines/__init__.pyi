@@ -1,0 +1,11 @@
+from .demonstration import demo as demo
+from .exporting import export as export
+from .inspection import inspect as inspect
+from .reporting import report as report
+from .reporting import to_tensorboard as to_tensorboard
+from .sharding import shard as shard
+from .simulating import open_job as open_job
+from .simulating import simulate as simulate
+from .single_client import run_client as run_client
+from .sweeping import sweep as sweep
+from .tflite_benchmark import bench_tflite as bench_tflite
