@@ -1,14 +1,19 @@
 """What earlier releases wrote must open whole, and resume. Never write these folders again.
 
-Each holds `tiny.write_task` of CLIENTS with SECTIONS, and in run/ its first two rounds.
+0.1.0/ holds `tiny.write_task` of CLIENTS with SECTIONS, and in run/ its first two rounds.
+0.2.0/ has a folder for each kind of run, with its task, its inputs and its first two rounds. Its
+unbroken/ has the tables that the release itself wrote for four rounds.
 """
 
 import pathlib
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
+import fedbeam
+from fedbeam.core.results.round_checkpoints import read_checkpoint
 from fedbeam.core.results.run import Run
 from fedbeam.pipelines import report, simulate
 from tests import tiny
@@ -24,9 +29,13 @@ SECTIONS = {
 }
 
 
-@pytest.fixture(params=["0.1.0"])
-def folder(request, tmp_path):
-    return shutil.copytree(pathlib.Path(__file__).with_name(request.param), tmp_path / "old")
+HERE = pathlib.Path(__file__).parent
+KINDS = ["keras", "private", "plan", "query", "query-plan"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(HERE / "0.1.0", tmp_path / "old")
 
 
 def test_its_store_and_tables_open_whole(folder):
@@ -51,3 +60,53 @@ def test_it_resumes_to_what_an_unbroken_run_gives(folder, tmp_path):
     assert resumed.rounds["seconds"].to_pylist()[:2] == seconds
     assert resumed.clients["client_id"] == unbroken.clients["client_id"]
     np.testing.assert_allclose(tiny.weights(resumed), tiny.weights(unbroken), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_run_opens_whole(kind, tmp_path):
+    run = Run(shutil.copytree(HERE / "0.2.0" / kind / "run", tmp_path / "moved"))
+    assert (run.record["status"], run.rounds["round"].to_pylist()) == ("finished", [1, 2])
+    assert run.clients.num_rows == sum(run.rounds["selected"].to_pylist())
+    store = run.store()
+    rows = store.read(np.arange(len(store)), store.schema.names)
+    assert rows.table.num_rows == store.counts.sum() > 0 and not rows.unreadable
+    if kind in ("keras", "private"):
+        assert np.append(*run.model.get_weights()).tolist() == tiny.weights(run).tolist()
+    assert fedbeam.inspect(run.folder)["round"] == 2
+    assert "<svg" in pathlib.Path(report(run)).read_text()
+
+
+def assert_as_the_release_gave(run, unbroken):
+    """Rounding may differ between processors. Cohorts and noise may not."""
+    for name in "rounds", "clients", "evaluation", "result":
+        expected = unbroken / f"{name}.parquet"
+        rows = pq.read_table(expected).to_pylist() if expected.exists() else []
+        for found, row in zip(run.table(name).to_pylist(), rows, strict=True):
+            row.pop("seconds", None)
+            assert {column: found[column] for column in row} == pytest.approx(row, rel=1e-4)
+    # A weight's name ends in its layer's, which Keras may number anew.
+    state = read_checkpoint(str(unbroken / "tensors.parquet"), 4).server
+    for found, expected in zip(run.state().values(), state.values(), strict=False):
+        if expected.dtype.kind == "f":
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_run_resumes_to_what_its_release_gave(kind, tmp_path):
+    folder = shutil.copytree(HERE / "0.2.0" / kind, tmp_path / kind)
+    seconds = Run(folder / "run").rounds["seconds"].to_pylist()
+    run = simulate(folder / "task.yaml", folder / "run", {"training.rounds": 4})
+    assert run.rounds["seconds"].to_pylist()[:2] == seconds
+    assert_as_the_release_gave(run, folder / "unbroken")
+
+
+def test_a_sweep_resumes_to_what_its_release_gave(tmp_path):
+    folder = shutil.copytree(HERE / "0.2.0/sweep", tmp_path / "sweep")
+    before = {path.name: Run(path).rounds for path in (folder / "run/trials").iterdir()}
+    assert len(fedbeam.inspect(folder / "run")["comparison"]) == 2
+    result = fedbeam.sweep(folder / "task.yaml", folder / "run", {"training.rounds": 4})
+    assert len(result.runs) == 2
+    for run in result.runs:
+        name = pathlib.Path(run.folder).name
+        assert run.rounds[:2] == before[name]
+        assert_as_the_release_gave(run, folder / "unbroken" / name)
