@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-from fedbeam.core.stages.stage import Measurements, Sender, Stage
-from fedbeam.pipelines import simulate
+from fedbeam import Measurements, Sender, Stage, simulate
 
 
 def multi_krum(updates: np.ndarray, weights: np.ndarray) -> np.ndarray:

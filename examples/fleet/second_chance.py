@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedbeam.core.sampling.custom import Candidates
+from fedbeam import Candidates
 
 
 def sample(candidates: Candidates) -> np.ndarray:

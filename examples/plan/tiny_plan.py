@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-from fedbeam import pipelines
-from fedbeam.core.plans import checkpoints
+import fedbeam
 from fedbeam.protos.plan_pb2 import CheckpointOp, ExampleSelector, Plan
 from fedbeam.protos.tensor_pb2 import DT_STRING
 
@@ -155,7 +154,7 @@ def main(folder: pathlib.Path) -> np.ndarray:
     """Returns the learned weights, which come close to 2 and -1."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "plan.pb").write_bytes(with_client(server()).SerializeToString())
-    checkpoints.write_v1(str(folder / "initial.ckp"), STATE)
+    fedbeam.write_v1(str(folder / "initial.ckp"), STATE)
     x = np.random.default_rng(0).normal(size=(200, 2))
     table = pa.table({"user": np.arange(200) // 10, "x": x.tolist(), "y": x @ [2, -1]})
     pq.write_table(table, folder / "examples.parquet")
@@ -165,8 +164,8 @@ def main(folder: pathlib.Path) -> np.ndarray:
         "plan": {"file": str(folder / "plan.pb"), "checkpoint": str(folder / "initial.ckp")},
         "training": {"rounds": 20, "clients_per_round": 5},
     }
-    pipelines.simulate(task, folder / "run")
-    return checkpoints.read_checkpoint(folder / "run" / "server.ckp")["server/weights"]
+    fedbeam.simulate(task, folder / "run")
+    return fedbeam.read_checkpoint(folder / "run" / "server.ckp")["server/weights"]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedbeam.core.stores.providers import ExternalDatasetProvider
+from fedbeam import ExternalDatasetProvider
 from fedbeam.protos.example_pb2 import Example
 
 WEIGHTS = np.array([2.0, -1.0, 0.5])

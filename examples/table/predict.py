@@ -4,7 +4,7 @@ import sys
 
 import keras
 
-from fedbeam.core.models.loading import saved_encoder
+from fedbeam import saved_encoder
 
 TRIPS = {
     "city": ["Oslo", "Oslo"],

@@ -6,7 +6,7 @@ fedbeam run examples/table/task.yaml --output runs/sam \\
 
 import tensorflow as tf
 
-from fedbeam.core.training.local import Step
+from fedbeam import Step
 
 RADIUS = 0.05
 

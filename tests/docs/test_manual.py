@@ -54,7 +54,7 @@ def test_the_readmes_commands(monkeypatch):
     assert Run("own").rounds.num_rows == load_task("task.yaml").training.rounds
 
 
-def test_the_python_page():
+def test_the_python_page(guest):
     names = {}
     for block in blocks("docs/python.md", "python"):
         exec(block, names)
@@ -78,6 +78,13 @@ def test_snippets_name_what_exists(page):
         for statement in ast.parse(block).body:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 exec(ast.unparse(statement), {})
+
+
+def test_the_files_that_the_architecture_page_traces_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`((?:core|pipelines|transforms)/[\w/.]*)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def follow_header(example, monkeypatch):
