@@ -170,7 +170,7 @@ def main() -> None:
     names = list(dict.fromkeys(args.workloads))
     commands = {peer: environments.command(peer, args.environments) for peer in args.peers}
     width = {peer: each for peer, each in commands.items() if environments.PEERS[peer].runs_width}
-    modules = "fedbeam.pipelines.simulating, fedbeam.core.training.keras_computation"
+    modules = "fedbeam.pipelines.launch.whole_run, fedbeam.core.training.keras_computation"
     measuring.measure([sys.executable, "-c", f"import {modules}"])  # As for each peer.
     rate, _ = measuring.apart(product_rate)
     print(

@@ -69,7 +69,8 @@ def _demo(args: Namespace) -> None:
 
 def _run(args: Namespace) -> None:
     """Run a task, or continue it from its last checkpoint."""
-    _print_run(args, pipelines.simulate(_task(args), args.output, beam_flags=args.beam_flags))
+    task = _task(args)
+    _print_run(args, pipelines.simulate(task, args.output, beam_flags=args.beam_flags))
 
 
 def _shard(args: Namespace) -> None:

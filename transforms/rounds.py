@@ -18,6 +18,7 @@ from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 _Numbered = tuple[int, Any]
 """A value, after the number that gives its place in the order of merging."""
+_Grouped = tuple[int, Iterable[_Numbered]]
 
 _SERVER = -1
 """The number of the server's state, which sorts it before the groups of blocks."""
@@ -104,15 +105,15 @@ class _RunExchange(beam.PTransform):
             state
             | "Cut" >> beam.FlatMap(_blocks, evaluates)
             | "Scatter" >> beam.GroupByKey()
-            | "Run" >> beam.MapTuple(_run_block, job, evaluates, download)
+            | "Run" >> beam.Map(_run_block, job, evaluates, download)
             | "Gather" >> beam.GroupByKey()
-            | "Merge" >> beam.MapTuple(_merge_group, job, evaluates)
+            | "Merge" >> beam.Map(_merge_group, job, evaluates)
         )
         return (
             (state | "Wait" >> beam.Map(_without_download), groups)
             | beam.Flatten()
             | "Join" >> beam.GroupByKey()
-            | "Conclude" >> beam.MapTuple(_advance, job, evaluates)
+            | "Conclude" >> beam.Map(_advance, job, evaluates)
         )
 
 
@@ -140,20 +141,21 @@ def _without_download(state: DriverState) -> tuple[int, _Numbered]:
 
 
 def _run_block(
-    index: int, copies: Iterable[tuple[int, Any]], job: Job, evaluates: bool, download: Tensors
+    grouped: _Grouped, job: Job, evaluates: bool, download: Tensors
 ) -> tuple[int, _Numbered]:
+    index, copies = grouped
     group, block = next(iter(copies))
     count = guest.callback(count_totals)
     return group, (index, guest.call(fan_out.run_block, job, evaluates, download, block, count))
 
 
-def _merge_group(
-    group: int, results: Iterable[_Numbered], job: Job, evaluates: bool
-) -> tuple[int, _Numbered]:
+def _merge_group(grouped: _Grouped, job: Job, evaluates: bool) -> tuple[int, _Numbered]:
+    group, results = grouped
     return 0, (group, guest.call(fan_out.merge_group, job, evaluates, _in_order(results)))
 
 
-def _advance(_: int, parts: Iterable[_Numbered], job: Job, evaluates: bool) -> DriverState:
+def _advance(grouped: _Grouped, job: Job, evaluates: bool) -> DriverState:
+    _, parts = grouped
     state, *groups = _in_order(parts)
     return guest.call(fan_out.advance, job, evaluates, state, groups)
 

@@ -123,7 +123,7 @@ def _log(fields: dict[str, Any]) -> None:
 
 
 def _forward_warning(
-    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
 ) -> None:
     built_in = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
     if _channel():

@@ -108,7 +108,7 @@ def _load(reference: str, key: str) -> Any:
 def _user_stage(reference: str, key: str, private: bool) -> Stage:
     stage = _load(reference, key)
     if not isinstance(stage, Stage):
-        raise InputError(f"{key} must be a fedbeam.core.stages.stage.Stage, or a subclass of it")
+        raise InputError(f"{key} must be a fedbeam.Stage, or a subclass of it")
     if stage.stacks:
         raise InputError(f"{key} stacks updates, so give it as aggregation.aggregator")
     if private and type(stage).server is not Stage.server:

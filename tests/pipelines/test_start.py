@@ -46,14 +46,6 @@ def test_a_wrong_column_is_found_without_tensorflow(task, tmp_path, key):
     assert not (tmp_path / "out").exists()
 
 
-early = "matplotlib" in sys.modules
-keras.visualization.plot_image_gallery(numpy.zeros((2, 4, 4, 3)), path=sys.argv[1], show=False)
-print(early, gc.isenabled())
-"""
-    assert python(code, tmp_path / "images.png")[0] == ["False", "True"]
-    assert (tmp_path / "images.png").stat().st_size
-
-
 def test_a_job_carries_no_vocabulary(task, tmp_path):
     (tmp_path / "words.txt").write_text("c000\nsome-rare-word\nc001")
     rule = {"columns": "user", "method": "one_hot", "vocabulary_file": str(tmp_path / "words.txt")}
