@@ -23,7 +23,8 @@ _FOLDER = "state/clients-v1"
 _PART_BITS = 32  # A file's number is its round, then this many bits for its part.
 _FIRST_REPACKED_PART = 1 << 31
 _REPACKED_BYTES = 32 << 20
-_LEAST_LIVE_SHARE = 0.25
+_MIN_LIVE_SHARE = 0.25
+"""A file in which a smaller share of the rows is current gets repacked."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Written:
 
 @dataclasses.dataclass(frozen=True)
 class _Index:
+    """Where each client's vector is. The round's state holds it under these attribute names."""
+
     round: np.ndarray
     """The last round committed."""
     clients: np.ndarray
@@ -55,9 +58,9 @@ class _Index:
         return {PREFIX + name: values for name, values in vars(self).items()}
 
     def find(self, clients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each client stands or would stand, and whether it is there."""
-        places = np.searchsorted(self.clients, clients)
-        return places, np.searchsorted(self.clients, clients, "right") > places
+        """Each client's position in `self.clients`, or where it would go; and whether it is in."""
+        positions = np.searchsorted(self.clients, clients)
+        return positions, np.searchsorted(self.clients, clients, "right") > positions
 
     def add(self, written: Sequence[Written]) -> "_Index":
         """Points clients at newer files, and forgets the files that nobody needs any more."""
@@ -69,13 +72,13 @@ class _Index:
         clients, new_file = clients[order], np.repeat(numbers, sizes)[order]
         new_row = np.concatenate([np.arange(size) for size in sizes])[order]
 
-        places, known = self.find(clients)
-        replaced = np.searchsorted(self.files, self.file[places[known]])
+        positions, known = self.find(clients)
+        replaced = np.searchsorted(self.files, self.file[positions[known]])
         live = self.live - np.bincount(replaced, minlength=len(self.files)).astype(np.int32)
-        everyone = np.insert(self.clients, places[~known], clients[~known])
-        file, row = (np.insert(column, places[~known], 0) for column in (self.file, self.row))
-        places = np.searchsorted(everyone, clients)
-        file[places], row[places] = new_file, new_row
+        everyone = np.insert(self.clients, positions[~known], clients[~known])
+        file, row = (np.insert(column, positions[~known], 0) for column in (self.file, self.row))
+        positions = np.searchsorted(everyone, clients)
+        file[positions], row[positions] = new_file, new_row
         return _Index(
             self.round,
             everyone,
@@ -88,7 +91,10 @@ class _Index:
 
 
 class ClientStates:
-    """`state` is any dict that holds the entries of `initial_state`, under the same names."""
+    """Reads and writes the vectors, each of `size` values, in a run's folder.
+
+    A `state` here is any dict that holds the entries of `initial_state`, under the same names.
+    """
 
     def __init__(self, folder: str, size: int, dtype: DTypeLike):
         self._folder = folder
@@ -98,16 +104,23 @@ class ClientStates:
 
     def initial_state(self) -> Tensors:
         """The index. Blocks need it, so it is part of the broadcast. Its shapes change."""
-        long, short = np.zeros(0, np.int64), np.zeros(0, np.int32)
-        return _Index(np.zeros((), np.int64), long, long, short, long, short, short).tensors()
+        return _Index(
+            round=np.zeros((), np.int64),
+            clients=np.zeros(0, np.int64),
+            file=np.zeros(0, np.int64),
+            row=np.zeros(0, np.int32),
+            files=np.zeros(0, np.int64),
+            rows=np.zeros(0, np.int32),
+            live=np.zeros(0, np.int32),
+        ).tensors()
 
     def read(self, state: Tensors, clients: np.ndarray) -> np.ndarray:
         """A row for each client; zeros for one that has no vector yet."""
         index = _Index.of(state)
         values = np.zeros((len(clients), self._size), self._dtype)
-        places, known = index.find(clients)
+        positions, known = index.find(clients)
         targets = np.flatnonzero(known)
-        file, row = index.file[places[targets]], index.row[places[targets]]
+        file, row = index.file[positions[targets]], index.row[positions[targets]]
         for number in np.unique(file):
             self._read_rows(int(number), row[file == number], targets[file == number], values)
         return values
@@ -115,7 +128,7 @@ class ClientStates:
     def write(self, block: Block, clients: np.ndarray, values: np.ndarray) -> list[Written]:
         """Stores new vectors for those of a block's clients that succeeded, once per block.
 
-        Returns the block's share of what `commit` takes: join the lists.
+        `commit` takes the lists that a round's blocks return, joined.
         """
         return [self._write(block.round, block.index, clients, values)] if len(clients) else []
 
@@ -127,12 +140,12 @@ class ClientStates:
         return index.tensors()
 
     def _repack(self, index: _Index, round: int) -> _Index:
-        """Moves the last rows out of mostly stale files, which bounds the disk in use."""
-        stale = index.files[index.live < _LEAST_LIVE_SHARE * index.rows]
+        """Moves the current rows out of mostly stale files, which bounds the disk in use."""
+        stale = index.files[index.live < _MIN_LIVE_SHARE * index.rows]
         if not len(stale):
             return index
-        places = np.flatnonzero(np.isin(index.file, stale, kind="sort"))
-        clients = index.clients[places[np.argsort(index.file[places], kind="stable")]]
+        positions = np.flatnonzero(np.isin(index.file, stale, kind="sort"))
+        clients = index.clients[positions[np.argsort(index.file[positions], kind="stable")]]
         step = max(1, _REPACKED_BYTES // self._row_bytes)
         groups = np.split(clients, range(step, len(clients), step))
         return index.add(
@@ -179,10 +192,9 @@ def unreferenced(state: Tensors, folder: str) -> list[str]:
         return []
     index = _Index.of(state)
     needed = {_path(folder, int(number)) for number in index.files}
-    return [
-        info.path
-        for info in files.walk(files.join(folder, _FOLDER))
-        if (name := re.search(rf"{_FOLDER}/(\d+)-\d+\.bin$", info.path))
-        and int(name[1]) <= index.round
-        and info.path not in needed
-    ]
+    unneeded = []
+    for info in files.walk(files.join(folder, _FOLDER)):
+        name = re.search(rf"{_FOLDER}/(?P<round>\d+)-\d+\.bin$", info.path)
+        if name and int(name["round"]) <= index.round and info.path not in needed:
+            unneeded.append(info.path)
+    return unneeded

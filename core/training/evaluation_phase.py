@@ -14,16 +14,17 @@ from fedbeam.core.training import paths
 from fedbeam.core.training.keras_phase import BlockClients, BlockSums, KerasPhase
 from fedbeam.core.training.keras_programs import ScoringProgram
 from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.local_state import PerClient
 from fedbeam.core.training.probing import ModelFacts
 
-_BATCH_FLOPS = 3e8
+_MAX_BATCH_FLOPS = 3e8
 """A larger batch is no faster, and its activations leave the cache."""
-_MOST_BATCH = 256
+_MAX_BATCH_SIZE = 256
 
 
 class EvaluationPhase(KerasPhase):
     name = "evaluation"
-    non_finite = "its loss is not finite"
+    non_finite_cause = "its loss is not finite"
 
     def __init__(
         self,
@@ -31,34 +32,45 @@ class EvaluationPhase(KerasPhase):
         population: Population,
         cache: ExampleCache,
         local: LocalTraining,
-        survey: ModelFacts,
+        facts: ModelFacts,
     ) -> None:
         training, epochs = context.task.training, context.task.evaluation.fine_tune_epochs
-        self._tuning = Batching(training.batch_size, epochs) if epochs else None
-        usual = min(_BATCH_FLOPS / (1 + survey.flops), population.counts.mean(), _MOST_BATCH)
-        self._scoring = Batching(training.batch_size if epochs else 1 + int(usual))
-        flops = survey.flops * (1 + 3 * epochs)
-        pads = survey.pads and not local.sparse
-        demands = paths.CostModel(self._scoring, population.counts, flops, pads)
-        program = ScoringProgram(local, tunes=bool(epochs))
-        super().__init__(context, population, cache, local, program, demands, survey.columns)
+        self._tuning: Batching | None = None
+        if epochs:
+            self._tuning = Batching(training.batch_size, epochs)
+            self._scoring = Batching(training.batch_size)
+        else:
+            size = min(
+                _MAX_BATCH_FLOPS / (1 + facts.flops), population.counts.mean(), _MAX_BATCH_SIZE
+            )
+            self._scoring = Batching(1 + int(size))
+        flops = facts.flops * (1 + paths.TRAINING_PASSES * epochs)
+        can_pad = facts.can_pad and not local.sparse_tables
+        costs = paths.CostModel(self._scoring, population.counts, flops, can_pad)
+        program = ScoringProgram(local, fine_tunes=bool(epochs))
+        super().__init__(context, population, cache, local, program, costs, facts.columns)
 
     def conclude(self, state: Tensors, total: BlockSums | None, round: int) -> Conclusion:
         return Conclusion(state, self._scores(total))
 
-    def _read(self, download: Tensors, readers: BlockClients) -> tuple[Batches, Tensors]:
-        clients, starts, counts = readers.clients, readers.starts, readers.counts
+    def _batches_and_inputs(
+        self, download: Tensors, clients: BlockClients
+    ) -> tuple[Batches, PerClient]:
+        starts, counts = clients.starts, clients.counts
         if not self._tuning:
-            return self._scoring.batches(starts, counts), {}
-        task, shuffles = self._task, self._task.training.shuffle
-        # A client's examples are divided the same way in every round, and some are always scored.
-        fixed = randomness.client_bits(self._population.keys[clients], task.seed, "fine-tuning")
-        order = self._scoring.batches(starts, counts, fixed if shuffles else None).rows
-        tuned = np.minimum(np.rint(counts * task.evaluation.fine_tune_share), counts - 1).astype(
-            int
-        )
-        firsts = offsets_of(counts)[:-1]
-        tuning = self._tuning.batches(firsts, tuned, readers.bits if shuffles else None)
-        both = tuning.then(self._scoring.batches(firsts + tuned, counts - tuned))
-        own = {"tuning_steps": tuning.steps.astype(np.int32)}
-        return dataclasses.replace(both, rows=order[both.rows]), own
+            return self._scoring.batches(starts, counts), PerClient(clients.graph_seeds)
+        # Put each client's examples in an order that is the same in every round. It fine-tunes on
+        # the first part, and is scored on the rest, which is never empty.
+        task, split_seeds, shuffle_seeds = self._task, None, None
+        if task.training.shuffle:
+            keys = self._population.keys[clients.clients]
+            split_seeds = randomness.client_bits(keys, task.seed, "fine-tuning")
+            shuffle_seeds = clients.shuffle_seeds
+        order = self._scoring.batches(starts, counts, split_seeds).rows
+        wanted = np.rint(counts * task.evaluation.fine_tune_share)
+        tuning_counts = np.minimum(wanted, counts - 1).astype(int)
+        firsts = offsets_of(counts)[:-1]  # These, and so the batches' rows, index `order`.
+        tuning = self._tuning.batches(firsts, tuning_counts, shuffle_seeds)
+        both = tuning.then(self._scoring.batches(firsts + tuning_counts, counts - tuning_counts))
+        per_client = PerClient(clients.graph_seeds, tuning_steps=tuning.steps.astype(np.int32))
+        return dataclasses.replace(both, rows=order[both.rows]), per_client

@@ -1,25 +1,199 @@
-"""Training and scoring as client programs.
-
-Both give each client a row with one float64 vector, `columns`, which starts with 1 for a client
-that counts and 0 for one whose numbers are not finite. Their total has the sum of the tallies.
-"""
+"""Training and scoring a Keras model, as client programs."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.programs.program import ClientInputs, Nest, Values
+from fedbeam.core.programs.program import ClientInputs, ClientProgram, Values
 from fedbeam.core.stages.aggregator import Aggregator
 from fedbeam.core.stages.stage import Sender, l2_norm
-from fedbeam.core.training.local import LocalTraining, State
+from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.local_state import LocalState, PerClient
 
 AGGREGATOR = "aggregator/"
+"""The prefix of the aggregator's state, in the round's state and in the download."""
+
+COLUMNS = "columns"
+"""In a client's row: a float64 vector. First comes 1 if the client's numbers are finite and else
+0, then its loss and metrics, and then the aggregator's measurements."""
+NEW_CONTROL = "control"
+"""In a client's row: its new control variate under SCAFFOLD, as a flat vector."""
+FLAT_UPLOAD = "flat"
+"""The upload as one vector: in a client's row if the aggregator stacks, and else in the total."""
+
+T = TypeVar("T")
 
 
-def within(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:
-    """Those whose names have the prefix, without it."""
+class KerasTotal(NamedTuple):
+    """Sums over a block's clients: tensors inside the graph, and arrays outside it."""
+
+    uploads: dict[str, Any]
+    """By weight if the aggregator is linear; else FLAT_UPLOAD alone, or nothing if it stacks."""
+    tally: Any
+
+
+class _ClientUpload(NamedTuple):
+    uploads: Values
+    tally: tf.Tensor
+    table_rows: Values
+    """For each sparse table: the rows of it that `uploads` holds."""
+
+
+class KerasProgram(ClientProgram, Protocol):
+    """A program whose total is a KerasTotal, and whose rows have COLUMNS."""
+
+    measurements: list[str]
+    """The names of the aggregator's measurements in COLUMNS. Known once the program is traced."""
+
+
+class TrainingProgram:
+    """An upload is the client's update, trained minus downloaded, after the aggregator's stages.
+
+    Where the stages only scale it, the total keeps one tensor for each weight and no flat update
+    is ever built. Uploads that the aggregator stacks leave in the clients' rows.
+    """
+
+    def __init__(self, local: LocalTraining, aggregator: Aggregator) -> None:
+        self._local, self._layout, self._aggregator = local, local.layout, aggregator
+        self.measurements: list[str] = []
+
+    def start(self, inputs: ClientInputs) -> LocalState:
+        return self._local.start(inputs)
+
+    def step(self, inputs: ClientInputs, state: LocalState, batch: Values) -> LocalState:
+        return self._local.step(inputs, state, batch)
+
+    def finish(self, inputs: ClientInputs, state: LocalState) -> tuple[_ClientUpload, Values]:
+        local, layout, aggregator = self._local, self._layout, self._aggregator
+        initial, trained = local.downloaded(inputs, state["rows"]), local.finish(inputs, state)
+        update = {
+            name: tf.cast(trained[name] - initial[name], layout.dtype) for name in layout.uploaded
+        }
+        client = PerClient.of(inputs)
+        sender = Sender(client.examples, client.seed, client.attacker)
+        aggregator_state = under_prefix(AGGREGATOR, inputs.download)
+        if aggregator.linear and aggregator.needs_norm:
+            norm = self._update_norm(update)
+        else:
+            norm = self._finiteness_probe(update, trained)
+        finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
+        row: Values = {}
+        uploads: Values = {}
+        if aggregator.linear:
+            coefficient, measured = aggregator.coefficient(norm, sender, aggregator_state)
+            uploads = {name: value * coefficient for name, value in update.items()}
+        else:
+            flat = _zero_unless(finite, layout.flat_tensor(update, layout.uploaded))
+            upload, measured = aggregator.upload(flat, sender, aggregator_state)
+            if aggregator.stacks:
+                row[FLAT_UPLOAD] = upload
+            else:
+                uploads[FLAT_UPLOAD] = upload
+        if "correction" in state:
+            row[NEW_CONTROL] = layout.flat_tensor(local.mean_gradient(state), layout.trained)
+        self.measurements = list(measured)
+        metrics = local.objective.report(state["tally"])
+        if clashes := metrics.keys() & measured.keys():
+            raise InputError(
+                f"aggregation: the measurement {min(clashes)!r} has the name of a metric"
+            )
+        row[COLUMNS] = _columns(finite, metrics | measured)
+        uploads = {name: _zero_unless(finite, value) for name, value in uploads.items()}
+        return _ClientUpload(uploads, _zero_unless(finite, state["tally"]), state["rows"]), row
+
+    def _update_norm(self, update: Values) -> tf.Tensor:
+        squares = []
+        for value in update.values():
+            if value.shape.is_fully_defined():
+                squares.append(tf.square(tf.cast(l2_norm(tf.reshape(value, [-1])), tf.float64)))
+            else:  # The rows of a sparse table.
+                squares.append(tf.reduce_sum(tf.square(tf.cast(value, tf.float64))))
+        return tf.cast(tf.sqrt(tf.add_n(squares)), self._layout.dtype)
+
+    def _finiteness_probe(self, update: Values, trained: Values) -> tf.Tensor:
+        """A cheaper stand-in for the norm, where it only has to show a value that is not finite.
+
+        A trained weight shows that as well as its update does, which then need not be written out.
+        """
+        parts = dict(update)
+        for name in self._layout.trained:
+            parts[name] = tf.cast(trained[name], update[name].dtype)
+        return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(part)) for part in parts.values()]))
+
+    def zero(self, download: Values) -> KerasTotal:
+        layout, aggregator = self._layout, self._aggregator
+        tally = _zero_tally(self._local)
+        uploads: Values = {}
+        if aggregator.linear:
+            for name in layout.uploaded:
+                uploads[name] = tf.zeros(download[name].shape, layout.dtype)
+            # `fold` writes into these, so they must not be constants, which calls share.
+            for name in self._local.sparse_tables:
+                shape = layout.shapes[name]
+                uploads[name] = tf.raw_ops.Empty(shape=shape, dtype=layout.dtype, init=True)
+        elif not aggregator.stacks:
+            # The stages decide an upload's shape and type, so they are traced on a made-up one.
+            sender = Sender(tf.ones([]), tf.zeros([2], tf.int32), tf.constant(False))
+            flat = tf.zeros([layout.size], layout.dtype)
+            upload, _ = aggregator.upload(flat, sender, under_prefix(AGGREGATOR, download))
+            uploads[FLAT_UPLOAD] = tf.zeros(upload.shape, upload.dtype)
+        return KerasTotal(uploads, tally)
+
+    def fold(self, total: KerasTotal, upload: _ClientUpload) -> KerasTotal:
+        sums = {}
+        for name, value in upload.uploads.items():
+            if name in upload.table_rows:
+                rows = upload.table_rows[name]
+                sums[name] = tf.raw_ops.InplaceAdd(x=total.uploads[name], i=rows, v=value)
+            else:
+                sums[name] = total.uploads[name] + value
+        return KerasTotal(sums, total.tally + upload.tally)
+
+
+class ScoringProgram:
+    """Scores the downloaded model. With `fine_tunes`, a client's first steps train it instead."""
+
+    def __init__(self, local: LocalTraining, fine_tunes: bool) -> None:
+        self._local, self._fine_tunes = local, fine_tunes
+        self.measurements: list[str] = []
+
+    def start(self, inputs: ClientInputs) -> LocalState:
+        if self._fine_tunes:
+            return self._local.start(inputs)
+        steps, tally = tf.constant(0), _zero_tally(self._local)
+        return LocalState(steps=steps, rows={}, weights={}, slots={}, tally=tally)
+
+    def step(self, inputs: ClientInputs, state: LocalState, batch: Values) -> LocalState:
+        def score() -> LocalState:
+            tally = self._local.forward(inputs, state, batch, training=False).tally
+            return state | {"tally": state["tally"] + tally, "steps": state["steps"] + 1}
+
+        def fine_tune() -> LocalState:
+            """A training step, whose batch does not count in the score."""
+            return self._local.step(inputs, state, batch) | {"tally": state["tally"]}
+
+        if not self._fine_tunes:
+            return score()
+        return tf.cond(state["steps"] < PerClient.of(inputs).tuning_steps, fine_tune, score)
+
+    def finish(self, inputs: ClientInputs, state: LocalState) -> tuple[tf.Tensor, Values]:
+        tally = state["tally"]
+        finite = tf.abs(tf.reduce_sum(tally)) < math.inf
+        row = {COLUMNS: _columns(finite, self._local.objective.report(tally))}
+        return _zero_unless(finite, tally), row
+
+    def zero(self, download: Values) -> KerasTotal:
+        return KerasTotal({}, _zero_tally(self._local))
+
+    def fold(self, total: KerasTotal, tally: tf.Tensor) -> KerasTotal:
+        return KerasTotal({}, total.tally + tally)
+
+
+def under_prefix(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
+    """The entries whose names start with the prefix, named without it."""
     return {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
 
 
@@ -27,132 +201,9 @@ def _columns(finite: tf.Tensor, values: Values) -> tf.Tensor:
     return tf.stack([tf.cast(value, tf.float64) for value in (finite, *values.values())])
 
 
-def _unless_failed(finite: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    return tf.where(finite, value, tf.zeros([], value.dtype))
+def _zero_tally(local: LocalTraining) -> tf.Tensor:
+    return tf.zeros([local.objective.tally_size], tf.float64)
 
 
-class TrainingProgram:
-    """An upload is the client's update, trained minus downloaded, after the aggregator's stages.
-
-    Where the stages only scale it, the total keeps one tensor for each weight and no flat update
-    is ever built. Uploads that the aggregator stacks leave in the rows.
-    """
-
-    def __init__(self, local: LocalTraining, aggregator: Aggregator) -> None:
-        self._local, self._layout, self._aggregator = local, local.layout, aggregator
-        self.start, self.step = local.start, local.step
-        self.measurements: list[str] = []
-        """The columns after the metrics. Known once the program is traced."""
-
-    def finish(self, inputs: ClientInputs, state: State) -> tuple[Nest, Values]:
-        local, layout, aggregator = self._local, self._layout, self._aggregator
-        initial, trained = local.initial(inputs, state), local.finish(inputs, state)
-        update = {n: tf.cast(trained[n] - initial[n], layout.dtype) for n in layout.uploaded}
-        sender, shared = self._sender(inputs.per_client), within(AGGREGATOR, inputs.download)
-        norm = self._norm(update, trained)
-        finite = tf.math.is_finite(tf.cast(norm, tf.float64) + tf.reduce_sum(state["tally"]))
-        row: Values = {}
-        uploads: Values = {}
-        if aggregator.linear:
-            coefficient, measured = aggregator.coefficient(norm, sender, shared)
-            uploads = {name: value * coefficient for name, value in update.items()}
-        else:
-            flat = layout.flat_tensor(update, layout.uploaded)
-            upload, measured = aggregator.upload(_unless_failed(finite, flat), sender, shared)
-            (row if aggregator.stacks else uploads)["flat"] = upload
-        if "correction" in state:
-            row["control"] = layout.flat_tensor(local.mean_gradient(state), layout.trained)
-        self.measurements = list(measured)
-        metrics = local.objective.report(state["tally"])
-        if name := min(metrics.keys() & measured.keys(), default=None):
-            raise InputError(f"aggregation: the measurement {name!r} has the name of a metric")
-        row["columns"] = _columns(finite, metrics | measured)
-        uploads["tally"] = state["tally"]
-        return (
-            {name: _unless_failed(finite, v) for name, v in uploads.items()},
-            state["rows"],
-        ), row
-
-    def _norm(self, update: Values, trained: Values) -> tf.Tensor:
-        """The update's, where a stage needs it. Otherwise it only has to show what is not finite.
-
-        A trained weight shows that as well as its update, which then need not be written out.
-        """
-        if not (self._aggregator.linear and self._aggregator.needs_norm):
-            parts = update | {n: tf.cast(trained[n], update[n].dtype) for n in self._layout.trained}
-            return tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(v)) for v in parts.values()]))
-        squares = [
-            tf.square(tf.cast(l2_norm(tf.reshape(value, [-1])), tf.float64))
-            if value.shape.is_fully_defined()
-            else tf.reduce_sum(tf.square(tf.cast(value, tf.float64)))
-            for value in update.values()
-        ]
-        return tf.cast(tf.sqrt(tf.add_n(squares)), self._layout.dtype)
-
-    def _sender(self, own: Values) -> Sender:
-        return Sender(own["examples"], own["seed"], own["attacker"])
-
-    def zero(self, download: Values) -> Nest:
-        layout, aggregator = self._layout, self._aggregator
-        total = {"tally": tf.zeros([self._local.objective.tally_size], tf.float64)}
-        if aggregator.linear:
-            total |= {
-                name: tf.zeros(download[name].shape, layout.dtype) for name in layout.uploaded
-            }
-            # `fold` writes into these, so they must not be constants, which calls share.
-            for name in self._local.sparse:
-                shape = layout.shapes[name]
-                total[name] = tf.raw_ops.Empty(shape=shape, dtype=layout.dtype, init=True)
-        elif not aggregator.stacks:
-            nobody = Sender(tf.ones([]), tf.zeros([2], tf.int32), tf.constant(False))
-            flat = tf.zeros([layout.size], layout.dtype)
-            like, _ = aggregator.upload(flat, nobody, within(AGGREGATOR, download))
-            total["flat"] = tf.zeros(like.shape, like.dtype)
-        return total
-
-    def fold(self, total: Nest, upload: Nest) -> Nest:
-        values, rows = upload
-        return {
-            name: tf.raw_ops.InplaceAdd(x=total[name], i=rows[name], v=value)
-            if name in rows
-            else total[name] + value
-            for name, value in values.items()
-        }
-
-
-class ScoringProgram:
-    """Scores the downloaded model; with `tunes`, after a client's first `tuning_steps` train it."""
-
-    measurements: list[str] = []  # noqa: RUF012
-
-    def __init__(self, local: LocalTraining, tunes: bool) -> None:
-        self._local, self._tunes = local, tunes
-
-    def start(self, inputs: ClientInputs) -> State:
-        if self._tunes:
-            return self._local.start(inputs)
-        return {"weights": {}, "rows": {}, "steps": tf.constant(0)} | self.zero(inputs.download)
-
-    def step(self, inputs: ClientInputs, state: State, batch: Values) -> State:
-        def score() -> State:
-            tally = self._local.forward(inputs, state, batch, False).tally
-            return state | {"tally": state["tally"] + tally, "steps": state["steps"] + 1}
-
-        def tune() -> State:
-            return self._local.step(inputs, state, batch) | {"tally": state["tally"]}
-
-        if not self._tunes:
-            return score()
-        return tf.cond(state["steps"] < inputs.per_client["tuning_steps"], tune, score)
-
-    def finish(self, inputs: ClientInputs, state: State) -> tuple[Nest, Values]:
-        tally = state["tally"]
-        finite = tf.abs(tf.reduce_sum(tally)) < math.inf
-        row = {"columns": _columns(finite, self._local.objective.report(tally))}
-        return _unless_failed(finite, tally), row
-
-    def zero(self, download: Values) -> Nest:
-        return {"tally": tf.zeros([self._local.objective.tally_size], tf.float64)}
-
-    def fold(self, total: Nest, upload: Nest) -> Nest:
-        return {"tally": total["tally"] + upload}
+def _zero_unless(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    return tf.where(condition, value, tf.zeros([], value.dtype))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -10,42 +9,47 @@ from fedbeam.core import user_code
 from fedbeam.core.errors import FedbeamError, InputError
 from fedbeam.core.programs.program import ClientInputs, Values
 from fedbeam.core.training import embeddings, optimizers
-from fedbeam.core.training.objective import Objective, Pass
+from fedbeam.core.training.local_state import LocalState, PerClient
+from fedbeam.core.training.objective import BatchResult, Objective
 from fedbeam.core.training.weights import Layout
 from fedbeam.protos.task_training_pb2 import Training
 
-RATE = "learning_rate"
-"""In the download: the clients' rate in this round."""
+LEARNING_RATE = "learning_rate"
+"""The key, in the download, of the clients' rate in this round."""
 
 _STEP_KEY = "training.client_step"
-
-State = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What `training.client_step` is called with. It returns the next weights.
+    """One local step of a client, as the function that `training.client_step` names is given it.
 
-    The function is traced into a graph, not called at each step: write it with TensorFlow's
-    operations. Each list follows `model.trainable_weights`.
+    That function returns the next trainable weights. It is traced into a graph, and not called at
+    each step, so write it with TensorFlow's operations. Every list here is in the order of
+    `model.trainable_weights`.
+
+    Example:
+        def clipped(step):
+            gradients, _ = tf.clip_by_global_norm(step.gradients(step.weights), 1.0)
+            return step.apply(gradients)
+
+    Attributes:
+        weights: The trainable weights before this step.
+        initial: The trainable weights that the client downloaded.
+        learning_rate: The client optimizer's rate in this round.
+        number: Counts this client's steps in this round, from 0.
+        gradients: Takes any weights, and gives the gradients of this batch's loss there, with
+            FedProx's or SCAFFOLD's term. It must be called at least once: the metrics and
+            BatchNorm's statistics come from the first call.
+        apply: Takes gradients, and gives `weights` after a step of the task's client optimizer.
     """
 
     weights: list[tf.Tensor]
     initial: list[tf.Tensor]
-    """The weights that the client downloaded."""
     learning_rate: tf.Tensor
     number: tf.Tensor
-    """Counts this client's steps in this round, from 0."""
     gradients: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
-    """Of this batch's loss at some weights, with the algorithm's own term. The metrics and
-    BatchNorm's statistics come from the first call."""
     apply: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]
-    """`weights` after a step of the task's client optimizer along some gradients."""
-
-
-def step_seed(inputs: ClientInputs, step: tf.Tensor) -> tf.Tensor:
-    """Keras adds 1 to the second number at each draw, so steps are set well apart."""
-    return tf.cast(inputs.per_client["seed"], tf.int64) + tf.cast(step + 1, tf.int64) * [0, 4099]
 
 
 class LocalTraining:
@@ -60,139 +64,170 @@ class LocalTraining:
         config: Training,
         objective: Objective,
         layout: Layout,
-        sparse: embeddings.Tables,
+        sparse_tables: embeddings.EmbeddingTables,
         flips_labels: bool = False,
     ) -> None:
-        self.objective, self.layout, self.sparse = objective, layout, sparse
+        """Of each of `sparse_tables`, a client trains only the rows that it looks up."""
+        self.objective, self.layout, self.sparse_tables = objective, layout, sparse_tables
         self._config = config
-        self._optimizer = config.client_optimizer
         self._flips_labels = flips_labels
-        self._own_step = config.client_step and user_code.load(config.client_step, _STEP_KEY)
+        self._custom_step: Callable[[Step], Sequence[tf.Tensor]] | None = None
+        if config.client_step:
+            self._custom_step = user_code.load(config.client_step, _STEP_KEY)
 
-    def start(self, inputs: ClientInputs) -> State:
-        layout = self.layout
-        state: State = {"steps": tf.constant(0)}
-        state["rows"] = embeddings.rows_used(
-            self.sparse,
-            lambda: self.objective(
-                self._whole(inputs, {}), inputs.examples, step_seed(inputs, 0), False
-            ),
+    def start(self, inputs: ClientInputs) -> LocalState:
+        layout, optimizer = self.layout, self._config.client_optimizer
+
+        def run_on_all_examples() -> None:
+            weights, seed = self._keras_weights(inputs, {}), _step_seed(inputs, 0)
+            self.objective(weights, inputs.examples, seed, training=False)
+
+        steps = tf.constant(0)
+        rows = embeddings.rows_used(self.sparse_tables, run_on_all_examples)
+        weights = self.downloaded(inputs, rows)
+        state = LocalState(
+            steps=steps,
+            rows=rows,
+            weights=weights,
+            slots={name: optimizers.slots(optimizer, weights[name]) for name in layout.trained},
+            tally=tf.zeros([self.objective.tally_size], tf.float64),
         )
-        state["weights"] = weights = self.initial(inputs, state)
-        state["slots"] = {n: optimizers.slots(self._optimizer, weights[n]) for n in layout.trained}
-        state["tally"] = tf.zeros([self.objective.tally_size], tf.float64)
         if self._config.algorithm in ("fedsgd", "scaffold"):
             state["gradients"] = {name: tf.zeros_like(weights[name]) for name in layout.trained}
             state["gradient_weight"] = tf.zeros([])
         if self._config.algorithm == "scaffold":
-            parts = layout.split(inputs.per_client["correction"], layout.trained).items()
+            corrections = layout.split(PerClient.of(inputs).correction, layout.trained)
             state["correction"] = {
-                n: tf.cast(layout.turned(n, c), weights[n].dtype) for n, c in parts
+                name: tf.cast(layout.transpose_if_narrow(name, value), weights[name].dtype)
+                for name, value in corrections.items()
             }
         return state
 
-    def initial(self, inputs: ClientInputs, state: State) -> Values:
-        """The downloaded values of the weights that the client changes."""
+    def downloaded(self, inputs: ClientInputs, rows: Values) -> Values:
+        """The server's values of the weights that a client changes; of a sparse table, `rows`."""
         weights = {name: inputs.download[name] for name in self.layout.changing}
-        return weights | {
-            name: tf.gather(weights[name], ids) for name, ids in state["rows"].items()
-        }
+        return weights | {name: tf.gather(weights[name], ids) for name, ids in rows.items()}
 
-    def forward(self, inputs: ClientInputs, state: State, batch: Values, training: bool) -> Pass:
-        attacker = inputs.per_client["attacker"] if training and self._flips_labels else None
-        weights, seed = state["weights"], step_seed(inputs, state["steps"])
-        with embeddings.narrowed(self.sparse, state["rows"], weights):
-            return self.objective(self._whole(inputs, weights), batch, seed, training, attacker)
+    def forward(
+        self, inputs: ClientInputs, state: LocalState, batch: Values, training: bool
+    ) -> BatchResult:
+        attacker = PerClient.of(inputs).attacker if training and self._flips_labels else None
+        seed = _step_seed(inputs, state["steps"])
+        with embeddings.using_rows(self.sparse_tables, state["rows"], state["weights"]):
+            weights = self._keras_weights(inputs, state["weights"])
+            return self.objective(weights, batch, seed, training, attacker)
 
-    def _whole(self, inputs: ClientInputs, own: Values) -> Values:
-        """Every weight, in Keras's form."""
-        own = {name: value for name, value in own.items() if name not in self.sparse}
-        layout = self.layout
-        return {
-            name: layout.turned(name, own.get(name, inputs.download[name]))
-            for name in layout.shapes
-        }
-
-    def step(self, inputs: ClientInputs, state: State, batch: Values) -> State:
+    def step(self, inputs: ClientInputs, state: LocalState, batch: Values) -> LocalState:
         names, weights = self.layout.trained, state["weights"]
-        initial = self.initial(inputs, state)
-        after: State = {"steps": state["steps"] + 1}
-        assigned: Values = {}
+        initial = self.downloaded(inputs, state["rows"])
+        # The two functions below, which a custom step may call in any way, fill this in.
+        next_state = state.copy()
+        next_state["steps"] = state["steps"] + 1
+        first_pass: BatchResult | None = None
 
         def gradients(at: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            trial = dict(zip(names, map(tf.identity, at), strict=True))
-            result = self.forward(inputs, state | {"weights": weights | trial}, batch, True)
-            found = tf.gradients(result.loss, list(trial.values()), unconnected_gradients="zero")
-            raw = dict(zip(names, map(tf.convert_to_tensor, found), strict=True))
-            if "tally" not in after:
-                after.update(self._sums(state, result, raw))
-                assigned.update(result.assigned)
-            if mu := self._config.mu:
-                return [raw[name] + mu * (trial[name] - initial[name]) for name in names]
+            nonlocal first_pass
+            point = dict(zip(names, map(tf.identity, at), strict=True))
+            result = self.forward(inputs, state | {"weights": weights | point}, batch, True)
+            found = tf.gradients(result.loss, list(point.values()), unconnected_gradients="zero")
+            of_loss = dict(zip(names, map(tf.convert_to_tensor, found), strict=True))
+            if first_pass is None:
+                first_pass = result
+                self._add_to_sums(next_state, result, of_loss)
+            if mu := self._config.mu:  # FedProx's proximal term.
+                return [of_loss[name] + mu * (point[name] - initial[name]) for name in names]
             if "correction" in state:
-                return [raw[name] + state["correction"][name] for name in names]
-            return list(raw.values())
+                return [of_loss[name] + state["correction"][name] for name in names]
+            return list(of_loss.values())
 
         def apply(along: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            moved, after["slots"] = self._descend(inputs, state, along, state["steps"])
+            moved, next_state["slots"] = self._optimizer_step(inputs, state, along, state["steps"])
             return list(moved.values())
 
-        current = [weights[name] for name in names]
+        trained = [weights[name] for name in names]
         if self._config.algorithm == "fedsgd":
-            gradients(current)
-        elif self._own_step:
-            downloaded, rate = [initial[name] for name in names], inputs.download[RATE]
-            rate = tf.cast(rate, self.layout.dtype)
-            current = self._users(Step(current, downloaded, rate, state["steps"], gradients, apply))
-            if "tally" not in after:
-                raise InputError(f"{_STEP_KEY} must call `step.gradients`")
+            gradients(trained)  # Only adds to the sums: the weights move in `finish`.
+        elif self._custom_step:
+            rate = tf.cast(inputs.download[LEARNING_RATE], self.layout.dtype)
+            downloaded = [initial[name] for name in names]
+            step = Step(trained, downloaded, rate, state["steps"], gradients, apply)
+            trained = _call_custom_step(self._custom_step, step)
         else:
-            current = apply(gradients(current))
-        return (
-            state | after | {"weights": weights | assigned | dict(zip(names, current, strict=True))}
-        )
+            trained = apply(gradients(trained))
+        if first_pass is None:
+            raise InputError(f"{_STEP_KEY} must call `step.gradients`")
+        next_state["weights"] = weights | first_pass.assigned
+        next_state["weights"].update(zip(names, trained, strict=True))
+        return next_state
 
-    def finish(self, inputs: ClientInputs, state: State) -> Values:
+    def finish(self, inputs: ClientInputs, state: LocalState) -> Values:
         """The trained weights. FedSGD takes its one step here."""
         if self._config.algorithm != "fedsgd":
             return state["weights"]
-        along = list(self.mean_gradient(state).values())
-        return state["weights"] | self._descend(inputs, state, along, tf.constant(0))[0]
+        gradients = list(self.mean_gradient(state).values())
+        moved, _ = self._optimizer_step(inputs, state, gradients, tf.constant(0))
+        return state["weights"] | moved
 
-    def mean_gradient(self, state: State) -> Values:
-        """Over the client's labels under FedSGD, and over its steps under SCAFFOLD."""
+    def mean_gradient(self, state: LocalState) -> Values:
+        """The mean over the client's labels under FedSGD, and over its steps under SCAFFOLD."""
         share, sums = tf.math.reciprocal_no_nan(state["gradient_weight"]), state["gradients"]
         return {name: sums[name] * tf.cast(share, sums[name].dtype) for name in self.layout.trained}
 
-    def _sums(self, state: State, result: Pass, gradients: Values) -> State:
-        sums: State = {"tally": state["tally"] + result.tally}
+    def _keras_weights(self, inputs: ClientInputs, local: Values) -> Values:
+        """Every weight in Keras's form: the client's `local` value, or else the download's.
+
+        A sparse table's local rows reach the model through `embeddings.using_rows` instead.
+        """
+        weights = {}
+        for name in self.layout.shapes:
+            is_local = name in local and name not in self.sparse_tables
+            value = local[name] if is_local else inputs.download[name]
+            weights[name] = self.layout.transpose_if_narrow(name, value)
+        return weights
+
+    def _add_to_sums(self, state: LocalState, result: BatchResult, gradients: Values) -> None:
+        state["tally"] = state["tally"] + result.tally
         if "gradients" in state:
-            weight = tf.cast(result.weight if self._config.algorithm == "fedsgd" else 1, tf.float32)
-            sums["gradient_weight"] = state["gradient_weight"] + weight
-            sums["gradients"] = {
+            is_fedsgd = self._config.algorithm == "fedsgd"
+            weight = tf.cast(result.label_count if is_fedsgd else 1, tf.float32)
+            state["gradient_weight"] = state["gradient_weight"] + weight
+            state["gradients"] = {
                 name: state["gradients"][name] + gradient * tf.cast(weight, gradient.dtype)
                 for name, gradient in gradients.items()
             }
-        return sums
 
-    def _descend(
-        self, inputs: ClientInputs, state: State, along: Sequence[tf.Tensor], step: tf.Tensor
-    ) -> tuple[Values, State]:
-        moved, slots = {}, {}
-        for name, gradient in zip(self.layout.trained, along, strict=True):
-            weight, kept = state["weights"][name], state["slots"][name]
-            moved[name], slots[name] = optimizers.apply(
-                self._optimizer, weight, gradient, kept, inputs.download[RATE], step
+    def _optimizer_step(
+        self,
+        inputs: ClientInputs,
+        state: LocalState,
+        gradients: Sequence[tf.Tensor],
+        step: tf.Tensor,
+    ) -> tuple[Values, dict[str, list[tf.Tensor]]]:
+        """The next trained weights, and their slots."""
+        optimizer, rate = self._config.client_optimizer, inputs.download[LEARNING_RATE]
+        weights, slots = {}, {}
+        for name, gradient in zip(self.layout.trained, gradients, strict=True):
+            weights[name], slots[name] = optimizers.apply(
+                optimizer, state["weights"][name], gradient, state["slots"][name], rate, step
             )
-        return moved, slots
+        return weights, slots
 
-    def _users(self, step: Step) -> list[tf.Tensor]:
-        try:
-            moved = list(self._own_step(step))  # type: ignore[operator]
-            if [(w.shape, w.dtype) for w in moved] != [(w.shape, w.dtype) for w in step.weights]:
-                raise ValueError("it must return tensors like those of `step.weights`")
-        except FedbeamError:
-            raise
-        except Exception as error:
-            raise InputError(f"{_STEP_KEY}: {type(error).__name__}: {error}") from error
-        return moved
+
+def _step_seed(inputs: ClientInputs, step: tf.Tensor | int) -> tf.Tensor:
+    """Keras adds 1 to a seed's second number at each draw, so steps are set well apart in it."""
+    return tf.cast(PerClient.of(inputs).seed, tf.int64) + tf.cast(step + 1, tf.int64) * [0, 4099]
+
+
+def _call_custom_step(
+    function: Callable[[Step], Sequence[tf.Tensor]], step: Step
+) -> list[tf.Tensor]:
+    """Turns a mistake in the user's function into a message that names it."""
+    try:
+        weights = list(function(step))
+        if [(w.shape, w.dtype) for w in weights] != [(w.shape, w.dtype) for w in step.weights]:
+            raise ValueError("it must return tensors like those of `step.weights`")
+    except FedbeamError:
+        raise
+    except Exception as error:
+        raise InputError(f"{_STEP_KEY}: {type(error).__name__}: {error}") from error
+    return weights

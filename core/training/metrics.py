@@ -20,6 +20,7 @@ _ACCURACIES = {
     LabelKind.BINARY: keras.metrics.BinaryAccuracy,
 }
 _ALIASES = {"mse": "meansquarederror", "mae": "meanabsoluteerror", "acc": "accuracy"}
+# The modules of Keras whose metrics compare an output with a threshold.
 _THRESHOLDED = ("confusion_metrics", "f_score_metrics", "accuracy_metrics", "iou_metrics")
 
 
@@ -34,23 +35,24 @@ class Metric:
     """The output is a logit, and the metric's default threshold is for a probability."""
 
     def build(self, labels: tf.TensorSpec, outputs: tf.TensorSpec) -> None:
-        """Some metrics make their variables only when they first see a batch.
+        """Shows the metric a batch, since some make their variables only then.
 
         Refuses one whose state is not a sum, since that could not be merged over clients.
         """
         if isinstance(self.metric, keras.metrics.Mean):
             return
-        batch = [tf.ones(spec.shape, spec.dtype) for spec in (labels, outputs)]
-        batch[0] *= int(labels.dtype.is_floating)  # Class 0 is the one that always exists.
-        self.update(batch[0], batch[1], None)
+        y_true, y_pred = tf.ones(labels.shape, labels.dtype), tf.ones(outputs.shape, outputs.dtype)
+        if not labels.dtype.is_floating:
+            y_true = tf.zeros_like(y_true)  # Class 0 is the one that always exists.
+        self.update(y_true, y_pred, None)
         self.metric.reset_state()
         states = []
         for _ in range(3):
             states.append([variable.numpy() for variable in self.metric.variables])
-            self.update(batch[0], batch[1], None)
+            self.update(y_true, y_pred, None)
         self.metric.reset_state()
-        for blank, once, twice in zip(*states, strict=True):
-            if not np.allclose(twice - once, once - blank, equal_nan=True):
+        for empty, once, twice in zip(*states, strict=True):
+            if not np.allclose(twice - once, once - empty, equal_nan=True):
                 raise InputError(
                     f"model.metrics: the variables of {self.column} are not sums over examples, "
                     "so they cannot be added up over clients"
@@ -85,7 +87,7 @@ class Metric:
 
 def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Metric]:
     """The task's metrics, or else the compiled ones; and `accuracy` for each classification."""
-    wanted = [to_python(value) for value in config.metrics] or _compiled(model, outputs)
+    wanted = [to_python(value) for value in config.metrics] or _compiled_metrics(model, outputs)
     for given in wanted:
         if isinstance(given, dict) and given.get("output", outputs[0]) not in outputs:
             name = str(given["output"])
@@ -95,41 +97,44 @@ def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> l
     found: dict[str, Metric] = {}
     forms = label_forms(config, model, outputs)
     for index, (output, form) in enumerate(zip(outputs, forms, strict=True)):
-        kind, logits = form.kind, form.kind is LabelKind.BINARY and form.logits
-        mine = [
-            _metric(given, kind)
+        kind = form.kind
+        is_logit = kind is LabelKind.BINARY and form.logits
+        of_output = [
+            _make_metric(given, kind)
             for given in wanted
             if not isinstance(given, dict) or given.get("output", output) == output
         ]
-        if kind in _ACCURACIES and all(metric.name != "accuracy" for metric, _ in mine):
-            mine.insert(0, _metric("accuracy", kind))
-        for metric, by_default in mine:
+        if kind in _ACCURACIES and all(metric.name != "accuracy" for metric, _ in of_output):
+            of_output.insert(0, _make_metric("accuracy", kind))
+        for metric, default_threshold in of_output:
             column = f"{output}_{metric.name}" if len(outputs) > 1 else metric.name
             if column in found or metric.name == "loss":
                 raise InputError(
                     f"model.metrics: two columns would be named {column!r}: give one a `column`"
                 )
-            sigmoid = logits and by_default and type(metric).__module__.endswith(_THRESHOLDED)
+            has_threshold = type(metric).__module__.endswith(_THRESHOLDED)
+            sigmoid = is_logit and has_threshold and default_threshold
             found[column] = Metric(column, index, metric, sigmoid)
     return list(found.values())
 
 
-def _compiled(model: keras.Model, outputs: Sequence[str]) -> list[Any]:
+def _compiled_metrics(model: keras.Model, outputs: Sequence[str]) -> list[Any]:
+    """The metrics given to `compile`, as entries of `model.metrics`."""
     config = keras_api.compile_arguments(model)
     wanted = []
     for given in filter(None, (config.get("metrics"), config.get("weighted_metrics"))):
         if not isinstance(given, dict):
-            nested = len(outputs) > 1 and len(given) == len(outputs)
-            given = (
-                dict(zip(outputs, given, strict=True)) if nested else dict.fromkeys(outputs, given)
-            )
+            if len(outputs) > 1 and len(given) == len(outputs):  # One entry for each output.
+                given = dict(zip(outputs, given, strict=True))
+            else:
+                given = dict.fromkeys(outputs, given)
         for output, metrics in given.items():
             wanted += [{"name": m, "output": output} for m in keras.tree.flatten(metrics) if m]
     return wanted
 
 
-def _metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
-    """A fresh metric, and whether it was named with no word on thresholds or logits."""
+def _make_metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
+    """A new metric, and whether it has Keras's default threshold, which is for a probability."""
     arguments = dict(given) if isinstance(given, dict) else {"name": given}
     name, column = arguments.pop("name", ""), arguments.pop("column", None)
     arguments.pop("output", None)
@@ -138,17 +143,17 @@ def _metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
     if callable(name):
         return keras.metrics.MeanMetricWrapper(name, name=name.__name__), False
     known = {n.lower(): getattr(keras.metrics, n) for n in dir(keras.metrics) if n[0].isupper()}
-    word = str(name).lower().replace("_", "")
-    word = _ALIASES.get(word, word)
-    if word == "accuracy" and kind in (LabelKind.REGRESSION, LabelKind.CUSTOM):
-        return keras.metrics.MeanMetricWrapper(_accuracy_by_shape, name=column or word), False
+    normalized = str(name).lower().replace("_", "")
+    normalized = _ALIASES.get(normalized, normalized)
+    if normalized == "accuracy" and kind in (LabelKind.REGRESSION, LabelKind.CUSTOM):
+        return keras.metrics.MeanMetricWrapper(_accuracy_by_shape, name=column or normalized), False
     # The task's numbers are all floats, and some arguments must be integers.
-    whole = {"k", "top_k", "class_id", "axis", "ignore_class", "target_class_ids"}
+    integers = {"k", "top_k", "class_id", "axis", "ignore_class", "target_class_ids"}
     for argument, value in arguments.items():
-        if argument in whole or argument.startswith("num_"):
+        if argument in integers or argument.startswith("num_"):
             arguments[argument] = keras.tree.map_structure(int, value)
     try:
-        make = _ACCURACIES[kind] if word == "accuracy" else known.get(word)
+        make = _ACCURACIES[kind] if normalized == "accuracy" else known.get(normalized)
         metric = make(**arguments) if make else keras.metrics.get(name)
     except (ValueError, TypeError) as error:
         hint = summarize(error) if make else suggest(str(name), dir(keras.metrics))
@@ -156,8 +161,8 @@ def _metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
     if not isinstance(metric, keras.Metric):
         metric = keras.metrics.MeanMetricWrapper(metric)
     # Keras numbers default names by how many the process has made, so they are not used.
-    metric.name = column or ("accuracy" if word == "accuracy" else _snake_case(str(name)))
-    return metric, not arguments.keys() & {"threshold", "thresholds", "from_logits"}
+    metric.name = column or ("accuracy" if normalized == "accuracy" else _snake_case(str(name)))
+    return metric, arguments.keys().isdisjoint({"threshold", "thresholds", "from_logits"})
 
 
 def _snake_case(name: str) -> str:

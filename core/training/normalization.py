@@ -1,4 +1,4 @@
-"""BatchNormalization that is blind to the rows which pad a batch, so that it can be compiled."""
+"""BatchNormalization that ignores the rows which pad a batch, so that it can be compiled."""
 
 import contextlib
 import contextvars
@@ -11,36 +11,39 @@ import tensorflow as tf
 
 from fedbeam.core.internals import keras_api
 
-_real: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar("real", default=None)
+_row_mask: contextvars.ContextVar[tf.Tensor | None] = contextvars.ContextVar(
+    "row_mask", default=None
+)
 
 
 def allow_padding(model: keras.Model) -> None:
-    """Changes each layer that allows it. For a private copy of a model."""
+    """Replaces the `call` of each layer that allows it. For a private copy of a model."""
     for layer in keras_api.all_layers(model):
-        usual = type(layer) is keras.layers.BatchNormalization and not layer.renorm
-        if usual and layer.axis == -1 and layer.compute_dtype == layer.variable_dtype == "float32":
+        if type(layer) is not keras.layers.BatchNormalization or layer.renorm:
+            continue
+        if layer.axis == -1 and layer.compute_dtype == layer.variable_dtype == "float32":
             layer.call = functools.partial(_call, layer)
 
 
 @contextlib.contextmanager
-def counting(real: tf.Tensor | None) -> Iterator[None]:
-    """Within this, a changed layer takes its moments over the rows where `real` is 1."""
-    token = _real.set(real)
+def ignoring_padding(row_mask: tf.Tensor | None) -> Iterator[None]:
+    """Within this, such a layer takes its moments over the rows where `row_mask` is 1."""
+    token = _row_mask.set(row_mask)
     try:
         yield
     finally:
-        _real.reset(token)
+        _row_mask.reset(token)
 
 
 def _call(layer: Any, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> Any:
-    real = _real.get()
-    padded = real is not None and inputs.shape[0] == real.shape[0]
+    row_mask = _row_mask.get()
+    padded = row_mask is not None and inputs.shape[0] == row_mask.shape[0]
     if not (padded and training and layer.trainable) or mask is not None:
         return type(layer).call(layer, inputs, training, mask)
     ones = tf.ones(inputs.shape[-1])
     scale = tf.convert_to_tensor(layer.gamma) if layer.scale else ones
     offset = tf.convert_to_tensor(layer.beta) if layer.center else 0 * ones
-    weights = tf.reshape(real, [-1] + [1] * (inputs.shape.rank - 1))
+    weights = tf.reshape(row_mask, [-1] + [1] * (inputs.shape.rank - 1))
     run = tf.custom_gradient(lambda *values: _normalize(weights, layer.epsilon, *values))
     outputs, mean, variance = run(inputs, scale, offset)
     for moving, value in (layer.moving_mean, mean), (layer.moving_variance, variance):
@@ -53,18 +56,22 @@ def _normalize(
 ) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
     """The outputs and the moments. No gradient flows back from the moments."""
 
-    def total(values: tf.Tensor) -> tf.Tensor:
+    def channel_sums(values: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(values, list(range(inputs.shape.rank - 1)))
 
+    # Each value's weight in its channel's moments. They add up to 1, and are 0 in the padding.
     shares = weights / (tf.reduce_sum(weights) * tf.cast(tf.size(inputs[0, ..., 0]), tf.float32))
-    mean = total(inputs * shares)
+    mean = channel_sums(inputs * shares)
     centered = inputs - mean
-    variance = total(tf.square(centered) * shares)
-    inverse = tf.math.rsqrt(variance + epsilon)
+    variance = channel_sums(tf.square(centered) * shares)
+    inverse_stddev = tf.math.rsqrt(variance + epsilon)
 
-    def gradient(of_outputs: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
-        of_offset, of_scale = total(of_outputs), total(of_outputs * centered) * inverse
-        through_moments = shares * (of_offset + centered * (of_scale * inverse))
-        return [(of_outputs - through_moments) * (scale * inverse), of_scale, of_offset]
+    def gradient(d_outputs: tf.Tensor, *_: tf.Tensor) -> list[tf.Tensor]:
+        d_offset, d_scale = (
+            channel_sums(d_outputs),
+            channel_sums(d_outputs * centered) * inverse_stddev,
+        )
+        through_moments = shares * (d_offset + centered * (d_scale * inverse_stddev))
+        return [(d_outputs - through_moments) * (scale * inverse_stddev), d_scale, d_offset]
 
-    return [centered * (scale * inverse) + offset, mean, variance], gradient
+    return [centered * (scale * inverse_stddev) + offset, mean, variance], gradient

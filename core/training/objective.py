@@ -1,8 +1,7 @@
 """A Keras model, its losses and its metrics, as one pure function of weights and a batch."""
 
 import dataclasses
-import math
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -21,16 +20,27 @@ from fedbeam.protos.task_model_pb2 import Model
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
-    """What one batch gave."""
+class BatchResult:
+    """What a forward pass over one batch gave."""
 
     loss: tf.Tensor
-    weight: tf.Tensor
+    label_count: tf.Tensor
     """How many labels the loss is the mean of: examples, or steps that are not padding."""
     assigned: Values
     """The weights that layers changed on the way, such as BatchNorm's statistics."""
     tally: tf.Tensor
-    """A float64 vector. The tallies of batches and of clients add up."""
+    """The sums behind the loss and the metrics, in a float64 vector that adds up over batches.
+
+    First come each output's loss and the regularisers' penalty, each times its count; then those
+    counts; and then what the batch adds to each variable of the metrics.
+    """
+
+
+class _OutputLoss(NamedTuple):
+    loss: tf.Tensor
+    label_count: tf.Tensor
+    label_weights: tf.Tensor | None
+    """0 for each label that is masked and 1 for the others; None if there is no mask."""
 
 
 class Objective:
@@ -59,15 +69,17 @@ class Objective:
         self._loss_weights = _loss_weights(model, self._outputs)
         self._metrics = find_metrics(config, model, self._outputs)
         self._variables = {weight_names.key(i): v for i, v in enumerate(model.weights)}
-        known = {id(variable) for variable in model.weights}
-        self._generators = [variable for variable in model.variables if id(variable) not in known]
-        self._trackers = [v for metric in model.metrics for v in metric.variables]
-        self._blank: list[tuple[keras.Variable, np.ndarray]] | None = None
+        weight_ids = {id(variable) for variable in model.weights}
+        self._seed_states = [v for v in model.variables if id(v) not in weight_ids]
+        self._layer_metric_variables = [v for metric in model.metrics for v in metric.variables]
+        self._metric_zeros: list[tuple[keras.Variable, np.ndarray]] | None = None
+        """Each variable of the metrics, with its value before any batch. Set at the first trace."""
 
     @property
     def tally_size(self) -> int:
-        """Known once a pass has been traced."""
-        return 2 * len(self._outputs) + 2 + sum(value.size for _, value in self._blank or [])
+        """Known once a forward pass has been traced."""
+        terms = len(self._outputs) + 1
+        return 2 * terms + sum(zero.size for _, zero in self._metric_zeros or [])
 
     def __call__(
         self,
@@ -76,19 +88,29 @@ class Objective:
         seed: tf.Tensor,
         training: bool,
         attacker: tf.Tensor | None = None,
-    ) -> Pass:
-        """`seed` is an int64[2] for this step alone. An `attacker` flips its labels."""
+    ) -> BatchResult:
+        """Traces a forward pass, and changes no variable.
+
+        Args:
+            weights: Every weight by its key, in Keras's form.
+            batch: The encoder's arrays, and ROW_MASK if the batch is padded.
+            seed: An int64[2] for this step alone.
+            training: As Keras's layers take it.
+            attacker: A bool tensor. Where it is true, the labels are flipped.
+        """
         with tf.init_scope():
-            generators = [*self._generators, keras_api.global_seed_state()]
+            seed_states = [*self._seed_states, keras_api.global_seed_state()]
         state = [(self._variables[name], value) for name, value in weights.items()]
-        state += [
-            (v, tf.add(seed, [7919 * i, 0])) for i, v in enumerate(generators) if v.shape == (2,)
-        ]
-        state += [(v, tf.zeros(v.shape, v.dtype)) for v in self._trackers]
-        batch = batch | {n: tf.cast(batch[n], tf.float32) / by for n, by in self._divisors.items()}
+        for index, variable in enumerate(seed_states):
+            if variable.shape == (2,):  # Each SeedGenerator gets a stream of its own.
+                state.append((variable, tf.add(seed, [7919 * index, 0])))
+        state += [(v, tf.zeros(v.shape, v.dtype)) for v in self._layer_metric_variables]
+        batch = dict(batch)
+        for name, divisor in self._divisors.items():
+            batch[name] = tf.cast(batch[name], tf.float32) / divisor
         try:
             scope = keras.StatelessScope(state, collect_losses=True)
-            with scope, normalization.counting(batch.get(ROW_MASK)):
+            with scope, normalization.ignoring_padding(batch.get(ROW_MASK)):
                 before = {name: scope.get_current_value(self._variables[name]) for name in weights}
                 outputs = self.model(self.encoder.model_inputs(batch), training=training)
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
@@ -105,42 +127,46 @@ class Objective:
         return dataclasses.replace(scored, assigned=assigned)
 
     def score(
-        self, outputs: list[Any], batch: Values, penalties: list[Any], attacker: Any = None
-    ) -> Pass:
+        self,
+        outputs: list[tf.Tensor],
+        batch: Values,
+        penalties: list[tf.Tensor],
+        attacker: tf.Tensor | None = None,
+    ) -> BatchResult:
         """The loss and the tally of the model's flat outputs, whatever made them."""
         labels = [batch[target.name] for target in self.encoder.targets]
         if attacker is not None:
             labels = [flip_labels(*pair, attacker) for pair in zip(labels, outputs, strict=True)]
         masks = self.encoder.label_masks(batch)
-        losses, counts, masks = zip(
-            *(
-                self._loss(i, labels[i], outputs[i], [batch.get(ROW_MASK), masks[i]])
-                for i in range(len(outputs))
-            ),
-            strict=True,
-        )
+        by_output = [
+            self._output_loss(i, labels[i], outputs[i], [batch.get(ROW_MASK), masks[i]])
+            for i in range(len(outputs))
+        ]
+        losses = [each.loss for each in by_output]
+        label_weights = [each.label_weights for each in by_output]
         loss = tf.add_n([w * part for w, part in zip(self._loss_weights, losses, strict=True)])
         penalty = tf.cast(sum(penalties), loss.dtype)
         examples = tf.reduce_sum(batch[ROW_MASK]) if ROW_MASK in batch else tf.shape(labels[0])[0]
-        counts = [*counts, tf.cast(examples, loss.dtype)]
+        counts = [*(each.label_count for each in by_output), tf.cast(examples, loss.dtype)]
         sums = [part * count for part, count in zip([*losses, penalty], counts, strict=True)]
-        parts = [tf.stack(sums + counts), *self._measure(labels, outputs, masks)]
+        parts = [tf.stack(sums + counts), *self._metric_increments(labels, outputs, label_weights)]
         tally = tf.concat([tf.cast(tf.reshape(part, [-1]), tf.float64) for part in parts], 0)
-        return Pass(loss + penalty, counts[0], {}, tf.stop_gradient(tally))
+        return BatchResult(loss + penalty, counts[0], {}, tf.stop_gradient(tally))
 
-    def _loss(
-        self, index: int, labels: tf.Tensor, outputs: tf.Tensor, masks: list[Any]
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
-        """One output's loss, how many labels count in it, and the weight of each, if any differ."""
+    def _output_loss(
+        self, index: int, labels: tf.Tensor, outputs: tf.Tensor, masks: list[tf.Tensor | None]
+    ) -> _OutputLoss:
         loss = self._losses[index]
         masks = [*masks, keras_api.get_mask(outputs)]
         try:
             values = loss.call(tf.cast(labels, loss.dtype), _cast(outputs, loss.dtype))
-            masks = [mask for mask in (*masks, keras_api.get_mask(values)) if mask is not None]
+            applied = [mask for mask in (*masks, keras_api.get_mask(values)) if mask is not None]
+            if not values.shape.rank:  # The loss gave one number for the whole batch.
+                applied = []
             weights = tf.ones_like(values)
-            for mask in masks if values.shape.rank else []:
-                extra = [None] * (values.shape.rank - mask.shape.rank)
-                weights *= tf.cast(mask, values.dtype)[(..., *extra)]
+            for mask in applied:
+                new_axes = [None] * (values.shape.rank - mask.shape.rank)
+                weights *= tf.cast(mask, values.dtype)[(..., *new_axes)]
         except Exception as error:
             raise InputError(
                 f"model.loss does not fit labels of shape {labels.shape[1:]} and outputs of shape "
@@ -149,34 +175,37 @@ class Objective:
         total, count = tf.reduce_sum(values * weights), tf.reduce_sum(weights)
         if loss.reduction not in ("sum", "none", None):
             total *= tf.math.divide_no_nan(tf.ones_like(count), count)
-        return total, count, weights if masks and values.shape.rank else None
+        return _OutputLoss(total, count, weights if applied else None)
 
-    def _measure(self, labels: list[Any], outputs: list[Any], masks: Any) -> list[tf.Tensor]:
+    def _metric_increments(
+        self, labels: list[tf.Tensor], outputs: list[tf.Tensor], weights: list[tf.Tensor | None]
+    ) -> list[tf.Tensor]:
         """What the batch adds to each variable of the metrics."""
-        if self._blank is None:
+        if self._metric_zeros is None:
             with tf.init_scope():
                 for metric in self._metrics:
                     pair = (labels[metric.output], outputs[metric.output])
                     metric.build(*(tf.TensorSpec(value.shape, value.dtype) for value in pair))
-                self._blank = [(v, v.numpy()) for m in self._metrics for v in m.metric.variables]
-        with keras.StatelessScope(self._blank) as scope:
+                variables = [v for metric in self._metrics for v in metric.metric.variables]
+                self._metric_zeros = [(variable, variable.numpy()) for variable in variables]
+        with keras.StatelessScope(self._metric_zeros) as scope:
             for metric in self._metrics:
-                metric.update(labels[metric.output], outputs[metric.output], masks[metric.output])
-        return [scope.get_current_value(variable) - blank for variable, blank in self._blank]
+                metric.update(labels[metric.output], outputs[metric.output], weights[metric.output])
+        return [scope.get_current_value(variable) - zero for variable, zero in self._metric_zeros]
 
     def report(self, tally: tf.Tensor) -> Values:
         """The loss and the metrics of a tally, as float64. A loss of no labels is NaN."""
-        terms, state = len(self._outputs) + 1, []
+        terms = len(self._outputs) + 1  # The last is the regularisers' penalty.
         means = tf.unstack(tally[:terms] / tally[terms : 2 * terms])
         weighted = zip([*self._loss_weights, 1.0], means, strict=True)
         columns = {"loss": tf.add_n([weight * mean for weight, mean in weighted])}
         if len(self._outputs) > 1:
             columns |= {f"{name}_loss": means[i] for i, name in enumerate(self._outputs)}
-        start = 2 * terms
-        for variable, blank in self._blank or []:
-            added = tf.reshape(tally[start : start + math.prod(blank.shape)], blank.shape)
-            state.append((variable, tf.cast(added, variable.dtype) + blank))
-            start += math.prod(blank.shape)
+        state, start = [], 2 * terms
+        for variable, zero in self._metric_zeros or []:
+            added = tf.reshape(tally[start : start + zero.size], zero.shape)
+            state.append((variable, tf.cast(added, variable.dtype) + zero))
+            start += zero.size
         with keras.StatelessScope(state):
             for metric in self._metrics:
                 columns |= metric.results()
@@ -184,7 +213,7 @@ class Objective:
 
 
 def _cast(outputs: tf.Tensor, dtype: str) -> tf.Tensor:
-    """Leaves a tensor of the right type alone, as Keras has noted its logits on it."""
+    """Leaves a tensor of the right type alone, since Keras may have attached its logits to it."""
     return outputs if outputs.dtype == dtype else tf.cast(outputs, dtype)
 
 

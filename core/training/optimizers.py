@@ -7,15 +7,16 @@ from fedbeam.protos.task_optimizer_pb2 import Optimizer
 
 def slots(config: Optimizer, weight: tf.Tensor) -> list[tf.Tensor]:
     """What the optimizer keeps for one weight: nothing, a momentum, or Adam's two moments."""
-    count = 2 if config.name != "sgd" else 1 if config.momentum else 0
-    return [tf.zeros_like(weight) for _ in range(count)]
+    if config.name != "sgd":
+        return [tf.zeros_like(weight), tf.zeros_like(weight)]
+    return [tf.zeros_like(weight)] if config.momentum else []
 
 
 def apply(
     config: Optimizer,
     weight: tf.Tensor,
     gradient: tf.Tensor | tf.IndexedSlices,
-    kept: list[tf.Tensor],
+    old_slots: list[tf.Tensor],
     rate: tf.Tensor,
     step: tf.Tensor,
 ) -> tuple[tf.Tensor, list[tf.Tensor]]:
@@ -29,11 +30,15 @@ def apply(
     if config.name == "sgd":
         if not config.momentum:
             return weight - gradient * rate, []
-        momentum = kept[0] * config.momentum - gradient * rate
+        momentum = old_slots[0] * config.momentum - gradient * rate
         move = momentum * config.momentum - gradient * rate if config.nesterov else momentum
         return weight + move, [momentum]
-    taken = tf.cast(step + 1, weight.dtype)
-    rate *= tf.sqrt(1 - config.beta_2**taken) / (1 - config.beta_1**taken)
-    first = kept[0] + (gradient - kept[0]) * (1 - config.beta_1)
-    second = kept[1] + (tf.square(gradient) - kept[1]) * (1 - config.beta_2)
-    return weight - first * rate / (tf.sqrt(second) + config.epsilon), [first, second]
+    # Adam, and AdamW.
+    iteration = tf.cast(step + 1, weight.dtype)
+    rate *= tf.sqrt(1 - config.beta_2**iteration) / (1 - config.beta_1**iteration)
+    first_moment = old_slots[0] + (gradient - old_slots[0]) * (1 - config.beta_1)
+    second_moment = old_slots[1] + (tf.square(gradient) - old_slots[1]) * (1 - config.beta_2)
+    return weight - first_moment * rate / (tf.sqrt(second_moment) + config.epsilon), [
+        first_moment,
+        second_moment,
+    ]

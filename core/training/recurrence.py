@@ -2,64 +2,101 @@
 
 Keras's loop has six small matrix products at each step, forward and back. Only two depend on the
 step before. Here the other four are each one large product over all the steps, outside the loop.
+
+Throughout, `from_input` is the input times the kernel, and `from_hidden` is the last hidden state
+times the recurrent kernel, each with its bias. `d_x` is the loss's gradient with respect to `x`.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from fedbeam.core.internals import keras_api
 from fedbeam.core.programs import graphs
+from fedbeam.core.programs.program import Nest
 
 States = list[tf.Tensor]
+"""The hidden state, which is also the output; and after it an LSTM's cell state."""
 Activate = Callable[[Callable[..., Any], tf.Tensor], tf.Tensor]
-"""Applies one of the cell's activations."""
-Gates = Callable[[Activate, tf.Tensor, tf.Tensor, States], States]
-"""From the input's and the last output's products with their kernels, and the states, to the
-next states. The first state is the output."""
+"""Applies one of the cell's activation functions to a tensor."""
+CellStep = Callable[[Activate, tf.Tensor, tf.Tensor, States], States]
+"""From `from_input`, `from_hidden` and the states, to the next states."""
 
 
-def _lstm(cell: Any, act: Activate, given: tf.Tensor, recalled: tf.Tensor, old: States) -> States:
-    parts = tf.split(given + recalled, 4, -1)
-    enter, keep, leave = (act(cell.recurrent_activation, parts[i]) for i in (0, 1, 3))
-    memory = keep * old[1] + enter * act(cell.activation, parts[2])
-    return [leave * act(cell.activation, memory), memory]
+def _lstm_step(
+    cell: Any, activate: Activate, from_input: tf.Tensor, from_hidden: tf.Tensor, states: States
+) -> States:
+    to_input, to_forget, to_candidate, to_output = tf.split(from_input + from_hidden, 4, -1)
+    input_gate = activate(cell.recurrent_activation, to_input)
+    forget_gate = activate(cell.recurrent_activation, to_forget)
+    output_gate = activate(cell.recurrent_activation, to_output)
+    _, cell_state = states
+    cell_state = forget_gate * cell_state + input_gate * activate(cell.activation, to_candidate)
+    return [output_gate * activate(cell.activation, cell_state), cell_state]
 
 
-def _gru(cell: Any, act: Activate, given: tf.Tensor, recalled: tf.Tensor, old: States) -> States:
-    now, past = tf.split(given, 3, -1), tf.split(recalled, 3, -1)
-    keep, reset = (act(cell.recurrent_activation, now[i] + past[i]) for i in range(2))
-    return [keep * old[0] + (1 - keep) * act(cell.activation, now[2] + reset * past[2])]
+def _gru_step(
+    cell: Any, activate: Activate, from_input: tf.Tensor, from_hidden: tf.Tensor, states: States
+) -> States:
+    x_update, x_reset, x_candidate = tf.split(from_input, 3, -1)
+    h_update, h_reset, h_candidate = tf.split(from_hidden, 3, -1)
+    update_gate = activate(cell.recurrent_activation, x_update + h_update)
+    reset_gate = activate(cell.recurrent_activation, x_reset + h_reset)
+    (hidden,) = states
+    return [
+        update_gate * hidden
+        + (1 - update_gate) * activate(cell.activation, x_candidate + reset_gate * h_candidate)
+    ]
 
 
-def _simple(cell: Any, act: Activate, given: tf.Tensor, recalled: tf.Tensor, old: States) -> States:
-    return [act(cell.activation, given + recalled)]
+def _simple_step(
+    cell: Any, activate: Activate, from_input: tf.Tensor, from_hidden: tf.Tensor, states: States
+) -> States:
+    return [activate(cell.activation, from_input + from_hidden)]
 
 
-_GATES = {keras.layers.LSTM: _lstm, keras.layers.GRU: _gru, keras.layers.SimpleRNN: _simple}
+_CELL_STEPS = {
+    keras.layers.LSTM: _lstm_step,
+    keras.layers.GRU: _gru_step,
+    keras.layers.SimpleRNN: _simple_step,
+}
 
-# Each activation's slope, from its output, so that the way back need not work that out again.
-_SLOPES: dict[Callable[..., Any], Callable[[tf.Tensor], tf.Tensor]] = {
+# Each activation's derivative, from its output, so the backward pass need not compute that again.
+_DERIVATIVES: dict[Callable[..., Any], Callable[[tf.Tensor], tf.Tensor]] = {
     keras.activations.sigmoid: lambda y: y * (1 - y),
     keras.activations.tanh: lambda y: 1 - y * y,
     keras.activations.relu: tf.sign,
 }
 
 
+class _SavedStep(NamedTuple):
+    """What the forward pass saves of a time step, for the backward pass."""
+
+    from_hidden: tf.Tensor
+    states: States
+    """Before the step."""
+    activations: list[tf.Tensor]
+    """The result of each call of `activate`, in order."""
+
+
 def hoist_products(model: keras.Model) -> None:
-    """Changes the loop of each recurrent layer that allows it. For a private copy of a model."""
+    """Replaces the loop of each recurrent layer that allows it. For a private copy of a model."""
     for layer in keras_api.all_layers(model):
-        if type(layer) not in _GATES or layer.unroll or layer.stateful:
-            continue
-        cell = layer.cell
-        activations = (cell.activation, getattr(cell, "recurrent_activation", cell.activation))
-        usual = getattr(cell, "reset_after", True) and all(a in _SLOPES for a in activations)
-        exact = layer.compute_dtype == layer.variable_dtype
-        if usual and exact and not (cell.dropout or cell.recurrent_dropout):
+        if type(layer) in _CELL_STEPS and _is_supported(layer):
             layer.inner_loop = functools.partial(_inner_loop, layer)
+
+
+def _is_supported(layer: Any) -> bool:
+    cell = layer.cell
+    if layer.unroll or layer.stateful or cell.dropout or cell.recurrent_dropout:
+        return False
+    if layer.compute_dtype != layer.variable_dtype or not getattr(cell, "reset_after", True):
+        return False
+    gate_activation = getattr(cell, "recurrent_activation", cell.activation)
+    return cell.activation in _DERIVATIVES and gate_activation in _DERIVATIVES
 
 
 def _inner_loop(
@@ -67,108 +104,147 @@ def _inner_loop(
 ) -> tuple[tf.Tensor, tf.Tensor, States]:
     """What `keras.layers.RNN.inner_loop` gives: the last output, all outputs and the states."""
     cell = layer.cell
-    kernel, recurrent = map(tf.convert_to_tensor, (cell.kernel, cell.recurrent_kernel))
-    zero = tf.zeros(kernel.shape[1], kernel.dtype)
-    biases = tf.unstack(tf.reshape(cell.bias, [-1, kernel.shape[1]])) if cell.use_bias else [zero]
+    kernel, recurrent_kernel = map(tf.convert_to_tensor, (cell.kernel, cell.recurrent_kernel))
+    input_bias = recurrent_bias = tf.zeros(kernel.shape[1], kernel.dtype)
+    if cell.use_bias:
+        biases = tf.unstack(tf.reshape(cell.bias, [-1, kernel.shape[1]]))
+        input_bias = biases[0]
+        if len(biases) == 2:  # Only a GRU has a second.
+            recurrent_bias = biases[1]
 
-    def by_time(values: tf.Tensor) -> tf.Tensor:
+    def time_major(values: tf.Tensor) -> tf.Tensor:
         values = tf.transpose(values, [1, 0, 2])
         return tf.reverse(values, [0]) if layer.go_backwards else values
 
-    gates = functools.partial(_GATES[type(layer)], cell)
-    given = tf.tensordot(by_time(tf.cast(sequences, kernel.dtype)), kernel, 1) + biases[0]
+    from_inputs = tf.tensordot(time_major(tf.cast(sequences, kernel.dtype)), kernel, 1) + input_bias
     mask = keras.tree.flatten(mask)[0]
-    real = None if mask is None else by_time(tf.cast(mask, tf.bool)[..., None])
-    run = tf.custom_gradient(lambda *values: _recur(gates, real, *values))
-    outputs, *states = run(given, recurrent, [*biases, zero][1], *tf.nest.flatten(initial_state))
-    if real is not None:
+    if mask is not None:
+        mask = time_major(tf.cast(mask, tf.bool)[..., None])
+    cell_step = functools.partial(_CELL_STEPS[type(layer)], cell)
+    run = tf.custom_gradient(lambda *values: _run_over_time(cell_step, mask, *values))
+    initial_states = tf.nest.flatten(initial_state)
+    outputs, *states = run(from_inputs, recurrent_kernel, recurrent_bias, *initial_states)
+    if mask is not None:
         # A masked step repeats the output before it, which is 0 until there is one.
-        begun = tf.cumsum(tf.cast(real, tf.float32)) > 0
-        outputs *= tf.cast(real if layer.zero_output_for_mask else begun, outputs.dtype)
+        has_begun = tf.cumsum(tf.cast(mask, tf.float32)) > 0
+        outputs *= tf.cast(mask if layer.zero_output_for_mask else has_begun, outputs.dtype)
     return outputs[-1], tf.transpose(outputs, [1, 0, 2]), states
 
 
-def _recur(
-    gates: Gates,
-    real: tf.Tensor | None,
-    given: tf.Tensor,
+def _run_over_time(
+    cell_step: CellStep,
+    masks: tf.Tensor | None,
+    from_inputs: tf.Tensor,
     kernel: tf.Tensor,
     bias: tf.Tensor,
-    *initial: tf.Tensor,
-) -> tuple[States, Callable[..., States]]:
-    """The output at each step and the last states; and backpropagation through time."""
-    masks = [] if real is None else [real]
+    *initial_states: tf.Tensor,
+) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
+    """The outputs of all steps and the final states; and backpropagation through time for them.
 
-    def advance(act: Activate, products: States, states: States, mask: States) -> States:
-        after = gates(act, products[0], products[1], states)
-        if not mask:
-            return after
-        return [tf.where(mask[0], *pair) for pair in zip(after, states, strict=True)]
+    `masks` and `from_inputs` have time as their first axis. `kernel` and `bias` are the recurrent
+    ones.
+    """
 
-    def forth(states: States, now: States) -> tuple[States, States]:
-        records = [states[0] @ kernel + bias, *states]
+    def forward_step(states: States, step: Nest) -> tuple[States, _SavedStep]:
+        from_input, mask = step
+        saved = _SavedStep(states[0] @ kernel + bias, states, [])
 
-        def act(activation: Callable[..., Any], value: tf.Tensor) -> tf.Tensor:
-            records.append(activation(value))
-            return records[-1]
+        def activate(function: Callable[..., Any], value: tf.Tensor) -> tf.Tensor:
+            saved.activations.append(function(value))
+            return saved.activations[-1]
 
-        return advance(act, [now[0], records[0]], states, now[1:]), records
+        next_states = cell_step(activate, from_input, saved.from_hidden, states)
+        return _unless_masked(mask, next_states, states), saved
 
-    start = [tf.ensure_shape(state, [given.shape[1], kernel.shape[0]]) for state in initial]
-    last, records = _scan(forth, start, [given, *masks])
-    before = records[1:]
+    state_shape = [from_inputs.shape[1], kernel.shape[0]]
+    start = [tf.ensure_shape(state, state_shape) for state in initial_states]
+    final_states, saved_steps = _scan(forward_step, start, (from_inputs, masks))
+    hidden_before = saved_steps.states[0]
 
-    def gradient(of_outputs: tf.Tensor, *of_last: tf.Tensor) -> States:
-        transposed = tf.transpose(kernel)
+    def gradient(d_outputs: tf.Tensor, *d_final_states: tf.Tensor) -> list[tf.Tensor]:
+        backward_step = functools.partial(_backward_step, cell_step, tf.transpose(kernel))
+        d_final = [tf.ensure_shape(d, state_shape) for d in d_final_states]
+        steps = (d_outputs, from_inputs, saved_steps, masks)
+        d_initial, d_products = _scan(backward_step, d_final, steps, reverse=True)
+        d_from_inputs, d_from_hiddens = d_products[0], d_products[-1]
+        hidden_rows = tf.reshape(hidden_before, [-1, hidden_before.shape[-1]])
+        d_rows = tf.reshape(d_from_hiddens, [-1, d_from_hiddens.shape[-1]])
+        d_kernel = tf.matmul(hidden_rows, d_rows, transpose_a=True)
+        return [d_from_inputs, d_kernel, tf.reduce_sum(d_rows, 0), *d_initial]
 
-        def back(carried: States, now: States) -> tuple[States, States]:
-            inputs = [tf.identity(value) for value in now[1 : 3 + len(start)]]
-            activated = iter(now[3 + len(start) :])
+    outputs = tf.concat([hidden_before[1:], final_states[0][None]], 0)
+    return [outputs, *final_states], gradient
 
-            def act(activation: Callable[..., Any], value: tf.Tensor) -> tf.Tensor:
-                known = next(activated)
-                slope = _SLOPES[activation](known)
-                return tf.custom_gradient(lambda _: (tf.identity(known), lambda g: g * slope))(
-                    value
-                )
 
-            after = advance(act, inputs[:2], inputs[2:], now[2 + len(records) :])
-            slopes = [carried[0] + now[0], *carried[1:]]
-            found = tf.gradients(after, inputs, slopes, unconnected_gradients="zero")
-            # Only a GRU tells its two products apart.
-            return [found[2] + found[1] @ transposed, *found[3:]], found[: 1 + apart]
+def _backward_step(
+    cell_step: CellStep, transposed_kernel: tf.Tensor, d_next_states: States, step: Nest
+) -> tuple[States, list[tf.Tensor]]:
+    """Traces one step again, on its saved activations, and lets TensorFlow differentiate that.
 
-        apart = kernel.shape[1] == 3 * kernel.shape[0]
-        ends = [tf.ensure_shape(g, state.shape) for g, state in zip(of_last, start, strict=True)]
-        steps = [of_outputs, given, *records, *masks]
-        of_initial, of_products = _scan(back, ends, steps, reverse=True)
-        rows = [tf.reshape(v, [-1, v.shape[-1]]) for v in (before[0], of_products[-1])]
-        of_kernel = tf.matmul(*rows, transpose_a=True)
-        return [of_products[0], of_kernel, tf.reduce_sum(rows[1], 0), *of_initial]
+    Gives the gradients of the states before the step, and those of `from_input` and `from_hidden`.
+    Only a GRU's two differ, so for the other cells the list has one.
+    """
+    d_output, from_input, saved, mask = step
+    sources = [tf.identity(value) for value in (from_input, saved.from_hidden, *saved.states)]
+    from_input, from_hidden, *states = sources
+    activations = iter(saved.activations)
 
-    return [tf.concat([before[0][1:], last[0][None]], 0), *last], gradient
+    def activate(function: Callable[..., Any], value: tf.Tensor) -> tf.Tensor:
+        result = next(activations)
+        derivative = _DERIVATIVES[function](result)
+
+        @tf.custom_gradient
+        def saved_result(_: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            return tf.identity(result), lambda d_result: d_result * derivative
+
+        return saved_result(value)
+
+    next_states = _unless_masked(mask, cell_step(activate, from_input, from_hidden, states), states)
+    d_next_states = [d_next_states[0] + d_output, *d_next_states[1:]]
+    d_from_input, d_from_hidden, *d_states = tf.gradients(
+        next_states, sources, d_next_states, unconnected_gradients="zero"
+    )
+    d_states[0] += d_from_hidden @ transposed_kernel
+    is_gru = transposed_kernel.shape[0] == 3 * transposed_kernel.shape[1]
+    return d_states, [d_from_input, d_from_hidden] if is_gru else [d_from_input]
+
+
+def _unless_masked(mask: tf.Tensor | None, next_states: States, states: States) -> States:
+    """A masked step leaves the states as they were."""
+    if mask is None:
+        return next_states
+    return [tf.where(mask, new, old) for new, old in zip(next_states, states, strict=True)]
 
 
 def _scan(
-    step: Callable[[States, States], tuple[States, States]],
+    step: Callable[[States, Nest], tuple[States, Nest]],
     carried: States,
-    sequences: Sequence[tf.Tensor],
+    sequences: Nest,
     reverse: bool = False,
-) -> tuple[States, States]:
-    """Like `tf.scan`, with records of each step beside what it carries."""
-    length = sequences[0].shape[0] or tf.shape(sequences[0])[0]
-    readers = [tf.TensorArray(values.dtype, length).unstack(values) for values in sequences]
-    now = [tf.TensorSpec(values.shape[1:], values.dtype) for values in sequences]
-    traced = tf.function(step, autograph=False).get_concrete_function(graphs.specs(carried), now)
-    writers = [
-        tf.TensorArray(record.dtype, length, element_shape=record.shape)
-        for record in traced.structured_outputs[1]
-    ]
+) -> tuple[States, Nest]:
+    """`for each time: carried, outputs[time] = step(carried, sequences[time])`, in the graph.
 
-    def body(index: tf.Tensor, both: tuple[States, list[Any]]) -> tuple[States, list[Any]]:
+    The sequences have time as their first axis, or are None. Gives the last `carried`, and the
+    outputs stacked along time.
+    """
+
+    def each(function: Callable[[Any], Any], nest: Nest) -> Nest:
+        return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
+
+    first = tf.nest.flatten(sequences)[0]
+    length = first.shape[0] or tf.shape(first)[0]
+    inputs = each(lambda values: tf.TensorArray(values.dtype, length).unstack(values), sequences)
+    specs = each(lambda values: tf.TensorSpec(values.shape[1:], values.dtype), sequences)
+    traced = tf.function(step, autograph=False).get_concrete_function(graphs.specs(carried), specs)
+    _, sample_output = traced.structured_outputs
+    outputs = each(lambda y: tf.TensorArray(y.dtype, length, element_shape=y.shape), sample_output)
+
+    def body(index: tf.Tensor, variables: tuple[States, Nest]) -> tuple[States, Nest]:
+        carried, outputs = variables
         time = length - 1 - index if reverse else index
-        after, records = traced(both[0], [reader.read(time) for reader in readers])
-        return after, [w.write(time, record) for w, record in zip(both[1], records, strict=True)]
+        carried, output = traced(carried, each(lambda array: array.read(time), inputs))
+        outputs = tf.nest.map_structure(lambda array, y: array.write(time, y), outputs, output)
+        return carried, outputs
 
-    carried, writers = graphs.loop(tf.constant(0), length, (carried, writers), body)
-    return carried, [writer.stack() for writer in writers]
+    carried, outputs = graphs.loop(tf.constant(0), length, (carried, outputs), body)
+    return carried, each(lambda array: array.stack(), outputs)

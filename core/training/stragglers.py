@@ -13,5 +13,6 @@ def local_epochs(task: Task, keys: np.ndarray, round: int) -> np.ndarray:
     if share := training.straggler_share:
         draws = randomness.client_uniform(keys, task.seed, "straggle", round)
         slow = draws < share
+        # A straggler's `draws / share` is uniform too, and picks from 1 to all but one epoch.
         epochs[slow] = 1 + (draws[slow] / share * (training.epochs - 1)).astype(np.int64)
     return epochs

@@ -11,18 +11,27 @@ from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.task.options import external_state
 from fedbeam.core.training import client_state, paths, weights
 from fedbeam.core.training.keras_phase import BlockClients, BlockSums, KerasPhase
-from fedbeam.core.training.keras_programs import AGGREGATOR, TrainingProgram, within
+from fedbeam.core.training.keras_programs import (
+    AGGREGATOR,
+    FLAT_UPLOAD,
+    NEW_CONTROL,
+    TrainingProgram,
+    under_prefix,
+)
 from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.local_state import PerClient
 from fedbeam.core.training.probing import ModelFacts
 from fedbeam.core.training.stragglers import local_epochs
 
 OPTIMIZER = "optimizer/"
+"""The prefix of the server optimizer's slots in the round's state."""
 CONTROL = "scaffold/control"
+"""The server's control variate, in the round's state and in the download."""
 
 
 class TrainingPhase(KerasPhase):
     name = "training"
-    non_finite = "its update or its loss is not finite"
+    non_finite_cause = "its update or its loss is not finite"
 
     def __init__(
         self,
@@ -30,107 +39,125 @@ class TrainingPhase(KerasPhase):
         cache: ExampleCache,
         local: LocalTraining,
         aggregator: Aggregator,
-        survey: ModelFacts,
+        facts: ModelFacts,
     ) -> None:
         task, population, layout = context.task, context.population, local.layout
         config = task.training
         self._aggregator = aggregator
         self._server = ServerOptimizer(config.server_optimizer)
         self._attackers = attackers(task, population.keys)
-        self._controls = Controls(context, layout) if config.algorithm == "scaffold" else None
-        self.reading = Batching(config.batch_size, config.epochs, config.max_steps or None)
-        vectors = aggregator.stacks + 2 * (self._controls is not None)
+        self._controls: ControlVariates | None = None
+        if config.algorithm == "scaffold":
+            self._controls = ControlVariates(context, layout)
+        self.batching = Batching(config.batch_size, config.epochs, config.max_steps or None)
+        # The flat vectors that each client has to itself while its block runs.
+        vectors = 1 if aggregator.stacks else 0
+        if self._controls:
+            vectors += 2  # Its correction, and its new control variate.
         row_bytes = vectors * layout.size * layout.dtype.itemsize
-        pads = survey.pads and not local.sparse
-        counts, flops = population.counts, 3 * survey.flops
-        share = min(max(context.cohort_size, 1) / len(counts), 1)
-        demands = paths.CostModel(self.reading, counts, flops, pads, row_bytes, share)
+        can_pad = facts.can_pad and not local.sparse_tables
+        counts, flops = population.counts, paths.TRAINING_PASSES * facts.flops
+        cohort_share = min(max(context.cohort_size, 1) / len(counts), 1)
+        costs = paths.CostModel(self.batching, counts, flops, can_pad, row_bytes, cohort_share)
         program = TrainingProgram(local, aggregator)
-        super().__init__(context, population, cache, local, program, demands, survey.columns)
+        super().__init__(context, population, cache, local, program, costs, facts.columns)
 
     def initial_state(self) -> Tensors:
         layout = self._layout
         return (
             layout.initial_state()
-            | _prefixed(OPTIMIZER, self._server.initial_state(layout.trained_size, layout.dtype))
-            | _prefixed(AGGREGATOR, self._aggregator.initial_state())
+            | _with_prefix(OPTIMIZER, self._server.initial_state(layout.trained_size, layout.dtype))
+            | _with_prefix(AGGREGATOR, self._aggregator.initial_state())
             | (self._controls.initial_state() if self._controls else {})
         )
 
     def broadcast(self, state: Tensors, round: int) -> Tensors:
-        sent = (AGGREGATOR, CONTROL, client_state.PREFIX)
-        more = {name: value for name, value in state.items() if name.startswith(sent)}
-        return super().broadcast(state, round) | more
+        prefixes = (AGGREGATOR, CONTROL, client_state.PREFIX)
+        extras = {name: value for name, value in state.items() if name.startswith(prefixes)}
+        return super().broadcast(state, round) | extras
 
-    def _for_graph(self, download: Tensors) -> Tensors:
-        kept = (CONTROL, client_state.PREFIX)
-        return {name: value for name, value in download.items() if not name.startswith(kept)}
+    def _graph_download(self, download: Tensors) -> Tensors:
+        # These only go into each client's correction, which is worked out before the graph runs.
+        unused = (CONTROL, client_state.PREFIX)
+        return {name: value for name, value in download.items() if not name.startswith(unused)}
 
-    def _read(self, download: Tensors, readers: BlockClients) -> tuple[Batches, Tensors]:
-        clients, counts = readers.clients, readers.counts
-        epochs = local_epochs(self._task, self._population.keys[clients], readers.block.round)
-        reading = Batching(self.reading.batch_size, epochs, self.reading.max_steps)
-        own = {"examples": counts.astype(np.float32), "attacker": self._attackers[clients]}
+    def _batches_and_inputs(
+        self, download: Tensors, clients: BlockClients
+    ) -> tuple[Batches, PerClient]:
+        keys = self._population.keys[clients.clients]
+        epochs = local_epochs(self._task, keys, clients.block.round)
+        batching = Batching(self.batching.batch_size, epochs, self.batching.max_steps)
+        correction = None
         if self._controls:
-            own["correction"] = download[CONTROL] - self._controls.states.read(download, clients)
-        shuffle = readers.bits if self._task.training.shuffle else None
-        return reading.batches(readers.starts, counts, shuffle), own
+            correction = download[CONTROL] - self._controls.states.read(download, clients.clients)
+        per_client = PerClient(
+            clients.graph_seeds,
+            examples=clients.counts.astype(np.float32),
+            attacker=self._attackers[clients.clients],
+            correction=correction,
+        )
+        shuffle = clients.shuffle_seeds if self._task.training.shuffle else None
+        return batching.batches(clients.starts, clients.counts, shuffle), per_client
 
-    def _more(self, download: Tensors, readers: BlockClients, rows: Tensors) -> BlockSums:
-        more = BlockSums({})
+    def _add_rows(
+        self, sums: BlockSums, download: Tensors, clients: BlockClients, rows: Tensors
+    ) -> None:
         if self._aggregator.stacks:
-            more.lists["uploads"] = [rows["flat"]]
+            sums.stacked_uploads = [rows[FLAT_UPLOAD]]
         if self._controls:
-            states, clients = self._controls.states, readers.clients
-            changes = rows["control"] - states.read(download, clients)
-            more.sums[CONTROL] = self._controls.change(clients, changes)
-            more.lists["written"] = states.write(readers.block, clients, rows["control"])
-        return more
+            states, new_controls = self._controls.states, rows[NEW_CONTROL]
+            changes = new_controls - states.read(download, clients.clients)
+            sums.control_change = self._controls.change(clients.clients, changes)
+            sums.control_files = states.write(clients.block, clients.clients, new_controls)
 
     def conclude(self, state: Tensors, total: BlockSums | None, round: int) -> Conclusion:
         totals = self._totals(total) if total else None
-        aggregate = self._aggregator.conclude(within(AGGREGATOR, state), totals, round)
-        after = state | _prefixed(AGGREGATOR, aggregate.state)
-        if "update" in aggregate.aggregate:
-            after |= self._step(state, aggregate.aggregate["update"], round)
+        aggregated = self._aggregator.conclude(under_prefix(AGGREGATOR, state), totals, round)
+        new_state = state | _with_prefix(AGGREGATOR, aggregated.state)
+        if "update" in aggregated.aggregate:
+            new_state |= self._server_step(state, aggregated.aggregate["update"], round)
         if self._controls:
-            written = total.lists["written"] if total else []
-            after |= self._controls.states.commit(state, written, round)
-            if total:
-                after[CONTROL] = state[CONTROL] + total.sums[CONTROL]
-        return Conclusion(after, self._scores(total) | aggregate.metrics, aggregate.aggregate)
+            written = total.control_files if total else []
+            new_state |= self._controls.states.commit(state, written, round)
+            if total and total.control_change is not None:
+                new_state[CONTROL] = state[CONTROL] + total.control_change
+        return Conclusion(new_state, self._scores(total) | aggregated.metrics, aggregated.aggregate)
 
     def _totals(self, total: BlockSums) -> Totals:
-        layout, columns = self._layout, total.sums["columns"]
+        layout = self._layout
         if self._aggregator.stacks:
-            uploads = np.concatenate(total.lists["uploads"])
+            uploads = np.concatenate(total.stacked_uploads)
         elif self._aggregator.linear:
-            sums = {name: layout.turned(name, total.sums[name]) for name in layout.uploaded}
+            sums = {
+                name: layout.transpose_if_narrow(name, total.uploads[name])
+                for name in layout.uploaded
+            }
             uploads = layout.flatten(sums, layout.uploaded)
         else:
-            uploads = total.sums["flat"]
-        measured = columns[1 + len(self._metrics) :].tolist()
+            uploads = total.uploads[FLAT_UPLOAD]
+        measured = total.column_sums[len(self._metrics) :].tolist()
         names = self._program.measurements
-        return Totals(uploads, dict(zip(names, measured, strict=True)), int(columns[0]))
+        return Totals(uploads, dict(zip(names, measured, strict=True)), total.clients)
 
-    def _step(self, state: Tensors, update: np.ndarray, round: int) -> Tensors:
+    def _server_step(self, state: Tensors, update: np.ndarray, round: int) -> Tensors:
+        """The new weights and slots. `update` has the trained weights, then the statistics."""
         layout, names = self._layout, weights.state_names(state)
         old = {key: state[name] for key, name in names.items()}
         flat, slots = self._server.apply(
             layout.flatten(old, layout.trained),
             update[: layout.trained_size],
-            within(OPTIMIZER, state),
+            under_prefix(OPTIMIZER, state),
             round,
         )
         new = layout.split(flat, layout.trained)
         for key, change in layout.split(update[layout.trained_size :], layout.statistics).items():
-            moved = old[key] + change
+            moved = old[key] + change  # Noise may take a variance below 0.
             new[key] = np.maximum(moved, 0) if key in layout.variances else moved
         model = {names[key]: np.asarray(value, old[key].dtype) for key, value in new.items()}
-        return model | _prefixed(OPTIMIZER, slots)
+        return model | _with_prefix(OPTIMIZER, slots)
 
 
-class Controls:
+class ControlVariates:
     """SCAFFOLD's control variates: one for each client, and their mean on the server.
 
     The mean is weighted as the updates are, so that both aim at the same objective.
@@ -153,5 +180,5 @@ class Controls:
         return np.einsum("c,cw->w", self._shares[clients], changes)
 
 
-def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
+def _with_prefix(prefix: str, tensors: Tensors) -> Tensors:
     return {prefix + name: value for name, value in tensors.items()}

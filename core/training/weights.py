@@ -1,4 +1,9 @@
-"""A model's weights in their three forms: the round's state, the download and one flat vector."""
+"""A model's weights in their three forms.
+
+- Keras's form, in the round's state, has each weight in Keras's own shape.
+- The download's form is the same, except that a narrow kernel is transposed, for XLA's sake.
+- The flat form is one vector: the trained weights and then the statistics, from Keras's form.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,15 +27,34 @@ def key(index: int) -> str:
 
 
 def state_names(state: Tensors) -> dict[str, str]:
-    """The state's name for each key. A path may differ between processes, so only keys match."""
+    """From each weight's key to its name in the state, which is the key and then Keras's path.
+
+    Keras numbers its layers' names afresh in each process, so weights are matched by key alone.
+    """
     return {"/".join(name.split("/")[:2]): name for name in state if name.startswith(PREFIX)}
 
 
+def _is_narrow_kernel(weight: keras.Variable) -> bool:
+    shape = weight.shape
+    return weight.name == "kernel" and len(shape) == 2 and shape[1] < NARROW <= shape[0]
+
+
 class Layout:
-    """Knows what each weight is for.
+    """Sorts a model's weights by what training does to them, and converts between their forms.
 
     Trained weights go through both optimizers. Statistics, which are the other floats that a
     training step changes, are averaged. Any other weight stays as the server has it.
+
+    Attributes:
+        trained: The keys of the trained weights.
+        statistics: The keys of the statistics.
+        variances: Those of the statistics that must not fall below 0.
+        uploaded: The trained weights and then the statistics.
+        changing: All that a client changes, which includes integers that it does not upload.
+        shapes: The shape of every weight, in Keras's form.
+        size: The values in `uploaded`.
+        trained_size: The values in `trained`.
+        dtype: The type of a flat vector.
     """
 
     def __init__(self, model: keras.Model, changing: Sequence[str], transposes: bool) -> None:
@@ -46,12 +70,9 @@ class Layout:
         self.size, self.trained_size = self._size(self.uploaded), self._size(self.trained)
         double = any(variables[name].dtype == "float64" for name in self.uploaded)
         self.dtype = np.dtype(np.float64 if double else np.float32)
-        self._transposed = {
-            name
-            for name, shape in self.shapes.items()
-            if transposes and name in self.trained and variables[name].name == "kernel"
-            if len(shape) == 2 and shape[1] < NARROW <= shape[0]
-        }
+        self._transposed: set[str] = set()
+        if transposes:
+            self._transposed = {name for name in self.trained if _is_narrow_kernel(variables[name])}
 
     def _size(self, names: Sequence[str]) -> int:
         return sum(math.prod(self.shapes[name]) for name in names)
@@ -60,26 +81,26 @@ class Layout:
         return {f"{name}/{v.path}": np.asarray(v.numpy()) for name, v in self._variables.items()}
 
     def download(self, state: Tensors) -> Tensors:
-        """By key, where TensorFlow can read them in place, and with narrow kernels transposed."""
+        """The download's form, by key, in aligned memory that TensorFlow can read in place."""
         download = {}
         for name, stored in state_names(state).items():
-            value = self.turned(name, state[stored])
+            value = self.transpose_if_narrow(name, state[stored])
             download[name] = aligned_empty(value.shape, value.dtype)
             download[name][...] = value
         return download
 
-    def turned(self, name: str, value: Any) -> Any:
+    def transpose_if_narrow(self, name: str, value: Any) -> Any:
         """An array or a tensor, from Keras's form to the download's, or back."""
         if name not in self._transposed:
             return value
         return value.T if isinstance(value, np.ndarray) else tf.transpose(value)
 
     def flatten(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
-        """From Keras's form."""
+        """Joins arrays in Keras's form into a flat vector."""
         return np.concatenate([arrays[name].ravel() for name in names], dtype=self.dtype)
 
     def split(self, flat: Any, names: Sequence[str]) -> dict[str, Any]:
-        """A flat array or tensor, to Keras's form."""
+        """Splits a flat array or tensor into weights in Keras's form."""
         edges = np.cumsum([0, *(math.prod(self.shapes[name]) for name in names)])
         reshape = np.reshape if isinstance(flat, np.ndarray) else tf.reshape
         return {
@@ -88,6 +109,6 @@ class Layout:
         }
 
     def flat_tensor(self, values: Values, names: Sequence[str]) -> tf.Tensor:
-        """From the download's form."""
-        parts = [tf.reshape(self.turned(name, values[name]), [-1]) for name in names]
+        """Joins tensors in the download's form into a flat vector."""
+        parts = [tf.reshape(self.transpose_if_narrow(name, values[name]), [-1]) for name in names]
         return tf.concat([tf.cast(part, self.dtype) for part in parts], 0)

@@ -34,8 +34,10 @@ def test_a_convolutional_network_on_images_with_an_empty_background(tmp_path):
 
 
 def test_a_large_table_is_trained_by_its_rows_also_under_clipping(tmp_path, monkeypatch):
-    narrowed, seen = embeddings.narrowed, []
-    monkeypatch.setattr(embeddings, "narrowed", lambda *a: seen.append(len(a[0])) or narrowed(*a))
+    using_rows, seen = embeddings.using_rows, []
+    monkeypatch.setattr(
+        embeddings, "using_rows", lambda *a: seen.append(len(a[0])) or using_rows(*a)
+    )
     stack = [layers.Embedding(20_000, 8), layers.Flatten(), layers.Dense(3, "softmax")]
     ids = np.random.default_rng(0).choice([0, 5, 77, 19_999], (11, 3))
     clients = [(ids[:9], ids[:9, 0] % 3), (ids[9:] // 2, ids[9:, 0] % 3)]
@@ -95,9 +97,9 @@ def test_the_short_step_is_the_one_that_saves_most(counts, flops, sizes):
 
 
 def test_a_small_cohort_does_not_pay_for_a_short_step():
-    demands = paths.CostModel(Batching(10), np.tile([1, 2, 2, 12, 9], 1000), 1e6, True)
-    assert demands.padded_sizes == (2, 10)
-    assert dataclasses.replace(demands, share=0.001).padded_sizes == (10,)
+    costs = paths.CostModel(Batching(10), np.tile([1, 2, 2, 12, 9], 1000), 1e6, True)
+    assert costs.padded_sizes == (2, 10)
+    assert dataclasses.replace(costs, cohort_share=0.001).padded_sizes == (10,)
 
 
 def test_an_operation_that_xla_should_not_run_is_named(tmp_path):
