@@ -7,9 +7,13 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
 from keras.src.losses import LossFunctionWrapper
+from keras.src.models import Functional
 from keras.src.random.seed_generator import global_seed_generator
 from keras.src.saving import saving_lib
 from keras.src.utils import naming
+
+FUNCTIONAL_CALL = Functional.call
+"""The `call` of a model that does just what its graph of layers says."""
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -30,6 +34,11 @@ def functional_model(model: keras.Model) -> keras.Model:
 def producer(tensor: keras.KerasTensor) -> keras.Operation:
     """The layer or operation whose output this symbolic tensor is."""
     return tensor._keras_history.operation
+
+
+def has_noted_logits(tensor: tf.Tensor) -> bool:
+    """Whether a softmax or a sigmoid gave this tensor, and noted its own input on it."""
+    return hasattr(tensor, "_keras_logits")
 
 
 def set_trainable_flag(layer: keras.Layer, trainable: bool) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,6 +11,8 @@ import keras
 
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.internals import keras_api
+from fedbeam.core.models import trial_calls
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.features.selection import to_python
 from fedbeam.protos.task_model_pb2 import Model
 
@@ -28,7 +31,7 @@ class LabelKind(enum.Enum):
     BINARY = "binary"
     REGRESSION = "regression"
     CUSTOM = "custom"
-    """The loss is the user's, and its name does not say."""
+    """The loss is the user's, and its name does not say; or there is none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,59 +43,99 @@ class LabelForm:
     """The loss's `from_logits`."""
 
 
-def label_forms(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[LabelForm]:
-    return [_label_form(loss) for loss in output_losses(config, model, outputs)]
+def output_losses(config: Model, model: keras.Model, encoder: Encoder) -> list[Loss | None]:
+    """A loss object or function for each of `encoder.targets`, from the task or else `compile`.
+
+    It is None for an output that has none, as where the model computes its own.
+    """
+    return _losses(config, model, encoder, _target_names(encoder))
 
 
-def output_losses(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Loss]:
-    """A loss object or function for each output, from the task or else from `compile`."""
-    in_task = to_python(config.loss)
-    given = in_task or getattr(model, "loss", None)
-    if not given:
+def label_forms(config: Model, model: keras.Model, encoder: Encoder) -> list[LabelForm]:
+    """One for each of `encoder.targets`."""
+    return forms_for(config, model, encoder, _target_names(encoder))
+
+
+def forms_for(
+    config: Model, model: keras.Model, encoder: Encoder, outputs: Sequence[str]
+) -> list[LabelForm]:
+    """The same for outputs by name, while the encoder has only its inputs."""
+    return [_label_form(loss) for loss in _losses(config, model, encoder, outputs)]
+
+
+def check_losses(config: Model, model: keras.Model, outputs: Sequence[str]) -> None:
+    """Refuses a loss that does not exist or does not fit the outputs, without calling the model."""
+    for given in _given_losses(config, model, outputs):
+        _make_loss(given, is_logit=lambda: False)
+
+
+def check_trainable(
+    config: Model, model: keras.Model, encoder: Encoder, outputs: Sequence[str]
+) -> None:
+    """Refuses a task with nothing to minimise. `outputs` are those that have a label."""
+    if any(loss is not None for loss in _given_losses(config, model, outputs)):
+        return
+    needs_label = "model needs either `label`, the column to predict, or `next_token`"
+    if not outputs and getattr(model, "loss", None) and not trial_calls.has_own_step(model):
+        raise InputError(f"{needs_label}, as it was compiled with a loss")
+    if trial_calls.has_own_step(model) or trial_calls.adds_a_loss(model, encoder):
+        return
+    if outputs:
         raise InputError("model.loss is needed, as the model was not compiled with a loss")
+    raise InputError(f"{needs_label}, as it has no add_loss, compute_loss or train_step of its own")
+
+
+def _target_names(encoder: Encoder) -> list[str]:
+    return [target.name.removeprefix("y/") for target in encoder.targets]
+
+
+def _losses(
+    config: Model, model: keras.Model, encoder: Encoder, outputs: Sequence[str]
+) -> list[Loss | None]:
+    def is_logit(index: int) -> bool:  # A compiled loss is used as it is.
+        return config.HasField("loss") and trial_calls.gives_logits(model, encoder)[index]
+
+    return [
+        _make_loss(given, functools.partial(is_logit, index))
+        for index, given in enumerate(_given_losses(config, model, outputs))
+    ]
+
+
+def _given_losses(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Any]:
+    """For each output: a name, a mapping with `name` and arguments, an object, or None."""
+    if not outputs:
+        return []
+    given = to_python(config.loss) or getattr(model, "loss", None) or None
     # A mapping is either one loss, with `name` and arguments, or a loss for each output.
     if isinstance(given, dict) and (set(given) <= set(outputs) or "name" not in given):
-        if set(given) != set(outputs):
+        is_complete = set(given) == set(outputs) or not config.HasField("loss")
+        if not (is_complete and set(given) <= set(outputs)):
             raise InputError(f"model.loss must name a loss for each of {', '.join(outputs)}")
-        given = [given[name] for name in outputs]
+        given = [given.get(name) for name in outputs]
     losses = list(given) if isinstance(given, list | tuple) else [given] * len(outputs)
     if len(losses) != len(outputs):
         raise InputError(f"model.loss has {len(losses)} losses for {len(outputs)} outputs")
-    logits = _outputs_of_logits(model) if in_task else set()
-    return [_make_loss(loss, index in logits) for index, loss in enumerate(losses)]
+    return losses
 
 
-def _outputs_of_logits(model: keras.Model) -> set[int]:
-    """The positions of the outputs that come from a Dense layer with no activation.
-
-    A subclass does not say where its outputs come from, so it has none.
-    """
-    if isinstance(model, keras.Sequential):
-        last_layers = model.layers[-1:]
-    else:
-        last_layers = [keras_api.producer(y) for y in getattr(model, "outputs", None) or ()]
-    return {
-        index
-        for index, layer in enumerate(last_layers)
-        if isinstance(layer, keras.layers.Dense) and layer.activation is keras.activations.linear
-    }
-
-
-def _make_loss(given: Loss | str | dict[str, Any], logits: bool) -> Loss:
-    """With `logits`, a cross-entropy gets `from_logits=True` unless its arguments say otherwise."""
-    if callable(given):
+def _make_loss(
+    given: Loss | str | dict[str, Any] | None, is_logit: Callable[[], bool]
+) -> Loss | None:
+    """A cross-entropy takes `from_logits` from `is_logit`, unless its arguments say."""
+    if given is None or callable(given):
         return given
     arguments: dict[str, Any] = dict(given) if isinstance(given, dict) else {"name": given}
     name = str(arguments.pop("name", ""))
     loss_class = _loss_class(name)
+    takes_logits = loss_class and "from_logits" in inspect.signature(loss_class).parameters
+    if takes_logits and "from_logits" not in arguments:
+        arguments["from_logits"] = is_logit()
     try:
         if loss_class is None:
             return keras.losses.get(name)
         for argument in ("ignore_class", "axis"):  # The task's numbers are all floats.
-            if argument in arguments:
-                arguments[argument] = int(arguments[argument])
-        if logits and "from_logits" in inspect.signature(loss_class).parameters:
-            arguments.setdefault("from_logits", True)
+            if arguments.get(argument) is not None:
+                arguments[argument] = keras.tree.map_structure(int, arguments[argument])
         return loss_class(**arguments)
     except (ValueError, TypeError) as error:
         hint = suggest(name, dir(keras.losses)) if loss_class is None else error
@@ -110,8 +153,10 @@ def _loss_class(name: str) -> type[keras.Loss] | None:
     return None
 
 
-def _label_form(loss: Loss) -> LabelForm:
+def _label_form(loss: Loss | None) -> LabelForm:
     """Goes by the name of the loss's function or class."""
+    if loss is None:
+        return LabelForm(LabelKind.CUSTOM)
     function = getattr(loss, "fn", loss)
     name = getattr(function, "__name__", type(function).__name__).lower()
     name = name.replace("categorical_generalized", "sparse")  # Despite its name, it takes numbers.

@@ -131,7 +131,7 @@ def _hint(message: Message, name: str) -> str:
 def _fill_free_form(message: Message, value: Any, key: str) -> None:
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {str(name): plain(item) for name, item in value.items()}
+            return {_as_key(name): plain(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         if hasattr(value, "tolist"):
@@ -145,6 +145,12 @@ def _fill_free_form(message: Message, value: Any, key: str) -> None:
         json_format.MessageToDict(message)  # Only this refuses infinity and NaN.
     except (json_format.Error, ValueError, OverflowError) as error:
         raise InputError(f"{key}: cannot take {_show(value)}") from error
+
+
+def _as_key(name: Any) -> str:
+    """A boolean is spelled as in YAML, and as Arrow spells it in a column."""
+    name = name.tolist() if hasattr(name, "tolist") else name
+    return str(name).lower() if isinstance(name, bool) else str(name)
 
 
 def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) -> None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from fedbeam.core.errors import InputError, suggest, summarize
 from fedbeam.core.internals import keras_api
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.features.selection import to_python
 from fedbeam.core.models.losses import LabelKind, label_forms
 from fedbeam.protos.task_model_pb2 import Model
@@ -85,8 +86,9 @@ class Metric:
         return columns
 
 
-def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> list[Metric]:
+def find_metrics(config: Model, model: keras.Model, encoder: Encoder) -> list[Metric]:
     """The task's metrics, or else the compiled ones; and `accuracy` for each classification."""
+    outputs = [target.name.removeprefix("y/") for target in encoder.targets]
     wanted = [to_python(value) for value in config.metrics] or _compiled_metrics(model, outputs)
     for given in wanted:
         if isinstance(given, dict) and given.get("output", outputs[0]) not in outputs:
@@ -95,7 +97,7 @@ def find_metrics(config: Model, model: keras.Model, outputs: Sequence[str]) -> l
                 f"model.metrics: no output is named {name!r}; {suggest(name, outputs)}"
             )
     found: dict[str, Metric] = {}
-    forms = label_forms(config, model, outputs)
+    forms = label_forms(config, model, encoder)
     for index, (output, form) in enumerate(zip(outputs, forms, strict=True)):
         kind = form.kind
         is_logit = kind is LabelKind.BINARY and form.logits

@@ -64,10 +64,11 @@ class Objective:
         self._outputs = [target.name.removeprefix("y/") for target in encoder.targets]
         self._losses = [
             loss if isinstance(loss, keras.Loss) else keras_api.loss_from_function(loss)
-            for loss in output_losses(config, model, self._outputs)
+            for loss in output_losses(config, model, encoder)
+            if loss is not None
         ]
         self._loss_weights = _loss_weights(model, self._outputs)
-        self._metrics = find_metrics(config, model, self._outputs)
+        self._metrics = find_metrics(config, model, encoder)
         self._variables = {weight_names.key(i): v for i, v in enumerate(model.weights)}
         weight_ids = {id(variable) for variable in model.weights}
         self._seed_states = [v for v in model.variables if id(v) not in weight_ids]

@@ -46,17 +46,27 @@ class Feed:
     """For a padded label: the shape of an array that is 1 at real steps and 0 at padding."""
     threshold: float = 0.5
     """For a binary label: an output above this is the second class. It is 0 for a logit."""
+    weight: Field | None = None
+    """For a label: the column of `model.sample_weight`."""
+    class_weights: Sequence[tuple[int, float]] = ()
+    """For a label: classes' numbers with their weights. Any other class weighs 1."""
+    weight_shape: Sequence[int] = ()
+    """With either: the shape of an example's weights, which broadcasts against its losses."""
 
     @property
     def mask_name(self) -> str:
         return f"mask/{self.name}"
+
+    @property
+    def weight_name(self) -> str:
+        return f"weight/{self.name}"
 
     @functools.cached_property
     def _groups(self) -> list[wide.FieldGroup]:
         return wide.group_fields(self.fields)
 
     def encode(self, table: pa.Table, causes: Causes) -> Tensors:
-        """The array, and a padded label's mask, by name. Adds bad rows to `causes`."""
+        """The array, and a label's mask and weights, by name. Adds bad rows to `causes`."""
         dtype, count = np.dtype(self.dtype), table.num_rows
         if len(self.fields) == 1:
             array, lengths = self.fields[0].encode(table[self.fields[0].column], dtype, causes)
@@ -70,7 +80,27 @@ class Feed:
             step_starts = np.arange(steps) * (self.fields[0].width // steps)
             mask = step_starts < lengths[:, None]
             arrays[self.mask_name] = mask.astype(np.float32).reshape(count, *self.mask_shape)
+        if self.weight:
+            column = table[self.weight.column]
+            weights, given = self.weight.encode(column, np.dtype(np.float32), causes)
+            arrays[self.weight_name] = weights.reshape(count, *self.weight_shape)
+            if self.weight.padded:
+                needed = arrays[self.mask_name].reshape(count, -1).sum(1)
+                for row in np.flatnonzero(np.clip(given, 0, self.weight.width) != needed).tolist():
+                    cause = f"column {self.weight.column!r} needs one weight for each label"
+                    causes.setdefault(row, cause)
+        elif self.class_weights:
+            arrays[self.weight_name] = self._weights_by_class(arrays[self.name])
         return arrays
+
+    def _weights_by_class(self, labels: np.ndarray) -> np.ndarray:
+        """As in Keras, a vector's class is its largest place, and a number's the nearest one."""
+        if len(self.shape) > len(self.weight_shape):
+            labels = labels.argmax(-1) if self.shape[-1] > 1 else labels[..., 0]
+        classes = np.round(labels)
+        numbers, weights = np.transpose(self.class_weights)
+        places = np.minimum(np.searchsorted(numbers, classes), len(numbers) - 1)
+        return np.where(numbers[places] == classes, weights[places], 1).astype(np.float32)
 
     def decode(self, output: np.ndarray) -> np.ndarray:
         """For a label: the model's output as the likeliest class, or in the label's units."""
@@ -104,6 +134,7 @@ class Encoder:
         inputs: How each of the model's inputs is made from columns, in their flat order.
         input_structure: The names of `inputs`, nested as the model takes them.
         targets: How the label of each of the model's outputs is made, in their flat order.
+            Empty for a task with no label.
         target_structure: The names of `targets`, nested as the model gives its outputs.
         preprocess: The `module:name` of the task's `model.preprocess` function, or "".
         preprocess_columns: The columns that this function is given.
@@ -134,16 +165,14 @@ class Encoder:
         if (version := saved.pop("format_version")) > FORMAT_VERSION:
             raise InputError(f"the preprocessing has format {version}: it needs a newer fedbeam")
         for key in ("inputs", "targets"):
-            saved[key] = [
-                Feed(**{**feed, "fields": [Field(**each) for each in feed["fields"]]})
-                for feed in saved.get(key, ())
-            ]
+            saved[key] = [_read_feed(feed) for feed in saved.get(key, ())]
         return cls(**saved)
 
     @functools.cached_property
     def columns(self) -> list[str]:
         """The columns that `encode` reads."""
-        named = (field.column for feed in (*self.inputs, *self.targets) for field in feed.fields)
+        named = [field.column for feed in (*self.inputs, *self.targets) for field in feed.fields]
+        named += [feed.weight.column for feed in self.targets if feed.weight]
         return list(dict.fromkeys(self.preprocess_columns or named))
 
     @functools.cached_property
@@ -154,6 +183,8 @@ class Encoder:
         for feed in self.targets:
             if feed.mask_shape:
                 specs[feed.mask_name] = ArraySpec(tuple(feed.mask_shape), np.dtype(np.float32))
+            if feed.weight or feed.class_weights:
+                specs[feed.weight_name] = ArraySpec(tuple(feed.weight_shape), np.dtype(np.float32))
         return specs
 
     def encode(self, table: pa.Table) -> tuple[Tensors, Causes]:
@@ -196,12 +227,23 @@ class Encoder:
         return _pack(self.input_structure, arrays)
 
     def labels(self, arrays: Mapping[str, Any]) -> Any:
-        """The labels, nested as the model's outputs are."""
-        return _pack(self.target_structure, arrays)
+        """The labels, nested as the model's outputs are. None for a task with no label."""
+        return _pack(self.target_structure, arrays) if self.targets else None
 
     def label_masks(self, arrays: Mapping[str, Any]) -> list[Any]:
         """For each flat output: the weight of each step of a padded label, or else None."""
         return [arrays[feed.mask_name] if feed.mask_shape else None for feed in self.targets]
+
+    def sample_weights(self, arrays: Mapping[str, Any], training: bool = True) -> list[Any]:
+        """For each of `targets`: what Keras takes as its `sample_weight`, or None.
+
+        The shape is (rows,), or for an output with steps (rows, steps) or (rows, 1). As in Keras,
+        `class_weight` counts only in `training`, and not in evaluation.
+        """
+        return [
+            arrays[feed.weight_name] if feed.weight or (training and feed.class_weights) else None
+            for feed in self.targets
+        ]
 
     def transform(self, data: Any) -> Any:
         """Makes the model's inputs from new rows, which need no label.
@@ -234,9 +276,19 @@ class Encoder:
         Returns:
             An array for each output, nested as the outputs are: the likeliest class, or numbers
             in the label's units. A class that has no name in the vocabulary gives None.
+            With no label, the outputs are returned as they are.
         """
+        if not self.targets:
+            return outputs
         flat = _unpack(self.target_structure, outputs)
         return self.labels({f.name: f.decode(np.asarray(flat[f.name])) for f in self.targets})
+
+
+def _read_feed(saved: dict[str, Any]) -> Feed:
+    saved["fields"] = [Field(**each) for each in saved["fields"]]
+    if "weight" in saved:
+        saved["weight"] = Field(**saved["weight"])
+    return Feed(**saved)
 
 
 def _pack(structure: Structure, arrays: Mapping[str, Any]) -> Any:

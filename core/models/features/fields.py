@@ -52,6 +52,8 @@ class Field:
     """A label that is let through although it is out of bounds."""
     image: Sequence[int] = ()
     """For numbers that are an encoded image's pixels: its height, width and channels."""
+    non_negative: bool = False
+    """A number below 0 fails its row."""
 
     @functools.cached_property
     def _vocabulary_array(self) -> pa.Array:
@@ -153,6 +155,8 @@ class Field:
             array = np.divide(array, self.divisor[0], dtype=np.promote_types(dtype, np.float32))
         if self.whole and array.dtype.kind == "f":
             refuse(array != np.floor(array), "and the model takes whole numbers")
+        if self.non_negative:
+            refuse(array < 0, "and a weight cannot be negative")
         if self.bounds:
             low, high = self.bounds
             outside = (array < low) | (array > high)

@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.models import signature
-from fedbeam.core.models.features import inputs, labels, selection
+from fedbeam.core.models.features import inputs, label_weights, labels, selection
 from fedbeam.core.models.features.column_specs import ColumnSpec, assign_scale_starts
 from fedbeam.core.models.features.encoder import Encoder, Feed, Structure
 from fedbeam.core.models.features.summaries import Summaries, Summary, SummaryRequest
 from fedbeam.core.models.loading import load_model
-from fedbeam.core.models.losses import LabelForm, label_forms
+from fedbeam.core.models.losses import LabelForm, check_losses, check_trainable, forms_for
 from fedbeam.core.models.signature import ModelTensor
 from fedbeam.protos.task_pb2 import Task
 
@@ -33,6 +33,7 @@ class Matching:
         self._selected = selected = selection.select(task, schema)
         self._features = _specs(selected.features, selected, sample)
         self._labels = _specs(selected.labels, selected, sample)
+        self._weights = _specs(selected.weights, selected, sample)
         self._next_token: str | None = None
         if task.model.next_token:
             self._next_token = next(iter(self._labels))
@@ -42,7 +43,7 @@ class Matching:
         for spec in self._labels.values():
             if spec.is_plain_text:
                 spec.method = "index"
-        specs = self._labels | self._features
+        specs = self._weights | self._labels | self._features
         self.needs_sample = any(spec.shape is None or spec.is_plain_text for spec in specs.values())
 
         self._model = load_model(task.model)
@@ -61,8 +62,8 @@ class Matching:
 
     def _check_declared_outputs(self) -> None:
         """Finds a loss or a label that does not fit the outputs, before any data is read."""
-        if names := signature.declared_outputs(self._model):
-            label_forms(self._config, self._model, names)
+        if self._selected.labels and (names := signature.declared_outputs(self._model)):
+            check_losses(self._config, self._model, names)
             if self._labels:
                 selection.assign(self._selected.labels, names, labels.KEY)
 
@@ -102,10 +103,18 @@ class Matching:
         feeds = [self._input_feed(tensor, specs, summaries) for tensor, specs in self._inputs]
         without_ids = Encoder(feeds, self._structure)
         outputs, output_structure = signature.output_tensors(self._model, without_ids)
-        forms = label_forms(self._config, self._model, [output.name for output in outputs])
         sizes = signature.embedding_sizes(self._model, without_ids)
         feeds = [self._with_ids(feed, sizes[feed.name], outputs[0], summaries) for feed in feeds]
+        without_labels = Encoder(feeds, self._structure)
+        names = [output.name for output in outputs] if self._selected.labels else []
+        forms = forms_for(self._config, self._model, without_labels, names)
+        check_trainable(self._config, self._model, without_labels, names)
+        if not names:
+            return without_labels
         targets = self._label_feeds(feeds, outputs, forms, summaries)
+        targets = label_weights.with_weights(
+            targets, outputs, self._config, self._selected.weights, self._weights
+        )
         return Encoder(feeds, self._structure, targets, output_structure)
 
     def _input_feed(

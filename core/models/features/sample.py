@@ -84,7 +84,7 @@ class Sample:
         for row, cause in sorted(causes.items()):
             without_value = re.sub(r" holds .*, | has \d+ ", " ", cause)
             rows_by_fault[without_value].append(row)
-        classes = max(feed.classes for feed in encoder.targets) or 1
+        classes = max([1, *(feed.classes for feed in encoder.targets)])
         for fault, bad in rows_by_fault.items():
             # A class too many, as when labels count from 1, takes up about one class's share.
             share = 0.25 / classes if OUT_OF_RANGE in fault else 0.5

@@ -30,12 +30,14 @@ class EncodeEntry(NamedTuple):
 class Selection:
     features: ColumnGroups
     labels: ColumnGroups
+    weights: ColumnGroups
     rules: dict[str, EncodeEntry]
     """For each column that has one."""
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(columns_of(self.features) + columns_of(self.labels)))
+        groups = self.features, self.labels, self.weights
+        return list(dict.fromkeys(column for each in groups for column in columns_of(each)))
 
 
 def columns_of(groups: ColumnGroups) -> list[str]:
@@ -60,9 +62,12 @@ def select(task: Task, schema: pa.Schema) -> Selection:
     model = task.model
     wanted = _read(model.features, "model.features")
     labels = _read(model.label, "model.label")
-    if bool(labels) == bool(model.next_token):
+    if labels and model.next_token:
         raise InputError("model needs either `label`, the column to predict, or `next_token`")
-    labels = _expand(labels, schema, "model.label", taken=_existing(columns_of(wanted), schema))
+    weights = _read(model.sample_weight, "model.sample_weight")
+    weights = _expand(weights, schema, "model.sample_weight", taken=[])
+    named = [*_existing(columns_of(wanted), schema), *columns_of(weights)]
+    labels = _expand(labels, schema, "model.label", taken=named)
     if model.next_token:
         labels = {None: [find_column(schema, model.next_token, "model.next_token")]}
         wanted = wanted or labels
@@ -71,11 +76,12 @@ def select(task: Task, schema: pa.Schema) -> Selection:
         raise InputError("model.exclude has no effect, as model.features has no pattern")
     excluded = _expand({None: list(model.exclude)}, schema, "model.exclude", taken=[])
     client_ids = _existing([task.data.partition.column], schema)
-    taken = [*columns_of(labels), *columns_of(excluded), *client_ids]
+    taken = [*columns_of(labels), *columns_of(weights), *columns_of(excluded), *client_ids]
     features = _expand(wanted, schema, "model.features", taken)
     if model.next_token and columns_of(labels)[0] not in columns_of(features):
         raise InputError(f"model.next_token: {model.next_token!r} must be one of model.features")
-    return Selection(features, labels, _rules(model.encode, schema, features, labels))
+    rules = _rules(model.encode, schema, features, columns_of(labels) + columns_of(weights))
+    return Selection(features, labels, weights, rules)
 
 
 def assign(groups: ColumnGroups, names: Sequence[str], key: str) -> list[list[str]]:
@@ -156,10 +162,10 @@ def _expand(
 
 
 def _rules(
-    entries: Sequence[Encoding], schema: pa.Schema, features: ColumnGroups, labels: ColumnGroups
+    entries: Sequence[Encoding], schema: pa.Schema, features: ColumnGroups, labels: Sequence[str]
 ) -> dict[str, EncodeEntry]:
     inputs = set(columns_of(features))
-    used = inputs | set(columns_of(labels))
+    used = inputs | set(labels)
     others = [column for column in schema.names if column not in inputs]
     groups: ColumnGroups = {
         f"model.encode[{i}]": list(entry.columns) for i, entry in enumerate(entries)

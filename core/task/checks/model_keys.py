@@ -1,6 +1,9 @@
 """Checks a task's `model` section, as far as that is possible without the data or the model."""
 
+from typing import Any
+
 import numpy as np
+from google.protobuf import json_format
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.task.checks.keys import given
@@ -23,6 +26,35 @@ _KEYS = {
 def check_model(model: Model) -> None:
     for index, rule in enumerate(model.encode):
         _check_encoding(f"model.encode[{index}]", rule)
+    class_weights(model)
+    if not (model.HasField("label") or model.next_token):
+        for name in ("loss", "sample_weight", "class_weight"):
+            if name in given(model):
+                raise InputError(
+                    f"model.{name} needs either `label`, the column to predict, or `next_token`"
+                )
+
+
+def class_weights(model: Model) -> dict[str | None, dict[str, float]]:
+    """`model.class_weight`, by output and then by class. With no output named, the key is None."""
+    if not model.HasField("class_weight"):
+        return {}
+    weights = json_format.MessageToDict(model.class_weight)
+    is_nested = isinstance(weights, dict) and any(isinstance(v, dict) for v in weights.values())
+    by_output: dict[Any, Any] = weights if is_nested else {None: weights}
+    for each in by_output.values():
+        if not isinstance(each, dict) or not each:
+            raise InputError("model.class_weight must map classes to weights, as in {0: 1, 1: 20}")
+        for name, weight in each.items():
+            if isinstance(weight, bool) or not isinstance(weight, int | float) or weight < 0:
+                raise InputError(
+                    f"model.class_weight: class {name} needs a number of at least 0; "
+                    f"found {weight!r}"
+                )
+    return {
+        output: {name.removesuffix(".0"): weight for name, weight in each.items()}
+        for output, each in by_output.items()
+    }
 
 
 def _check_encoding(key: str, rule: Encoding) -> None:
