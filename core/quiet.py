@@ -1,6 +1,7 @@
 """Keeps what native libraries print, at any log level, off the user's terminal."""
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -22,3 +23,14 @@ def native_output_dropped() -> Iterator[None]:
         finally:
             os.dup2(saved, 2)
             os.close(saved)
+
+
+@contextlib.contextmanager
+def absl_silenced() -> Iterator[None]:
+    """Drops what TensorFlow and Keras log through absl."""
+    absl = logging.getLogger("absl")
+    absl.disabled, was_disabled = True, absl.disabled
+    try:
+        yield
+    finally:
+        absl.disabled = was_disabled

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import io
 import itertools
 import os
 import pathlib
@@ -63,6 +64,8 @@ class SentObject:
     pickled: bytes | None
     """None for one that stays in the caller. It is loaded late, as that may import TensorFlow."""
     fingerprint: str = ""
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Digests of all the user's code that it reaches, as the caller has it."""
 
     @functools.cached_property
     def value(self) -> Any:
@@ -70,15 +73,30 @@ class SentObject:
         return pickle.loads(self.pickled)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SentObject, (self.pickled, self.fingerprint)
+        return SentObject, (self.pickled, self.fingerprint, self.code)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keras would pickle a loss or a metric as its config, which may lack a subclass's settings."""
+
+    def reducer_override(self, value: Any) -> Any:
+        keras = sys.modules.get("keras")
+        if keras and isinstance(value, keras.Loss | keras.Metric):
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        cls(file := io.BytesIO()).dump(value)
+        return file.getvalue()
 
 
 def dumps(value: Any, key: str) -> bytes:
     """Pickles the object that a task has at `key`, with the user's code that it needs."""
     with contextlib.suppress(Exception), users_modules.pickled_by_value():
-        return cloudpickle.dumps(value)
+        return _Pickler.dumps(value)
     try:  # A module may hold what cannot be copied, such as a lock, and still be imported there.
-        return cloudpickle.dumps(value)
+        return _Pickler.dumps(value)
     except Exception as error:
         raise InputError(
             f"{key} cannot be copied to a worker process ({error}): create what it needs inside "
@@ -128,6 +146,11 @@ def sent_object(reference: str) -> SentObject | None:
         if reference in bundle.objects:
             return bundle.objects[reference]
     return _kept.get(reference)
+
+
+def is_at_hand(reference: str) -> bool:
+    """Whether an object's reference is one of this process's, or of its caller's."""
+    return reference in _objects or sent_object(reference) is not None
 
 
 def stays_in_caller(reference: str) -> bool:

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import IO, Any
 
+import h5py
 import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
+from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses import LossFunctionWrapper
 from keras.src.models import Functional
 from keras.src.random.seed_generator import global_seed_generator
@@ -78,6 +80,11 @@ def snake_case(name: str) -> str:
 def write_model(model: keras.Model, file: IO[bytes]) -> None:
     """Writes the .keras format to an open file. `keras.saving.save_model` takes only paths."""
     saving_lib.save_model(model, file)
+
+
+def read_hdf5_model(file: h5py.File, custom_objects: dict[str, Any]) -> Any:
+    """The model in an open .h5 file, read in safe mode."""
+    return legacy_h5_format.load_model_from_hdf5(file, custom_objects, safe_mode=True)
 
 
 def read_model(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool) -> Any:

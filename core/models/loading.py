@@ -4,27 +4,24 @@ import contextlib
 import dataclasses
 import io
 import json
+import os
 import random
-import re
 import threading
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
 import keras
 
 from fedbeam.core import files, randomness, user_code
 from fedbeam.core.errors import InputError, summarize
-from fedbeam.core.internals import keras_api
+from fedbeam.core.models import model_files
 from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.model_files import ADAPTERS_ENTRY, ENCODER_ENTRY, read_entry, read_model
 from fedbeam.core.processes import owned
-from fedbeam.core.task import model_snapshot
+from fedbeam.core.task import adapters, model_snapshot
 from fedbeam.core.task.model_snapshot import KerasDefaults, ModelSnapshot
 from fedbeam.protos.task_model_pb2 import Model
-
-ENCODER_ENTRY = "fedbeam/encoder.json"
-"""The preprocessing's place in the .keras archive. Keras passes over it."""
 
 _FIRST_DEFAULTS = KerasDefaults.current()
 _seeding = threading.RLock()
@@ -39,10 +36,22 @@ def load_model(config: Model, encoder: Encoder | None = None, seed: int = 0) -> 
     if owned.is_owned():  # A warm worker must not keep the settings of an earlier caller's model.
         (snapshot.keras_defaults if snapshot else _FIRST_DEFAULTS).apply()
     with _seeded(seed):
-        model = _restore(snapshot, custom) if snapshot else _read(config.keras, custom)
+        model = _restore(snapshot, custom) if snapshot else read_model(config.keras, custom)
         if encoder and not model.built:
             symbolic_outputs(model, encoder)
+    adapters.draw_zeroed_factors(model, seed)
     return model
+
+
+def starting_encoder(config: Model) -> Encoder | None:
+    """The preprocessing that the task's model was trained with, if a run trained it."""
+    if user_code.is_object(config.keras):
+        given = user_code.load(config.keras, "model.keras")
+        is_sent = isinstance(given, ModelSnapshot)
+        saved = given.encoder if is_sent else model_snapshot.trained_encoders.get(given)
+    else:
+        saved = read_entry(config.keras, ENCODER_ENTRY)
+    return Encoder.from_json(saved) if saved else None
 
 
 def trained_model(config: Model, path: str) -> keras.Model:
@@ -51,16 +60,17 @@ def trained_model(config: Model, path: str) -> keras.Model:
     if user_code.is_object(config.keras):
         with contextlib.suppress(InputError):  # It was given in another process.
             given = user_code.load(config.keras, "model.keras")
-    if not isinstance(given, keras.Model):
-        return _read(path, custom)
-    code = model_snapshot.custom_objects_in(given)
-    if "<lambda>" not in code:
-        return _read(path, code | custom)
-    # The lambda is taken from the user's object, and only the weights from the file.
-    with _archive(path) as archive:
-        model = load_model(config, Encoder.from_json(archive.read(ENCODER_ENTRY)))
-    with files.local_copy(path) as copy:
-        model.load_weights(copy)
+    code = model_snapshot.custom_objects_in(given) if isinstance(given, keras.Model) else {}
+    encoder = read_entry(path, ENCODER_ENTRY)
+    if encoder and "<lambda>" in code:
+        # The lambda is taken from the user's object, and only the weights from the file.
+        model = load_model(config, Encoder.from_json(encoder))
+        with files.local_copy(path) as copy:
+            model.load_weights(copy)
+    else:
+        model = read_model(path, code | custom)
+    if encoder:
+        model_snapshot.trained_encoders[model] = encoder
     return model
 
 
@@ -73,27 +83,14 @@ def _custom_objects(config: Model) -> dict[str, Any]:
     return dict(custom)
 
 
-def _read(path: str, custom_objects: dict[str, Any]) -> keras.Model:
-    """The model in a .keras file, read in Keras's safe mode."""
-    with _archive(path) as archive:
-        if "config.json" not in archive.namelist():
-            raise InputError(f"{path} is a zip archive, but holds no Keras 3 model")
-    try:
-        with files.open_read(path) as file:
-            model = _deserialize(file, custom_objects, safe_mode=True)
-    except Exception as error:
-        raise InputError(f"cannot load the model in {path}: {_advice(error)}") from error
-    if not isinstance(model, keras.Model):
-        raise InputError(f"{path} holds a {type(model).__name__}, not a Keras model")
-    return model
-
-
 def save_model(model: keras.Model, encoder: Encoder, path: str) -> None:
     """Writes a .keras file that stock Keras loads, with the preprocessing inside it."""
     with files.writing(path) as draft:
         keras.saving.save_model(model, draft)
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(ENCODER_ENTRY, encoder.to_json())
+            if with_lora := adapters.find(model):
+                archive.writestr(ADAPTERS_ENTRY, json.dumps(with_lora))
 
 
 def saved_encoder(path: str, preprocess: str | Callable[..., Any] | None = None) -> Encoder:
@@ -107,10 +104,9 @@ def saved_encoder(path: str, preprocess: str | Callable[..., Any] | None = None)
         preprocess: The task's own `model.preprocess`, if it had one. It must be given again, as a
             file may not choose code to run.
     """
-    with _archive(path) as archive:
-        if ENCODER_ENTRY not in archive.namelist():
-            raise InputError(f"{path} holds no preprocessing: it was not written by a run")
-        encoder = Encoder.from_json(archive.read(ENCODER_ENTRY))
+    if not (saved := read_entry(os.fspath(path), ENCODER_ENTRY)):
+        raise InputError(f"{path} holds no preprocessing: it was not written by a run")
+    encoder = Encoder.from_json(saved)
     if not encoder.preprocess:
         return encoder
     if not preprocess:
@@ -136,30 +132,6 @@ def symbolic_outputs(model: keras.Model, encoder: Encoder) -> Any:
         ) from error
 
 
-def _advice(error: Exception) -> str:
-    text = summarize(error)
-    if missing := re.search(r"Could not locate \w+ '([^']*)'", text):
-        return f"it needs {missing[1]!r}; name a mapping that has it in model.custom_objects"
-    if "safe_mode" in str(error) or "enable_unsafe_deserialization" in str(error):
-        return (
-            "it holds Python code, such as a lambda, and code in a file is never run; "
-            "use a layer class or a named function, and give it in model.custom_objects"
-        )
-    return text
-
-
-@contextlib.contextmanager
-def _archive(path: str) -> Iterator[zipfile.ZipFile]:
-    try:
-        with files.open_read(path) as file, zipfile.ZipFile(file) as archive:
-            yield archive
-    except (OSError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{path} is not a readable .keras file ({error}); "
-            "write one with Keras 3's model.save('model.keras')"
-        ) from error
-
-
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Keras seeds its initialisers from Python's global generator, which is put back after."""
@@ -172,38 +144,13 @@ def _seeded(seed: int) -> Iterator[None]:
             random.setstate(state)
 
 
-def _deserialize(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool) -> Any:
-    _register_callers_objects(file)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        return keras_api.read_model(file, custom_objects, safe_mode=safe_mode)
-
-
-def _register_callers_objects(file: IO[bytes]) -> None:
-    """Registers with Keras what the model in the file names and the caller had registered."""
-    if not (references := user_code.keras_registry()):
-        return
-    with zipfile.ZipFile(file) as archive:
-        config = archive.read("config.json").decode()
-    file.seek(0)
-    for reference in references:
-        name = reference.removeprefix(user_code.KERAS_REGISTRY)
-        if json.dumps(name) not in config:
-            continue
-        value = user_code.load(reference, "model.keras")
-        package, separator, short_name = name.partition(">")
-        if separator:
-            keras.saving.register_keras_serializable(package, short_name)(value)
-        else:
-            keras.saving.get_custom_objects()[name] = value
-
-
 def _restore(snapshot: ModelSnapshot, custom_objects: dict[str, Any]) -> keras.Model:
     """A new copy of a model object. The archive is the user's own, so a lambda in it may run."""
     try:
         archive = io.BytesIO(snapshot.archive)
-        model = _deserialize(archive, snapshot.custom_objects | custom_objects, safe_mode=False)
+        custom = snapshot.custom_objects | custom_objects
+        model = model_files.from_archive(archive, custom, safe_mode=False)
     except Exception as error:
         raise model_snapshot.cannot_copy(error) from error
-    snapshot.complete(model)
+    snapshot.unsaved.give_to(model)
     return model

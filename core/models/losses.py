@@ -14,6 +14,7 @@ from fedbeam.core.internals import keras_api
 from fedbeam.core.models import trial_calls
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.features.selection import to_python
+from fedbeam.core.task import held_objects
 from fedbeam.protos.task_model_pb2 import Model
 
 Loss: TypeAlias = keras.Loss | Callable[..., Any]
@@ -105,7 +106,8 @@ def _given_losses(config: Model, model: keras.Model, outputs: Sequence[str]) -> 
     """For each output: a name, a mapping with `name` and arguments, an object, or None."""
     if not outputs:
         return []
-    given = to_python(config.loss) or getattr(model, "loss", None) or None
+    given = held_objects.with_objects(to_python(config.loss), "model.loss")
+    given = given or getattr(model, "loss", None) or None
     # A mapping is either one loss, with `name` and arguments, or a loss for each output.
     if isinstance(given, dict) and (set(given) <= set(outputs) or "name" not in given):
         is_complete = set(given) == set(outputs) or not config.HasField("loss")
@@ -122,6 +124,10 @@ def _make_loss(
     given: Loss | str | dict[str, Any] | None, is_logit: Callable[[], bool]
 ) -> Loss | None:
     """A cross-entropy takes `from_logits` from `is_logit`, unless its arguments say."""
+    if isinstance(given, dict) and callable(given.get("name")) and len(given) == 1:
+        given = given["name"]
+    if isinstance(given, type):
+        raise InputError(f"model.loss is the class {given.__name__}; give an object of it")
     if given is None or callable(given):
         return given
     arguments: dict[str, Any] = dict(given) if isinstance(given, dict) else {"name": given}
@@ -161,7 +167,7 @@ def _label_form(loss: Loss | None) -> LabelForm:
     name = getattr(function, "__name__", type(function).__name__).lower()
     name = name.replace("categorical_generalized", "sparse")  # Despite its name, it takes numbers.
     arguments = keras_api.loss_arguments(loss)
-    is_built_in = function.__module__.startswith("keras.")
+    is_built_in = (getattr(function, "__module__", None) or "").startswith("keras.")
     for kind in (LabelKind.SPARSE, LabelKind.CATEGORICAL, LabelKind.BINARY):
         if name.startswith(kind.value) and (is_built_in or "entropy" in name):
             ignored, logits = arguments.get("ignore_class"), arguments.get("from_logits", False)

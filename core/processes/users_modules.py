@@ -6,6 +6,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -13,6 +14,8 @@ import cloudpickle
 
 _versions: dict[str, tuple[int, int] | None] = {}
 """For the file of each user's module in this process: its version when it was first seen."""
+_pickling = threading.RLock()
+"""cloudpickle has one registry for all threads."""
 
 
 @functools.cache
@@ -52,15 +55,16 @@ def pickled_by_value() -> Iterator[None]:
 
     By default it would name them, and the other process would import whatever is on disk.
     """
-    already = cloudpickle.list_registry_pickle_by_value()
-    modules = [module for name, module in loaded().items() if name not in already]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
+    with _pickling:
+        already = cloudpickle.list_registry_pickle_by_value()
+        modules = [module for name, module in loaded().items() if name not in already]
         for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 def note_versions() -> None:

@@ -10,7 +10,8 @@ import cloudpickle
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.processes import users_modules
-from fedbeam.core.task import yaml_proto
+from fedbeam.core.task import held_objects, identity, yaml_proto
+from fedbeam.core.task.code_digest import code_digests, is_users
 from fedbeam.core.user_code import Bundle, SentObject
 from fedbeam.protos.task_pb2 import Task
 
@@ -21,7 +22,10 @@ def code_references(task: Task) -> Iterator[tuple[str, str]]:
     """Each key that names code or holds a Python object, with its reference."""
     for key, message, field in yaml_proto.walk(task):
         rule = yaml_proto.rule_of(field)
-        if rule.code:
+        if rule.code and field.message_type:
+            for reference in held_objects.references(yaml_proto.to_mapping(message)[field.name]):
+                yield key, reference
+        elif rule.code:
             for value in yaml_proto.values_of(message, field):
                 if user_code.is_object(value) or not rule.input:  # Otherwise it is a file's path.
                     yield key, value
@@ -59,11 +63,11 @@ def _send(reference: str, key: str) -> SentObject:
         from fedbeam.core.task.model_snapshot import ModelSnapshot
 
         snapshot = ModelSnapshot.of(value)
-        return SentObject(user_code.dumps(snapshot, key), snapshot.fingerprint)
+        return SentObject(user_code.dumps(snapshot, key), snapshot.fingerprint, snapshot.code)
     fingerprint = user_code.fingerprint(reference, key)
     if key == _PROVIDER:  # It may hold a connection or much data, so it is read where it is.
         return SentObject(None, fingerprint)
-    return SentObject(user_code.dumps(value, key), fingerprint)
+    return SentObject(user_code.dumps(value, key), fingerprint, identity.code_of(reference, key))
 
 
 def _is_imported(name: str, folder: str) -> bool:
@@ -90,5 +94,7 @@ def _keras_registry() -> dict[str, SentObject]:
     with users_modules.pickled_by_value():
         for name, value in (saving.get_custom_objects() if saving else {}).items():
             with contextlib.suppress(Exception):  # If a model needs it, Keras names it as missing.
-                registered[user_code.KERAS_REGISTRY + name] = SentObject(cloudpickle.dumps(value))
+                code = code_digests(value) if is_users(value) else {}
+                sent = SentObject(cloudpickle.dumps(value), code=code)
+                registered[user_code.KERAS_REGISTRY + name] = sent
     return registered

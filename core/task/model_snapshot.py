@@ -1,20 +1,23 @@
 """A Keras model that a task holds as a Python object, in a form that any process can rebuild."""
 
-import collections
 import dataclasses
 import hashlib
 import inspect
 import io
 import re
 import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import keras
 
 from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.internals import keras_api
+from fedbeam.core.task.code_digest import code_digests
+from fedbeam.core.task.unsaved import CONFIG_ADVICE, Unsaved, is_keras
 
-CONFIG_ADVICE = "a subclass whose `__init__` has arguments needs a `get_config` that gives them"
+trained_encoders: weakref.WeakKeyDictionary[keras.Model, bytes] = weakref.WeakKeyDictionary()
+"""For each model that `Run.model` has given: its encoder.json, which a later run must keep."""
 
 
 class KerasDefaults(NamedTuple):
@@ -42,16 +45,16 @@ class KerasDefaults(NamedTuple):
 class ModelSnapshot:
     archive: bytes
     """The model as a .keras file. Making it shows at once that the result can be saved."""
+    unsaved: Unsaved
     custom_objects: dict[str, Any]
     """The classes and functions in it that are not Keras's, by name."""
     fingerprint: str
     """Changes when the layers or the weights do."""
+    code: dict[str, str]
+    """Digests that change with the user's code in it, what is frozen, and how it is compiled."""
     keras_defaults: KerasDefaults
-    layer_settings: collections.Counter[str]
-    """To tell whether the archive has lost an argument of a subclass."""
-    trainable_layers: list[bool]
-    trainable_weights: list[bool]
-    """A subclass's configuration does not say which of its parts were frozen afterwards."""
+    encoder: bytes | None
+    """For a run's trained model: the preprocessing that it was trained with."""
 
     @classmethod
     def of(cls, model: object) -> "ModelSnapshot":
@@ -70,27 +73,13 @@ class ModelSnapshot:
                 fingerprint = _fingerprint(model)
         except Exception as error:
             raise cannot_copy(error) from error
-        return cls(
-            archive.getvalue(),
-            custom_objects_in(model),
-            fingerprint,
-            KerasDefaults.current(),
-            _layer_settings(model),
-            [layer.trainable for layer in keras_api.all_layers(model)],
-            [weight.trainable for weight in model.weights],
-        )
-
-    def complete(self, copy: keras.Model) -> None:
-        """Gives a model that was read from `archive` what the file format leaves out."""
-        if lost := self.layer_settings - _layer_settings(copy):
-            raise InputError(
-                f"model.keras: saving the model loses {next(iter(lost))}: {CONFIG_ADVICE}"
-            )
-        layers = keras_api.all_layers(copy)
-        for layer, trainable in zip(layers, self.trainable_layers, strict=False):
-            keras_api.set_trainable_flag(layer, trainable)
-        for weight, trainable in zip(copy.weights, self.trainable_weights, strict=True):
-            weight.trainable = trainable
+        unsaved, custom = Unsaved.of(model), custom_objects_in(model)
+        encoder = trained_encoders.get(model)
+        compiled = keras_api.compile_arguments(model)
+        states = [unsaved.layers, [weight[1:] for weight in unsaved.weights], unsaved.adapters]
+        code = code_digests([custom, compiled, states, sorted(unsaved.settings), encoder])
+        defaults = KerasDefaults.current()
+        return cls(archive.getvalue(), unsaved, custom, fingerprint, code, defaults, encoder)
 
 
 def cannot_copy(error: Exception) -> InputError:
@@ -103,16 +92,20 @@ def custom_objects_in(model: keras.Model) -> dict[str, Any]:
     layers = keras_api.all_layers(model)
     parts = [*layers, *keras.tree.flatten(keras_api.compile_arguments(model))]
     parts += [value for layer in layers for value in vars(layer).values()]
-    code = [
-        part if inspect.isfunction(part) else type(part)
-        for part in parts
-        if inspect.isfunction(part) or hasattr(type(part), "get_config")
-    ]
-    return {item.__name__: item for item in code if not _is_keras(item)}
-
-
-def _is_keras(code: Any) -> bool:
-    return code.__module__.startswith("keras.")
+    parts += [each for w in model.weights for each in (w.regularizer, w.constraint)]
+    found: dict[str, Any] = {}
+    for part in parts:
+        is_function = inspect.isfunction(part)
+        code = part if is_function else type(part)
+        if (is_function or hasattr(code, "get_config")) and not is_keras(code):
+            other = found.setdefault(code.__name__, code)
+            is_ambiguous = other is not code and code.__name__ != "<lambda>"
+            if is_ambiguous and code_digests(other) != code_digests(code):
+                raise InputError(
+                    f"model.keras: the model uses two different things named {code.__name__!r}, "
+                    "and Keras saves them by name; give each its own `__name__`"
+                )
+    return found
 
 
 def _fingerprint(model: keras.Model) -> str:
@@ -134,23 +127,3 @@ def _refuse_lambdas_with_globals(model: keras.Model) -> None:
                 f"model.keras: the lambda in layer {layer.name!r} uses {next(iter(used))!r}, which "
                 "Keras loses on saving; give the layer a function made with `def`"
             )
-
-
-def _layer_settings(model: keras.Model) -> collections.Counter[str]:
-    """Each of the user's own layers and those inside it, as text such as `Block(units=8)`."""
-    subclassed = [layer for layer in keras_api.all_layers(model) if not _is_keras(type(layer))]
-    return collections.Counter(
-        _describe(layer) for outer in subclassed for layer in keras_api.all_layers(outer)
-    )
-
-
-def _describe(layer: keras.Layer) -> str:
-    """Its class, with those of the class's arguments that it keeps as plain attributes."""
-    arguments = []
-    for name in sorted(inspect.signature(type(layer).__init__).parameters.keys() - {"name"}):
-        value = vars(layer).get(name)
-        if inspect.isfunction(value):
-            value = value.__name__
-        if isinstance(value, int | float | str):
-            arguments.append(f"{name}={value!r}")
-    return f"{type(layer).__name__}({', '.join(arguments)})"

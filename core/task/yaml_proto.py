@@ -15,6 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from fedbeam.core import user_code
 from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.task import held_objects
 from fedbeam.protos import rules_pb2
 
 MAX_BYTES = 1 << 20
@@ -136,8 +137,6 @@ def _fill_free_form(message: Message, value: Any, key: str) -> None:
             return [plain(item) for item in value]
         if hasattr(value, "tolist"):
             return value.tolist()
-        if hasattr(value, "get_config"):  # A Keras loss or metric.
-            return {**plain(value.get_config()), "name": type(value).__name__}
         return value.isoformat() if isinstance(value, datetime.date) else value
 
     try:
@@ -155,6 +154,8 @@ def _as_key(name: Any) -> str:
 
 def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) -> None:
     target = getattr(message, field.name)
+    if rule_of(field).code and field.message_type:
+        value = held_objects.with_references(value)
     if is_map(field):
         if not isinstance(value, Mapping):
             raise InputError(f"{key} must be a mapping; found {_show(value)}")

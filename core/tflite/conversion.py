@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import keyword
-import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,7 +19,9 @@ from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.lifting.graph import identifier
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.signature import output_tensors
-from fedbeam.core.quiet import native_output_dropped
+from fedbeam.core.quiet import absl_silenced, native_output_dropped
+
+_NARROW_FLOATS = ("float16", "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Converter:
         def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
             inputs = encoder.model_inputs(dict(zip(arrays, tensors, strict=True)))
             frozen = [(variable, tf.constant(value)) for variable, value in weights]
-            with keras.StatelessScope(state_mapping=frozen):
+            with _in_float32(model), keras.StatelessScope(state_mapping=frozen):
                 outputs = model(inputs, training=False)
             return dict(zip(self.outputs, keras.tree.flatten(outputs), strict=True))
 
@@ -57,6 +58,7 @@ class Converter:
             tf.TensorSpec((1, *encoder.specs[array].shape), encoder.specs[array].dtype, name)
             for name, array in self.inputs.items()
         ]
+        self._narrow_policy = next((each.dtype_policy.name for each in _narrow_layers(model)), "")
         self._function = tf.function(serve, autograph=False).get_concrete_function(*specs)
         # The converter finds lookup tables only through an object that holds them.
         self._root = tf.Module()
@@ -80,9 +82,9 @@ class Converter:
         except Exception as error:
             ops = re.findall(r"'tf\.(\w+)' op", str(error))
             ops += re.findall(r"unresolved custom op: (\w+)", str(error))
-            raise _export_error(sorted(set(ops)), summarize(error)) from error
+            raise self._export_error(sorted(set(ops)), summarize(error)) from error
         if ops := custom_ops(flatbuffer):
-            raise _export_error(ops)
+            raise self._export_error(ops)
         dtypes = {tensor.dtype for each in read_subgraphs(flatbuffer) for tensor in each.tensors}
         if precision == "float32" or precision not in dtypes:
             return Converted(flatbuffer, "none")
@@ -101,6 +103,38 @@ class Converter:
                 return False  # The floats are ids, which must stay exact.
         return True
 
+    def _export_error(self, ops: list[str], cause: str = "") -> InputError:
+        if ops:
+            cause = f"it needs {', '.join(ops)}, which TFLite has no builtin for"
+        operations = self._function.graph.get_operations()
+        types = {y.dtype.name for op in operations if op.type in ops for y in op.outputs}
+        if narrow := sorted(types & set(_NARROW_FLOATS)):
+            policy = f" under the policy {self._narrow_policy}" if self._narrow_policy else ""
+            cause = f"it computes {', '.join(ops)} in {narrow[0]}{policy}, and TFLite needs float32"
+        return InputError(f"the model cannot be exported: {cause}")
+
+
+def _narrow_layers(model: keras.Model) -> list[keras.Layer]:
+    layers = (each for each in keras_api.all_layers(model) if not each.quantization_mode)
+    return [each for each in layers if each.compute_dtype in _NARROW_FLOATS]
+
+
+@contextlib.contextmanager
+def _in_float32(model: keras.Model) -> Iterator[None]:
+    """Layers that compute in 16 bits, as under mixed precision, do so in 32 within this.
+
+    TFLite's kernels take no 16-bit floats. Its own float16 precision rounds only the weights.
+    """
+    policies = [(layer, layer.dtype_policy) for layer in _narrow_layers(model)]
+    for layer, _ in policies:
+        if all(weight.dtype not in _NARROW_FLOATS for weight in layer.weights):
+            layer.dtype_policy = "float32"
+    try:
+        yield
+    finally:
+        for layer, policy in policies:
+            layer.dtype_policy = policy
+
 
 def _is_float_to_integer(cast: tf.Operation) -> bool:
     return cast.inputs[0].dtype.is_floating and cast.outputs[0].dtype.is_integer
@@ -113,23 +147,13 @@ def _signature_names(wanted: list[str]) -> list[str]:
     return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
 
-def _export_error(ops: list[str], cause: str = "") -> InputError:
-    if ops:
-        cause = f"it needs {', '.join(ops)}, which TFLite has no builtin for"
-    return InputError(f"the model cannot be exported: {cause}")
-
-
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The converter prints from C++ at any log level. What matters is in its exception."""
-    absl = logging.getLogger("absl")
     with (
         native_output_dropped(),
+        absl_silenced(),
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        absl.disabled, was_disabled = True, absl.disabled
-        try:
-            yield
-        finally:
-            absl.disabled = was_disabled
+        yield

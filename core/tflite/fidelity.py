@@ -63,7 +63,7 @@ class ExportScorer:
             for name, of_tflite, of_keras in zip(
                 self._converter.outputs, actual, expected, strict=True
             ):
-                of_keras = of_keras.numpy()
+                of_keras = of_keras.numpy().astype(of_tflite.dtype)  # It may be a 16-bit float.
                 first_outputs.setdefault(name, PortValue(outputs[name], of_keras[:1]))
                 errors = np.abs(np.subtract(of_tflite.ravel(), of_keras.ravel(), dtype=float))
                 error_sum += errors.sum()

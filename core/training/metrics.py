@@ -11,8 +11,8 @@ import tensorflow as tf
 from fedbeam.core.errors import InputError, suggest, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
-from fedbeam.core.models.features.selection import to_python
 from fedbeam.core.models.losses import LabelKind, label_forms
+from fedbeam.core.models.task_metrics import copy_metric, task_metrics
 from fedbeam.protos.task_model_pb2 import Model
 
 _ACCURACIES = {
@@ -89,7 +89,7 @@ class Metric:
 def find_metrics(config: Model, model: keras.Model, encoder: Encoder) -> list[Metric]:
     """The task's metrics, or else the compiled ones; and `accuracy` for each classification."""
     outputs = [target.name.removeprefix("y/") for target in encoder.targets]
-    wanted = [to_python(value) for value in config.metrics] or _compiled_metrics(model, outputs)
+    wanted = task_metrics(config, outputs) or _compiled_metrics(model, outputs)
     for given in wanted:
         if isinstance(given, dict) and given.get("output", outputs[0]) not in outputs:
             name = str(given["output"])
@@ -141,7 +141,7 @@ def _make_metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
     name, column = arguments.pop("name", ""), arguments.pop("column", None)
     arguments.pop("output", None)
     if isinstance(name, keras.Metric):
-        return type(name).from_config(name.get_config()), False
+        return copy_metric(name), False
     if callable(name):
         return keras.metrics.MeanMetricWrapper(name, name=name.__name__), False
     known = {n.lower(): getattr(keras.metrics, n) for n in dir(keras.metrics) if n[0].isupper()}

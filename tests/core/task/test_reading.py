@@ -157,9 +157,10 @@ def test_identity_ignores_what_cannot_change_the_answer():
 
 
 def test_identity_notices_edited_code(tmp_path):
-    module = tmp_path / "edited_sampler.py"
+    module = tmp_path / "changing_sampler.py"
     module.write_text("def pick(): return 1\n")
-    task = load_text(tmp_path, "training: {sampler: 'edited_sampler:pick'}")
+    task = load_text(tmp_path, "training: {sampler: 'changing_sampler:pick'}")
+    user_code.search_in(str(tmp_path))
     before = identity.task_identity(task)
     assert user_code.load(task.training.sampler, "key")() == 1
     module.write_text("def pick(): return 2\n")

@@ -17,11 +17,13 @@ from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.results.run import Run
 from fedbeam.core.stores import folders
 from fedbeam.core.task.reading import load_task
+from fedbeam.core.tflite.conversion import Converter
 from fedbeam.pipelines import bench_tflite, export, shard, simulate, sweep
 from fedbeam.pipelines.launch import thresholds
 from fedbeam.protos.benchmark_pb2 import ExpectedInputOutput
 from tests import tiny
 from tests.core.lifting.support import run_litert
+from tests.core.models.features.helpers import fit
 
 ROWS = np.random.default_rng(0).normal(size=(120, 40)).astype(np.float32)
 CLASSES = ROWS[:, :3].argmax(axis=1)
@@ -216,3 +218,22 @@ def test_the_folder_of_another_run_is_not_written(run, tmp_path):
     shutil.copy(f"{run.folder}/run.json", tmp_path)
     with pytest.raises(InputError, match="holds another run"):
         export(run, tmp_path)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_a_mixed_precision_model_is_exported_in_float32(tmp_path, policy):
+    hidden = layers.Dense(4, "relu", dtype=policy)
+    model = keras.Sequential([keras.Input((40,)), hidden, layers.Dense(3, dtype=policy)])
+    trained = train(tmp_path, model, {"x": ROWS, "y": CLASSES}, {"label": "y"})
+    (row,) = export(trained, tmp_path / "phone").to_pylist()
+    first, first_bias, last, last_bias = trained.model.get_weights()
+    right = np.maximum(ROWS @ first + first_bias, 0) @ last + last_bias
+    np.testing.assert_allclose(predictions(tmp_path / "phone", ROWS), right, atol=1e-5)
+    assert row["tflite_loss"] == pytest.approx(row["keras_loss"], rel=0.05)
+
+
+def test_a_model_with_float16_weights_is_refused_for_its_policy(tmp_path):
+    model = keras.Sequential([keras.Input((40,)), layers.Dense(3, dtype="float16")])
+    encoder = fit(tmp_path, {"x": ROWS.tolist(), "y": CLASSES}, model)
+    with pytest.raises(InputError, match="under the policy float16"):
+        Converter(model, encoder).convert("float32", {})

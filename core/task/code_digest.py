@@ -1,0 +1,163 @@
+"""Digests of the user's own code, and of all of the user's code and values that it reaches."""
+
+import contextlib
+import dis
+import functools
+import hashlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fedbeam.core.processes import users_modules
+
+_PLAIN = type(None), bool, int, float, complex, str, bytes, np.generic, range
+
+
+def code_digests(value: Any, with_data: bool = True) -> dict[str, str]:
+    """Two digests that change when `value` would act otherwise, by what each is a digest of.
+
+    The bytecode is what runs, even if its file has been edited since, but it differs between
+    versions of Python. The source does not; a function that has none gives its bytecode there too.
+
+    Args:
+        value: Functions, classes and objects, alone or in lists and dicts.
+        with_data: Whether to include the numbers and texts in globals, closures and attributes.
+    """
+    kinds = {"source": True, sys.implementation.cache_tag: False}
+    return {kind: _Digest(by_source, with_data).of(value) for kind, by_source in kinds.items()}
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class, function or module is the user's own, and not an installed one."""
+    name = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    if name == "__main__" or name not in sys.modules:
+        return True
+    path = users_modules.source_file(sys.modules[name])
+    return bool(path) and users_modules.is_users_file(path) and name.split(".")[0] != "fedbeam"
+
+
+def unnumbered(name: str) -> str:
+    """A name without the number that Keras gives each further object of a class."""
+    return re.sub(r"_\d+$", "", name)
+
+
+class _Digest:
+    def __init__(self, by_source: bool, with_data: bool) -> None:
+        self._by_source, self._with_data = by_source, with_data
+        self._hash = hashlib.sha256()
+        self._seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
+
+    def of(self, value: Any) -> str:
+        self._add(value)
+        return self._hash.hexdigest()
+
+    def _write(self, text: str) -> None:
+        self._hash.update(text.encode(errors="backslashreplace") + b"\0")
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, _PLAIN):
+            if self._with_data:
+                self._write(repr(value))
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            for part in self._parts(value):
+                self._add(part)
+            if isinstance(value, list | tuple | Mapping | np.ndarray):
+                del self._seen[id(value)]  # Whether equal ones are one object does not matter.
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        """Writes what is the value's own, and yields what it refers to."""
+        if isinstance(value, list | tuple):
+            yield from value
+        elif isinstance(value, Mapping):
+            for key in sorted(value.keys() - {"shared_object_id"}, key=str):
+                is_name = key == "name" and isinstance(value[key], str)
+                yield from (key, unnumbered(value[key]) if is_name else value[key])
+        elif isinstance(value, set | frozenset):
+            yield from sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+        elif isinstance(value, np.ndarray):
+            yield value.tolist() if value.dtype.hasobject else _array_digest(value)
+        elif isinstance(value, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif inspect.ismethod(value):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, property | functools.cached_property):
+            yield value.fget if isinstance(value, property) else value.func
+        elif isinstance(value, type):
+            yield from self._class_parts(value)
+        elif isinstance(value, FunctionType) and is_users(value):
+            yield from self._function_parts(value)
+        elif not isinstance(value, ModuleType):
+            yield from self._object_parts(value)
+
+    def _class_parts(self, kind: type) -> Iterator[Any]:
+        self._write(kind.__name__)
+        if is_users(kind):
+            yield from kind.__bases__
+            for name, member in sorted(vars(kind).items()):
+                if not name.startswith("__") or inspect.isfunction(member):
+                    yield from (name, member)
+
+    def _function_parts(self, function: FunctionType) -> Iterator[Any]:
+        code = function.__code__
+        self._write((self._by_source and _source(code)) or _bytecode(code))
+        yield from (function.__defaults__, function.__kwdefaults__)
+        names = sorted(_names(code, "LOAD_GLOBAL") & function.__globals__.keys())
+        used = [function.__globals__[name] for name in names]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                used.append(cell.cell_contents)
+        for value in used:
+            if isinstance(value, ModuleType) and is_users(value):
+                names = sorted(_names(code, "LOAD_ATTR", "LOAD_METHOD") & vars(value).keys())
+                yield from (vars(value)[name] for name in names)
+            yield value
+
+    def _object_parts(self, value: Any) -> Iterator[Any]:
+        if inspect.isroutine(value):
+            self._write(getattr(value, "__name__", ""))
+        elif self._with_data or is_users(type(value)):
+            yield type(value)
+        yield inspect.getattr_static(value, "__wrapped__", None) and value.__wrapped__
+        if not self._with_data:
+            return
+        if hasattr(type(value), "get_config"):
+            with contextlib.suppress(Exception):  # A subclass need not have a working one.
+                yield value.get_config()
+        if is_users(type(value)) and not hasattr(type(value), "build_from_config"):
+            # A layer is left to its configuration, as Keras keeps its own state among these.
+            yield getattr(value, "__dict__", None)
+
+
+def _array_digest(array: np.ndarray) -> str:
+    return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+
+
+def _source(code: CodeType) -> str:
+    """Empty if there is none. A lambda has none of its own, only the line that it stands in."""
+    with contextlib.suppress(OSError, SyntaxError):
+        return "" if code.co_name == "<lambda>" else inspect.getsource(code)
+    return ""
+
+
+def _bytecode(code: CodeType) -> str:
+    """The instructions with their constants and names, but not their file or lines."""
+
+    def show(constant: Any) -> str:
+        if isinstance(constant, frozenset):  # Its order differs from process to process.
+            return repr(sorted(map(repr, constant)))
+        return _bytecode(constant) if isinstance(constant, CodeType) else repr(constant)
+
+    return repr((code.co_code, code.co_names, code.co_varnames, *map(show, code.co_consts)))
+
+
+def _names(code: CodeType, *operations: str) -> set[str]:
+    """The names that these instructions take, in the code and in the functions inside it."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname in operations}
+    inner = (_names(each, *operations) for each in code.co_consts if isinstance(each, CodeType))
+    return names.union(*inner)

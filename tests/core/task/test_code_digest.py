@@ -1,0 +1,93 @@
+import json
+
+import keras
+import pytest
+
+from fedbeam.core import user_code
+from fedbeam.core.task import held_objects, identity, yaml_proto
+from fedbeam.core.task.bundling import bundle_code
+from fedbeam.core.task.reading import load_task
+
+CELL = """
+SCALE = 2
+def helper(x):
+    return x * SCALE + 1
+class Base(keras.Model):
+    def call(self, x):
+        return helper(self.head(x))
+class Net(Base):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.head = keras.layers.Dense(3)
+class Shifted(keras.Loss):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+    def call(self, y, scores):
+        return y - scores + self.shift
+def pick(candidates, most=5):
+    return range(most)
+model = Net()
+model.compile(keras.optimizers.SGD(0.5))
+task = {
+    "model": {"keras": model, "loss": Shifted(7), "metrics": [keras.metrics.AUC(), helper]},
+    "training": {"sampler": pick},
+}
+"""
+
+
+def identity_of(cell):
+    """As run.json would hold it, for code that is typed at a prompt and so has no source."""
+    names = {"keras": keras, "__name__": "__main__"}
+    exec(cell, names)
+    task = load_task(names["task"])
+    with bundle_code([task], ".").installed():
+        return json.loads(json.dumps(identity.task_identity(task)))
+
+
+def test_the_same_cell_run_again_is_the_same_run():
+    assert identity_of(CELL) == identity_of("\n\n" + CELL)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ("Dense(3)", "Dense(4)", "model.keras"),
+        ("helper(self.head(x))", "self.head(helper(x))", "model.keras"),
+        ("SCALE + 1", "SCALE - 1", "model.keras"),
+        ("SCALE = 2", "SCALE = 3", "model.metrics"),
+        ("SGD(0.5)", "SGD(0.25)", "model.keras"),
+        ("model = Net()", "model = Net(); model.head.trainable = False", "model.keras"),
+        ("Shifted(7)", "Shifted(8)", "model.loss"),
+        ("y - scores", "scores - y", "model.loss"),
+        ("AUC()", "AUC(curve='PR')", "model.metrics"),
+        ("most=5", "most=6", "training.sampler"),
+        ("range(most)", "range(1, most)", "training.sampler"),
+    ],
+)
+def test_an_edit_is_noticed(old, new, key):
+    changes = identity.differences(identity_of(CELL), identity_of(CELL.replace(old, new)))
+    assert any(change.startswith(key) for change in changes)
+
+
+def test_a_record_with_no_digests_or_another_python_s_still_matches():
+    now = identity_of(CELL)
+    assert not list(identity.differences({k: v for k, v in now.items() if k != "code"}, now))
+    other = {key: {"source": each["source"], "pypy": "1"} for key, each in now["code"].items()}
+    assert not list(identity.differences(now | {"code": other}, now))
+
+
+def test_custom_objects_cover_the_modules_that_they_import(tmp_path):
+    (tmp_path / "far_layers.py").write_text("def act(x):\n    return x\n")
+    (tmp_path / "near_layers.py").write_text("from far_layers import act\nALL = {'act': act}\n")
+    user_code.search_in(str(tmp_path))
+    before = identity.code_of("near_layers:ALL", "key")
+    (tmp_path / "far_layers.py").write_text("def act(x):\n    return 2 * x\n")
+    assert identity.code_of("near_layers:ALL", "key") != before
+
+
+def test_keras_s_own_loss_is_made_anew_where_the_object_is_gone(monkeypatch):
+    task = load_task({"model": {"keras": __file__, "loss": keras.losses.Huber(3.0)}})
+    monkeypatch.setattr(user_code, "_objects", {})
+    found = held_objects.with_objects(yaml_proto.to_mapping(task.model)["loss"], "model.loss")
+    assert (found["name"], found["delta"]) == ("Huber", 3)
