@@ -19,7 +19,7 @@ from fedbeam.core.plans.client.routing import ClientError, Contribution, invalid
 from fedbeam.core.processes import guest
 from fedbeam.core.programs import runtime
 from fedbeam.core.stores.providers import ExternalDatasetProvider
-from fedbeam.core.stores.readers import formats, tfrecord
+from fedbeam.core.stores.readers import finding, tfrecord
 from fedbeam.core.stores.readers.callers_provider import CallersProvider
 from fedbeam.core.stores.store import Store
 from fedbeam.core.stores.writing import write_store
@@ -150,7 +150,7 @@ def _examples(
 
 
 def _stored(path: str, folder: str) -> Store:
-    (file,) = formats.find([path], "data")
+    (file,) = finding.find([path], "data")
     if file.format == "tfrecord":
         records = [record for batch in tfrecord.read(path) for record in batch.to_pylist()]
         return write_store(folder, {file.stem: records})

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64\x62\x65\x61m/protos/example.proto\x12\x0f\x66\x65\x64\x62\x65\x61m.example\"\x1a\n\tBytesList\x12\r\n\x05value\x18\x01 \x03(\x0c\"\x1a\n\tFloatList\x12\r\n\x05value\x18\x01 \x03(\x02\"\x1a\n\tInt64List\x12\r\n\x05value\x18\x01 \x03(\x03\"\xa7\x01\n\x07\x46\x65\x61ture\x12\x30\n\nbytes_list\x18\x01 \x01(\x0b\x32\x1a.fedbeam.example.BytesListH\x00\x12\x30\n\nfloat_list\x18\x02 \x01(\x0b\x32\x1a.fedbeam.example.FloatListH\x00\x12\x30\n\nint64_list\x18\x03 \x01(\x0b\x32\x1a.fedbeam.example.Int64ListH\x00\x42\x06\n\x04kind\"\x8d\x01\n\x08\x46\x65\x61tures\x12\x37\n\x07\x66\x65\x61ture\x18\x01 \x03(\x0b\x32&.fedbeam.example.Features.FeatureEntry\x1aH\n\x0c\x46\x65\x61tureEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedbeam.example.Feature:\x02\x38\x01\"6\n\x07\x45xample\x12+\n\x08\x66\x65\x61tures\x18\x01 \x01(\x0b\x32\x19.fedbeam.example.Featuresb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64\x62\x65\x61m/protos/example.proto\x12\x0f\x66\x65\x64\x62\x65\x61m.example\"\x1a\n\tBytesList\x12\r\n\x05value\x18\x01 \x03(\x0c\"\x1a\n\tFloatList\x12\r\n\x05value\x18\x01 \x03(\x02\"\x1a\n\tInt64List\x12\r\n\x05value\x18\x01 \x03(\x03\"\xa7\x01\n\x07\x46\x65\x61ture\x12\x30\n\nbytes_list\x18\x01 \x01(\x0b\x32\x1a.fedbeam.example.BytesListH\x00\x12\x30\n\nfloat_list\x18\x02 \x01(\x0b\x32\x1a.fedbeam.example.FloatListH\x00\x12\x30\n\nint64_list\x18\x03 \x01(\x0b\x32\x1a.fedbeam.example.Int64ListH\x00\x42\x06\n\x04kind\"\x8d\x01\n\x08\x46\x65\x61tures\x12\x37\n\x07\x66\x65\x61ture\x18\x01 \x03(\x0b\x32&.fedbeam.example.Features.FeatureEntry\x1aH\n\x0c\x46\x65\x61tureEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedbeam.example.Feature:\x02\x38\x01\"6\n\x07\x45xample\x12+\n\x08\x66\x65\x61tures\x18\x01 \x01(\x0b\x32\x19.fedbeam.example.Features\"8\n\x0b\x46\x65\x61tureList\x12)\n\x07\x66\x65\x61ture\x18\x01 \x03(\x0b\x32\x18.fedbeam.example.Feature\"\xa6\x01\n\x0c\x46\x65\x61tureLists\x12\x44\n\x0c\x66\x65\x61ture_list\x18\x01 \x03(\x0b\x32..fedbeam.example.FeatureLists.FeatureListEntry\x1aP\n\x10\x46\x65\x61tureListEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.fedbeam.example.FeatureList:\x02\x38\x01\"s\n\x0fSequenceExample\x12*\n\x07\x63ontext\x18\x01 \x01(\x0b\x32\x19.fedbeam.example.Features\x12\x34\n\rfeature_lists\x18\x02 \x01(\x0b\x32\x1d.fedbeam.example.FeatureListsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FEATURES_FEATUREENTRY']._loaded_options = None
   _globals['_FEATURES_FEATUREENTRY']._serialized_options = b'8\001'
+  _globals['_FEATURELISTS_FEATURELISTENTRY']._loaded_options = None
+  _globals['_FEATURELISTS_FEATURELISTENTRY']._serialized_options = b'8\001'
   _globals['_BYTESLIST']._serialized_start=49
   _globals['_BYTESLIST']._serialized_end=75
   _globals['_FLOATLIST']._serialized_start=77
@@ -47,4 +49,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FEATURES_FEATUREENTRY']._serialized_end=445
   _globals['_EXAMPLE']._serialized_start=447
   _globals['_EXAMPLE']._serialized_end=501
+  _globals['_FEATURELIST']._serialized_start=503
+  _globals['_FEATURELIST']._serialized_end=559
+  _globals['_FEATURELISTS']._serialized_start=562
+  _globals['_FEATURELISTS']._serialized_end=728
+  _globals['_FEATURELISTS_FEATURELISTENTRY']._serialized_start=648
+  _globals['_FEATURELISTS_FEATURELISTENTRY']._serialized_end=728
+  _globals['_SEQUENCEEXAMPLE']._serialized_start=730
+  _globals['_SEQUENCEEXAMPLE']._serialized_end=845
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x65\x64\x62\x65\x61m/protos/task_data.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xd8\x03\n\x04\x44\x61ta\x12\x15\n\x05\x66iles\x18\x01 \x03(\tB\x06\x8a\xaa\x19\x02\x38\x01\x12%\n\tpartition\x18\x02 \x01(\x0b\x32\x12.fedbeam.Partition\x12\x15\n\x05store\x18\x03 \x01(\tB\x06\x8a\xaa\x19\x02@\x01\x12\x18\n\x08provider\x18\x04 \x01(\tB\x06\x8a\xaa\x19\x02H\x01\x12(\n\x0b\x63ollections\x18\x05 \x03(\x0b\x32\x13.fedbeam.Collection\x12\x38\n\x06\x66ormat\x18\x06 \x01(\tB(\x8a\xaa\x19$*\"parquet tfrecord csv jsonl dataset\x12\'\n\x05types\x18\x07 \x03(\x0b\x32\x18.fedbeam.Data.TypesEntry\x12\"\n\x07\x64\x65\x63imal\x18\x08 \x01(\tB\x11\x8a\xaa\x19\r*\x0bpoint comma\x12/\n\ndate_order\x18\t \x01(\tB\x1b\x8a\xaa\x19\x17*\x15\x64\x61y_first month_first\x12\x17\n\x08\x65ncoding\x18\n \x01(\t:\x05utf-8\x12\x38\n\x17max_examples_per_client\x18\x0b \x01(\x03:\x08\x31\x30\x30\x30\x30\x30\x30\x30\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x1a,\n\nTypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\nCollection\x12\x13\n\x03uri\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12\x17\n\x05\x66iles\x18\x02 \x03(\tB\x08\x8a\xaa\x19\x04\x30\x01\x38\x01\"\xd4\x01\n\tPartition\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\x0f\n\x07\x62y_file\x18\x02 \x01(\x08\x12\"\n\x03iid\x18\x03 \x01(\x0b\x32\x15.fedbeam.IidPartition\x12.\n\tdirichlet\x18\x04 \x01(\x0b\x32\x1b.fedbeam.DirichletPartition\x12(\n\x06labels\x18\x05 \x01(\x0b\x32\x18.fedbeam.LabelsPartition\x12(\n\x06uneven\x18\x06 \x01(\x0b\x32\x18.fedbeam.UnevenPartition\"0\n\x0cIidPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\"\xaf\x01\n\x12\x44irichletPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12\x15\n\x05label\x18\x02 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12*\n\x05\x61lpha\x18\x03 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\t\x95\xd6&\xe8\x0b.\x11>\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x12\x0f\n\x07\x62\x61lance\x18\x04 \x01(\x08\x12#\n\x0cmin_examples\x18\x05 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\"p\n\x0fLabelsPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12\x15\n\x05label\x18\x02 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12$\n\nper_client\x18\x03 \x01(\x05:\x01\x32\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\"\x85\x01\n\x0fUnevenPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12(\n\x05sigma\x18\x02 \x01(\x01:\x01\x31\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00Y@\x12&\n\x0cmin_examples\x18\x03 \x01(\x05:\x01\x31\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x62\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x66\x65\x64\x62\x65\x61m/protos/task_data.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xce\x04\n\x04\x44\x61ta\x12\x15\n\x05\x66iles\x18\x01 \x03(\tB\x06\x8a\xaa\x19\x02\x38\x01\x12%\n\tpartition\x18\x02 \x01(\x0b\x32\x12.fedbeam.Partition\x12\x15\n\x05store\x18\x03 \x01(\tB\x06\x8a\xaa\x19\x02@\x01\x12\x18\n\x08provider\x18\x04 \x01(\tB\x06\x8a\xaa\x19\x02H\x01\x12(\n\x0b\x63ollections\x18\x05 \x03(\x0b\x32\x13.fedbeam.Collection\x12\x38\n\x06\x66ormat\x18\x06 \x01(\tB(\x8a\xaa\x19$*\"parquet tfrecord csv jsonl dataset\x12\'\n\x05types\x18\x07 \x03(\x0b\x32\x18.fedbeam.Data.TypesEntry\x12\"\n\x07\x64\x65\x63imal\x18\x08 \x01(\tB\x11\x8a\xaa\x19\r*\x0bpoint comma\x12/\n\ndate_order\x18\t \x01(\tB\x1b\x8a\xaa\x19\x17*\x15\x64\x61y_first month_first\x12\x17\n\x08\x65ncoding\x18\n \x01(\t:\x05utf-8\x12\x38\n\x17max_examples_per_client\x18\x0b \x01(\x03:\x08\x31\x30\x30\x30\x30\x30\x30\x30\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12\x0f\n\x07\x63olumns\x18\x0c \x03(\t\x12\x11\n\tseparator\x18\r \x01(\t\x12\'\n\x05quote\x18\x0e \x01(\tB\x18\x8a\xaa\x19\x14*\x12\x64ouble single none\x12\'\n\x06\x65scape\x18\x0f \x01(\tB\x17\x8a\xaa\x19\x13*\x11\x64oubled backslash\x1a,\n\nTypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\nCollection\x12\x13\n\x03uri\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12\x17\n\x05\x66iles\x18\x02 \x03(\tB\x08\x8a\xaa\x19\x04\x30\x01\x38\x01\"\xd4\x01\n\tPartition\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\x0f\n\x07\x62y_file\x18\x02 \x01(\x08\x12\"\n\x03iid\x18\x03 \x01(\x0b\x32\x15.fedbeam.IidPartition\x12.\n\tdirichlet\x18\x04 \x01(\x0b\x32\x1b.fedbeam.DirichletPartition\x12(\n\x06labels\x18\x05 \x01(\x0b\x32\x18.fedbeam.LabelsPartition\x12(\n\x06uneven\x18\x06 \x01(\x0b\x32\x18.fedbeam.UnevenPartition\"0\n\x0cIidPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\"\xd5\x01\n\x12\x44irichletPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12\x15\n\x05label\x18\x02 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12*\n\x05\x61lpha\x18\x03 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\t\x95\xd6&\xe8\x0b.\x11>\x11\x00\x00\x00\x00\x65\xcd\xcd\x41\x12\x0f\n\x07\x62\x61lance\x18\x04 \x01(\x08\x12#\n\x0cmin_examples\x18\x05 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12$\n\x04\x62ins\x18\x06 \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00@\x11\x00\x00\x00\x00\x00j\xf8@\"\x96\x01\n\x0fLabelsPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12\x15\n\x05label\x18\x02 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12$\n\nper_client\x18\x03 \x01(\x05:\x01\x32\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12$\n\x04\x62ins\x18\x04 \x01(\x05\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00@\x11\x00\x00\x00\x00\x00j\xf8@\"\x85\x01\n\x0fUnevenPartition\x12 \n\x07\x63lients\x18\x01 \x01(\x05\x42\x0f\x8a\xaa\x19\x0b\t\x00\x00\x00\x00\x00\x00\xf0?0\x01\x12(\n\x05sigma\x18\x02 \x01(\x01:\x01\x31\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00Y@\x12&\n\x0cmin_examples\x18\x03 \x01(\x05:\x01\x31\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x62\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,6 +48,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DATA'].fields_by_name['date_order']._serialized_options = b'\212\252\031\027*\025day_first month_first'
   _globals['_DATA'].fields_by_name['max_examples_per_client']._loaded_options = None
   _globals['_DATA'].fields_by_name['max_examples_per_client']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_DATA'].fields_by_name['quote']._loaded_options = None
+  _globals['_DATA'].fields_by_name['quote']._serialized_options = b'\212\252\031\024*\022double single none'
+  _globals['_DATA'].fields_by_name['escape']._loaded_options = None
+  _globals['_DATA'].fields_by_name['escape']._serialized_options = b'\212\252\031\023*\021doubled backslash'
   _globals['_COLLECTION'].fields_by_name['uri']._loaded_options = None
   _globals['_COLLECTION'].fields_by_name['uri']._serialized_options = b'\212\252\031\0020\001'
   _globals['_COLLECTION'].fields_by_name['files']._loaded_options = None
@@ -62,12 +66,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DIRICHLETPARTITION'].fields_by_name['alpha']._serialized_options = b'\212\252\031\022\t\225\326&\350\013.\021>\021\000\000\000\000e\315\315A'
   _globals['_DIRICHLETPARTITION'].fields_by_name['min_examples']._loaded_options = None
   _globals['_DIRICHLETPARTITION'].fields_by_name['min_examples']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_DIRICHLETPARTITION'].fields_by_name['bins']._loaded_options = None
+  _globals['_DIRICHLETPARTITION'].fields_by_name['bins']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000@\021\000\000\000\000\000j\370@'
   _globals['_LABELSPARTITION'].fields_by_name['clients']._loaded_options = None
   _globals['_LABELSPARTITION'].fields_by_name['clients']._serialized_options = b'\212\252\031\013\t\000\000\000\000\000\000\360?0\001'
   _globals['_LABELSPARTITION'].fields_by_name['label']._loaded_options = None
   _globals['_LABELSPARTITION'].fields_by_name['label']._serialized_options = b'\212\252\031\0020\001'
   _globals['_LABELSPARTITION'].fields_by_name['per_client']._loaded_options = None
   _globals['_LABELSPARTITION'].fields_by_name['per_client']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_LABELSPARTITION'].fields_by_name['bins']._loaded_options = None
+  _globals['_LABELSPARTITION'].fields_by_name['bins']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000@\021\000\000\000\000\000j\370@'
   _globals['_UNEVENPARTITION'].fields_by_name['clients']._loaded_options = None
   _globals['_UNEVENPARTITION'].fields_by_name['clients']._serialized_options = b'\212\252\031\013\t\000\000\000\000\000\000\360?0\001'
   _globals['_UNEVENPARTITION'].fields_by_name['sigma']._loaded_options = None
@@ -75,19 +83,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNEVENPARTITION'].fields_by_name['min_examples']._loaded_options = None
   _globals['_UNEVENPARTITION'].fields_by_name['min_examples']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
   _globals['_DATA']._serialized_start=72
-  _globals['_DATA']._serialized_end=544
-  _globals['_DATA_TYPESENTRY']._serialized_start=500
-  _globals['_DATA_TYPESENTRY']._serialized_end=544
-  _globals['_COLLECTION']._serialized_start=546
-  _globals['_COLLECTION']._serialized_end=604
-  _globals['_PARTITION']._serialized_start=607
-  _globals['_PARTITION']._serialized_end=819
-  _globals['_IIDPARTITION']._serialized_start=821
-  _globals['_IIDPARTITION']._serialized_end=869
-  _globals['_DIRICHLETPARTITION']._serialized_start=872
-  _globals['_DIRICHLETPARTITION']._serialized_end=1047
-  _globals['_LABELSPARTITION']._serialized_start=1049
-  _globals['_LABELSPARTITION']._serialized_end=1161
-  _globals['_UNEVENPARTITION']._serialized_start=1164
-  _globals['_UNEVENPARTITION']._serialized_end=1297
+  _globals['_DATA']._serialized_end=662
+  _globals['_DATA_TYPESENTRY']._serialized_start=618
+  _globals['_DATA_TYPESENTRY']._serialized_end=662
+  _globals['_COLLECTION']._serialized_start=664
+  _globals['_COLLECTION']._serialized_end=722
+  _globals['_PARTITION']._serialized_start=725
+  _globals['_PARTITION']._serialized_end=937
+  _globals['_IIDPARTITION']._serialized_start=939
+  _globals['_IIDPARTITION']._serialized_end=987
+  _globals['_DIRICHLETPARTITION']._serialized_start=990
+  _globals['_DIRICHLETPARTITION']._serialized_end=1203
+  _globals['_LABELSPARTITION']._serialized_start=1206
+  _globals['_LABELSPARTITION']._serialized_end=1356
+  _globals['_UNEVENPARTITION']._serialized_start=1359
+  _globals['_UNEVENPARTITION']._serialized_end=1492
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Data(_message.Message):
-    __slots__ = ("files", "partition", "store", "provider", "collections", "format", "types", "decimal", "date_order", "encoding", "max_examples_per_client")
+    __slots__ = ("files", "partition", "store", "provider", "collections", "format", "types", "decimal", "date_order", "encoding", "max_examples_per_client", "columns", "separator", "quote", "escape")
     class TypesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,10 @@ class Data(_message.Message):
     DATE_ORDER_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     MAX_EXAMPLES_PER_CLIENT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+    QUOTE_FIELD_NUMBER: _ClassVar[int]
+    ESCAPE_FIELD_NUMBER: _ClassVar[int]
     files: _containers.RepeatedScalarFieldContainer[str]
     partition: Partition
     store: str
@@ -38,7 +42,11 @@ class Data(_message.Message):
     date_order: str
     encoding: str
     max_examples_per_client: int
-    def __init__(self, files: _Optional[_Iterable[str]] = ..., partition: _Optional[_Union[Partition, _Mapping]] = ..., store: _Optional[str] = ..., provider: _Optional[str] = ..., collections: _Optional[_Iterable[_Union[Collection, _Mapping]]] = ..., format: _Optional[str] = ..., types: _Optional[_Mapping[str, str]] = ..., decimal: _Optional[str] = ..., date_order: _Optional[str] = ..., encoding: _Optional[str] = ..., max_examples_per_client: _Optional[int] = ...) -> None: ...
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    separator: str
+    quote: str
+    escape: str
+    def __init__(self, files: _Optional[_Iterable[str]] = ..., partition: _Optional[_Union[Partition, _Mapping]] = ..., store: _Optional[str] = ..., provider: _Optional[str] = ..., collections: _Optional[_Iterable[_Union[Collection, _Mapping]]] = ..., format: _Optional[str] = ..., types: _Optional[_Mapping[str, str]] = ..., decimal: _Optional[str] = ..., date_order: _Optional[str] = ..., encoding: _Optional[str] = ..., max_examples_per_client: _Optional[int] = ..., columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., quote: _Optional[str] = ..., escape: _Optional[str] = ...) -> None: ...
 
 class Collection(_message.Message):
     __slots__ = ("uri", "files")
@@ -71,28 +79,32 @@ class IidPartition(_message.Message):
     def __init__(self, clients: _Optional[int] = ...) -> None: ...
 
 class DirichletPartition(_message.Message):
-    __slots__ = ("clients", "label", "alpha", "balance", "min_examples")
+    __slots__ = ("clients", "label", "alpha", "balance", "min_examples", "bins")
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     ALPHA_FIELD_NUMBER: _ClassVar[int]
     BALANCE_FIELD_NUMBER: _ClassVar[int]
     MIN_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    BINS_FIELD_NUMBER: _ClassVar[int]
     clients: int
     label: str
     alpha: float
     balance: bool
     min_examples: int
-    def __init__(self, clients: _Optional[int] = ..., label: _Optional[str] = ..., alpha: _Optional[float] = ..., balance: _Optional[bool] = ..., min_examples: _Optional[int] = ...) -> None: ...
+    bins: int
+    def __init__(self, clients: _Optional[int] = ..., label: _Optional[str] = ..., alpha: _Optional[float] = ..., balance: _Optional[bool] = ..., min_examples: _Optional[int] = ..., bins: _Optional[int] = ...) -> None: ...
 
 class LabelsPartition(_message.Message):
-    __slots__ = ("clients", "label", "per_client")
+    __slots__ = ("clients", "label", "per_client", "bins")
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     PER_CLIENT_FIELD_NUMBER: _ClassVar[int]
+    BINS_FIELD_NUMBER: _ClassVar[int]
     clients: int
     label: str
     per_client: int
-    def __init__(self, clients: _Optional[int] = ..., label: _Optional[str] = ..., per_client: _Optional[int] = ...) -> None: ...
+    bins: int
+    def __init__(self, clients: _Optional[int] = ..., label: _Optional[str] = ..., per_client: _Optional[int] = ..., bins: _Optional[int] = ...) -> None: ...
 
 class UnevenPartition(_message.Message):
     __slots__ = ("clients", "sigma", "min_examples")

@@ -15,6 +15,7 @@ from fedbeam.core.stores.recipe import Recipe, for_task
 from fedbeam.core.stores.sharding import building, pieces, planning, shuffling, surveying
 from fedbeam.core.stores.sharding.pieces import CollectionKey
 from fedbeam.core.task import resolving
+from fedbeam.core.task.checks import data_keys
 from fedbeam.core.task.reading import TaskSource, read_task
 
 _RECEIPTS = "receipts"
@@ -28,7 +29,8 @@ def recipe_of(task: ResolvedTask, folder: str) -> Recipe:
 
         selectors = validation.selectors(settings)
     distribute = settings.options.distribute_options
-    return for_task(settings.data, distribute, settings.seed, folder, selectors)
+    tested = data_keys.files_kept_from_training(settings)
+    return for_task(settings.data, distribute, settings.seed, folder, selectors, tested)
 
 
 class Shard(beam.PTransform):

@@ -92,13 +92,13 @@ def row_sizes(table: pa.Table) -> np.ndarray:
 
 
 def _value_sizes(column: pa.Array) -> np.ndarray:
-    if pa.types.is_map(column.type):
-        column = column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))
     values, offsets = leaves(column)
     kind = values.type
     if pa.types.is_null(kind):
         return np.zeros(len(column), np.int64)
-    if pa.types.is_struct(kind):
+    if pa.types.is_map(kind):
+        each = _value_sizes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    elif pa.types.is_struct(kind):
         each = row_sizes(pa.Table.from_struct_array(values))
     elif kind in (pa.string(), pa.binary(), pa.large_binary(), pa.large_string()):
         each = pc.binary_length(values).fill_null(0).to_numpy()

@@ -6,11 +6,14 @@ disk, readers and builders hold a shared lock on their edition, and the others c
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import re
 import weakref
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
+
+import google_crc32c
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
@@ -21,6 +24,10 @@ POINTER = "store.json"
 MANIFEST = "manifest.json"
 
 _EDITION = re.compile("[0-9a-f]{16}")
+_EDITION_FILE = re.compile(
+    r"[0-9a-f]{16}/(manifest\.json|index-\w{16}\.parquet|\w{32}\.arrows|(scratch|\.draft)-.*)"
+)
+_CHECKSUM = "crc32c"
 
 
 class PartEntry(TypedDict):
@@ -28,6 +35,7 @@ class PartEntry(TypedDict):
 
     name: str
     size: int
+    crc32c: NotRequired[str]
 
 
 class CollectionEntry(TypedDict):
@@ -41,7 +49,9 @@ class CollectionEntry(TypedDict):
     examples: int
     digest: str
     index: str
+    index_crc32c: NotRequired[str]
     parts: list[PartEntry]
+    conventions: NotRequired[dict[str, Any]]
 
 
 class Manifest(TypedDict):
@@ -53,20 +63,26 @@ class Manifest(TypedDict):
     collections: list[CollectionEntry]
     source: dict[str, Any]
     split: str
+    rules: NotRequired[int]
 
 
 def read_manifest(edition: str) -> Manifest | None:
-    """Returns an edition's manifest, or None if the edition is not finished."""
-    return cast(Manifest | None, read_json(edition, MANIFEST))
+    """Returns an edition's manifest, or None if the edition is not finished or it is damaged."""
+    content = read_json(edition, MANIFEST)
+    is_whole = content and content.keys() >= {"clients", "collections", "source", "split"}
+    return cast(Manifest, content) if is_whole else None
 
 
 def read_json(folder: str, name: str) -> dict[str, Any] | None:
-    """Returns the pointer or the manifest, or None if it is missing or is not fedbeam's."""
+    """Returns the pointer or the manifest, or None if it is missing, damaged or not fedbeam's."""
     try:
         content = json.loads(files.read(files.join(folder, name)))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
+        return None
+    stated = content.pop(_CHECKSUM, None)  # 0.2.0 and earlier wrote none.
+    if stated not in (None, _checksum(content)) or not isinstance(content.get("version"), int):
         return None
     if content["version"] > VERSION:
         raise InputError(
@@ -77,14 +93,35 @@ def read_json(folder: str, name: str) -> dict[str, Any] | None:
 
 
 def write_json(folder: str, name: str, **content: Any) -> None:
-    text = json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=1)
+    content = {"format": FORMAT, "version": VERSION, **content}
+    text = json.dumps({**content, _CHECKSUM: _checksum(content)}, indent=1)
     files.write(files.join(folder, name), text.encode())
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return f"{google_crc32c.value(json.dumps(content, sort_keys=True).encode()):08x}"
 
 
 def current(folder: str) -> str:
     """Returns the edition that a store's folder points to. Given an edition, returns it."""
-    pointer = read_json(folder, POINTER)
-    return files.join(folder, pointer["edition"]) if pointer and pointer["edition"] else folder
+    name = (read_json(folder, POINTER) or {}).get("edition")
+    return files.join(folder, name) if name else folder
+
+
+def only_edition(folder: str) -> str | None:
+    """The one finished edition in a folder, which is current even if the pointer is lost."""
+    root = folder if files.is_remote(folder) else glob.escape(folder)
+    manifests = files.match(files.join(root, "[0-9a-f]" * 16, MANIFEST))
+    return os.path.dirname(manifests[0].path) if len(manifests) == 1 else None
+
+
+def is_store(folder: str) -> bool:
+    """Whether the folder has a pointer, or holds only editions and a damaged pointer or none."""
+    if read_json(folder, POINTER):
+        return True
+    paths = (info.path for info in files.walk(folder) if not _is_pointer_draft(info.path))
+    names = {path[len(folder.rstrip("/")) + 1 :] for path in paths} - {POINTER}
+    return bool(names) and all(map(_EDITION_FILE.fullmatch, names))
 
 
 def claim(folder: str) -> None:
@@ -94,7 +131,7 @@ def claim(folder: str) -> None:
     if files.stat(folder):
         raise InputError(f"{folder} is a file, and a store needs a folder")
     others = [info.path for info in files.walk(folder) if not _is_pointer_draft(info.path)]
-    if others and not read_json(folder, POINTER):  # Another launch may just have claimed it.
+    if others and not is_store(folder):  # Another launch may just have claimed it.
         raise InputError(
             f"{folder} is not a store and holds other files, such as {others[0]}: "
             "choose a new or empty folder"

@@ -9,10 +9,14 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from google.protobuf import json_format
+
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import folders
-from fedbeam.core.stores.readers import formats
+from fedbeam.core.stores.readers import finding, leaf, text_files
 from fedbeam.core.stores.readers.draining import ProviderSource
+from fedbeam.core.stores.readers.text_types import TrainingTypes
+from fedbeam.core.stores.store import Store
 from fedbeam.core.task import yaml_proto
 from fedbeam.core.task.checks import data_keys
 from fedbeam.core.task.checks.keys import refuse_others
@@ -23,14 +27,14 @@ _log = logging.getLogger(__name__)
 
 TEST_PIECE = 1000
 
-_RULES = 1  # Raise it when the same files and settings would give other examples than before.
+_RULES = 2  # Raise it when the same files and settings would give other examples than before.
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     data: Data
     """The settings, without the paths."""
-    files: Mapping[str, Sequence[formats.File]]
+    files: Mapping[str, Sequence[finding.File]]
     """By `collection_uri`; that of `data.files` is empty."""
     scheme: str
     """A key of `data.partition`; FILE, DATA or OFF; "named", where the input itself names its
@@ -39,6 +43,11 @@ class Recipe:
     """Their number, where the scheme numbers them."""
     seed: int = 0
     provider: ProviderSource | None = None
+    training: TrainingTypes | None = None
+    """For a test set, the types that its columns are read as."""
+    stated: Data | None = None
+    """For a test set, the part of `data` that the task gives. The training store gave the rest."""
+    rules: int = _RULES
 
     @property
     def column(self) -> str:
@@ -57,14 +66,19 @@ class Recipe:
     def settings(self) -> dict[str, Any]:
         """Everything but the files that decides the store's content, as JSON."""
         own = {"scheme": self.scheme, "clients": self.clients, "seed": self.seed}
-        return yaml_proto.to_mapping(self.data) | own
+        return yaml_proto.to_mapping(self.data if self.stated is None else self.stated) | own
 
     def edition_name(self) -> str:
         """The same for the same input. Nobody can tell when a provider's data has changed."""
         if self.provider:
             return secrets.token_hex(8)
         inputs = {uri: [vars(file) for file in listed] for uri, listed in self.files.items()}
-        text = json.dumps([folders.VERSION, _RULES, self.settings(), inputs])
+        read_as = self.training and [
+            yaml_proto.to_mapping(self.data),
+            {name: str(kind) for name, kind in self.training.types().items()},
+            self.training.conventions,
+        ]
+        text = json.dumps([folders.VERSION, self.rules, self.settings(), inputs, read_as])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def describe(self) -> str:
@@ -80,21 +94,30 @@ def for_task(
     seed: int,
     store: str,
     selectors: Sequence[bytes] = (),
+    test_patterns: Sequence[str] = (),
 ) -> Recipe:
-    """Lists the files, and checks the settings against their formats. It reads none of them."""
+    """Lists the files, without those in `test_patterns`, and checks the settings against them."""
     if data.provider:
         source = ProviderSource.of(data.provider, selectors or [b""], data.max_examples_per_client)
         return Recipe(Data(), {}, "named", provider=source)
-    found = _find(data, store)
-    kinds = {file.format for listed in found.values() for file in listed}
-    if kinds.isdisjoint(formats.TEXT):
+    found = _find(data, store, test_patterns)
+    every_file = [file for listed in found.values() for file in listed]
+    kinds = {file.format for file in every_file}
+    if kinds.isdisjoint(finding.TEXT) and not any(file.folder_columns for file in every_file):
         refuse_others(data, "data", data_keys.FILE_KEYS, "without CSV or JSON Lines files")
+    if "csv" not in kinds:
+        refuse_others(data, "data", data_keys.FILE_KEYS + data_keys.TEXT_KEYS, "without CSV files")
     scheme = data_keys.partition_scheme(data)
     if "dataset" in kinds:
         if scheme or len(kinds) > 1:
             other = "data.partition" if scheme else "files of other formats"
             raise InputError(f"a Dataset proto names its own clients, so it cannot go with {other}")
         return Recipe(_settings(data), found, "named")
+    is_split = scheme or distribute.num_devices or distribute.auto_shard_policy
+    if not is_split and kinds == {"jsonl"} and _is_leaf(every_file, data):
+        by_user = _settings(data)
+        by_user.partition.column = leaf.USER
+        return Recipe(by_user, found, "column")
     if not scheme:
         return Recipe(_settings(data), found, *_auto_shard(distribute, found))
     if distribute.num_devices or distribute.auto_shard_policy:
@@ -106,17 +129,37 @@ def for_task(
     return Recipe(_settings(data), found, scheme, getattr(data.partition, scheme).clients, seed)
 
 
-def for_test_set(patterns: Sequence[str], data: Data, store: str) -> Recipe:
-    """A central test set is read with the settings of the training files."""
+def for_test_set(patterns: Sequence[str], data: Data, store: str, training: Store) -> Recipe:
+    """A central test set is read with the settings and the types of the `training` store."""
+    sharded_with = {key: value for key, value in training.source.items() if key != "files"}
+    settings = json_format.ParseDict(sharded_with, Data(), ignore_unknown_fields=True)
+    types = TrainingTypes(training.schema, training.conventions)
+    found = finding.find(
+        patterns,
+        "evaluation.files",
+        otherwise=settings.format,
+        store=store,
+        columns=training.schema.names,
+    )
+    return Recipe(_unsplit(settings), {"": found}, "test", training=types, stated=_unsplit(data))
+
+
+def _unsplit(data: Data) -> Data:
+    """The settings for reading, in which the column of client ids is still text."""
     settings = _settings(data)
     settings.ClearField("partition")
     if data.partition.column:
         settings.partition.column = data.partition.column
-    return Recipe(
-        settings,
-        {"": formats.find(patterns, "evaluation.files", otherwise=data.format, store=store)},
-        "test",
-    )
+    return settings
+
+
+def _is_leaf(listed: Sequence[finding.File], data: Data) -> bool:
+    smallest = min(listed, key=lambda file: file.size)
+    with text_files.utf8_copy(smallest.path, data, head=True) as (_, copy, _):
+        if not leaf.starts_alike(copy):
+            return False
+    with text_files.utf8_copy(smallest.path, data) as (_, copy, _):
+        return leaf.parse(copy) is not None
 
 
 def _settings(data: Data) -> Data:
@@ -127,13 +170,20 @@ def _settings(data: Data) -> Data:
     return settings
 
 
-def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
-    find = functools.partial(formats.find, format=data.format, store=store)
+def _find(data: Data, store: str, test_patterns: Sequence[str]) -> dict[str, list[finding.File]]:
+    partition = data.partition
+    find = functools.partial(
+        finding.find,
+        format=data.format,
+        store=store,
+        columns=[partition.column or partition.dirichlet.label or partition.labels.label],
+        test_patterns=test_patterns,
+    )
     found = {"": find(data.files, "data.files")} if data.files else {}
     for collection in data.collections:
         found[collection.uri] = find(collection.files, "data.collections")
     for listed in found.values():
-        by_kind = {file.format in formats.RECORDS: file.path for file in listed}
+        by_kind = {file.format in finding.RECORDS: file.path for file in listed}
         if len(by_kind) > 1:
             raise InputError(
                 f"{by_kind[True]} holds serialized records and {by_kind[False]} a table: "
@@ -142,7 +192,7 @@ def _find(data: Data, store: str) -> dict[str, list[formats.File]]:
     return found
 
 
-def _check_stems(found: Mapping[str, Sequence[formats.File]]) -> None:
+def _check_stems(found: Mapping[str, Sequence[finding.File]]) -> None:
     for listed in found.values():
         paths: dict[str, str] = {}
         for file in listed:
@@ -154,7 +204,7 @@ def _check_stems(found: Mapping[str, Sequence[formats.File]]) -> None:
 
 
 def _auto_shard(
-    distribute: DistributeOptions, found: Mapping[str, Sequence[formats.File]]
+    distribute: DistributeOptions, found: Mapping[str, Sequence[finding.File]]
 ) -> tuple[str, int]:
     key = "options.distribute_options"
     policy, fewest = (

@@ -1,6 +1,6 @@
 """Columns: finding one by a task's name for it, and one schema for files that differ."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pyarrow as pa
 
@@ -18,6 +18,9 @@ AMBIGUITY = b"fedbeam.doubt"
 
 UNTYPED = {b"fedbeam.untyped": b""}
 """While a store is built, the metadata of a text column whose type all its values will decide."""
+
+UNNAMED_INDEX = "__index_level_"
+"""How pandas begins the column of an index that has no name."""
 
 MAX_COLUMNS = 100_000
 
@@ -56,10 +59,26 @@ def plain_table(table: pa.Table) -> pa.Table:
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
     fields = [
-        untyped(field.name) if is_untyped(field) else pa.field(field.name, _plain_type(field.type))
+        pa.field(field.name, _plain_type(field.type), metadata=field.metadata)
+        if is_untyped(field)
+        else pa.field(field.name, _plain_type(field.type))
         for field in table.schema
     ]
     return table.cast(pa.schema(fields))
+
+
+def with_constants(table: pa.Table, values: Iterable[tuple[str, object]]) -> pa.Table:
+    """Adds an untyped column for each name and value, unless the table has that column."""
+    for name, value in values:
+        if fold_name(name) not in map(fold_name, table.column_names):
+            cells = pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
+            table = table.append_column(untyped(name), cells)
+    return table
+
+
+def item_type(kind: pa.DataType) -> pa.DataType:
+    """The type below all levels of lists."""
+    return item_type(kind.value_type) if arrays.is_list(kind) else kind
 
 
 def untyped(name: str) -> pa.Field:
@@ -80,6 +99,8 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.string()
     if types.is_large_binary(kind) or types.is_binary_view(kind):
         return pa.binary()
+    if types.is_map(kind):
+        return pa.map_(_plain_type(kind.key_type), _plain_type(kind.item_type))
     if types.is_fixed_size_list(kind):
         return pa.list_(_plain_type(kind.value_type), kind.list_size)
     if arrays.is_list(kind) or types.is_list_view(kind) or types.is_large_list_view(kind):
@@ -135,7 +156,13 @@ def unify(schemas: Mapping[str, pa.Schema], sparse: bool = False) -> pa.Schema:
                 raise InputError(
                     f"column {name!r} is {known} in {known_path} and {kind} in {path}"
                 ) from None
-    return pa.schema({name: kind for name, (kind, _) in types.items()})
+    # An object that is null or empty throughout one JSON file is a column there, and no more.
+    objects = {name[:at] for name in types for at, mark in enumerate(name) if mark == "."}
+    return pa.schema(
+        (name, kind)
+        for name, (kind, _) in types.items()
+        if not (sparse and name in objects and (kind == pa.null() or pa.types.is_map(kind)))
+    )
 
 
 def _widen(one: pa.DataType, other: pa.DataType) -> pa.DataType:

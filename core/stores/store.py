@@ -15,12 +15,14 @@ import pyarrow.parquet as pq
 from fedbeam.core import files
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD, ClientRows
-from fedbeam.core.errors import InputError, suggest
+from fedbeam.core.errors import InputError, RunError, suggest
 from fedbeam.core.stores import example_encoding, folders, pages, providers, schemas
 from fedbeam.core.stores.readers import example_parsing
 
 PLACE = ("part", "offset", "length", "checksum", "page_rows", "row")
 """The index's columns that locate a client: its page, and its first row in that page."""
+
+REMEDY = "A run or `fedbeam shard` builds the store again, if the task names its input"
 
 _BYTES_AT_ONCE = 16 << 20
 _SLICE_BYTES = 1 << 14  # Runs with this much in each column are handed out without a copy.
@@ -45,40 +47,49 @@ class Store:
         schema: The examples' columns.
         copied: Whether every client has the same rows, as under the shard policy OFF.
         has_records: Whether the input was serialized records, and not a table.
+        conventions: The decimal mark or the order of dates that each text column was read with.
+        rules: The version of the readers that read its files.
+        manifest: The content of manifest.json.
 
     Raises:
         InputError: The folder is not a finished store.
     """
 
     def __init__(self, path: str | os.PathLike[str], collection: int = 0):
-        self.path = folders.current(files.absolute(path))
+        folder = files.absolute(path)
+        self.path = folders.current(folder)
+        if not files.stat(files.join(self.path, folders.MANIFEST)):
+            self.path = folders.only_edition(folder) or self.path
         self._lock = folders.EditionLock(self.path)
         manifest = folders.read_manifest(self.path)
         if manifest is None:
+            if self.path != folder or files.stat(files.join(folder, folders.MANIFEST)):
+                lost = files.join(self.path, folders.MANIFEST)
+                raise InputError(f"{lost} is missing or damaged. {REMEDY}")
             raise InputError(f"{path} is not a finished store: `fedbeam shard` writes one")
-        self._manifest, self._collection = manifest, collection
+        self.manifest, self._collection = manifest, collection
         self._entry = manifest["collections"][collection]
         self._parts = [files.join(self.path, part["name"]) for part in self._entry["parts"]]
         self._siblings: dict[int, Store] = {}
         self.schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self._entry["schema"])))
         self.copied: bool = self._entry["copied"]
         self.has_records: bool = self._entry["records"]
+        self.conventions = self._entry.get("conventions", {})
+        self.rules = manifest.get("rules", 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path, self._collection)
 
     def __len__(self) -> int:
-        return self._manifest["clients"]
+        return self.manifest["clients"]
 
     def _read_index(self, *names: str) -> list[pa.Array]:
         path = files.join(self.path, self._entry["index"])
         try:
             with files.open_read(path) as file:
                 table = pq.ParquetFile(file, page_checksum_verification=True).read(names)
-        except (OSError, pa.ArrowInvalid) as error:
-            raise InputError(
-                f"the store's index {path} is damaged; delete the store and shard again ({error})"
-            ) from error
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"the store's index {path} is damaged. {REMEDY}") from error
         return [arrays.whole(table[name]) for name in names]
 
     @functools.cached_property
@@ -112,8 +123,8 @@ class Store:
     @property
     def source(self) -> dict[str, Any]:
         """What the store was made of. It is equal for equal content, whenever that was written."""
-        source = self._manifest["source"]
-        digests = [entry["digest"] for entry in self._manifest["collections"]]
+        source = self.manifest["source"]
+        digests = [entry["digest"] for entry in self.manifest["collections"]]
         return source if source.get("files") else {**source, "examples": digests}
 
     def describe(self) -> dict[str, Any]:
@@ -121,8 +132,8 @@ class Store:
         counts = self.counts if len(self) else np.zeros(1)
         return {
             "path": self.path,
-            "format_version": self._manifest["version"],
-            "split": self._manifest["split"],
+            "format_version": self.manifest["version"],
+            "split": self.manifest["split"],
             "files": len(self.source.get("files", ())),
             "clients": len(self),
             "empty_clients": int((self.counts == 0).sum()),
@@ -136,19 +147,10 @@ class Store:
             "columns": {field.name: str(field.type) for field in self.schema},
             "collections": {
                 entry["uri"]: entry["examples"]
-                for entry in self._manifest["collections"]
+                for entry in self.manifest["collections"]
                 if entry["uri"]
             },
         }
-
-    def is_whole(self) -> bool:
-        """Whether every file is there and no part is cut short. It reads no examples."""
-        sizes = {os.path.basename(info.path): info.size for info in files.walk(self.path)}
-        return all(
-            entry["index"] in sizes
-            and all(sizes.get(part["name"], -1) >= part["size"] for part in entry["parts"])
-            for entry in self._manifest["collections"]
-        )
 
     def select(self, selector: bytes) -> "Store":
         """Returns the collection that serves a plan's selector.
@@ -165,7 +167,7 @@ class Store:
         from fedbeam.protos.plan_pb2 import ExampleSelector
 
         uri = providers.parse_selector(ExampleSelector, selector).collection_uri
-        collections = self._manifest["collections"]
+        collections = self.manifest["collections"]
         for number, entry in enumerate(collections):
             if entry["selector"] == selector.hex():
                 return self._open_collection(number)
@@ -210,7 +212,11 @@ class Store:
 
         Returns:
             The clients' rows in `table`, in the order asked for. Client i has rows `offsets[i]`
-            to `offsets[i + 1]`. A damaged client is listed in `unreadable` or `unparsable`.
+            to `offsets[i + 1]`. A client whose provider failed is listed in `unreadable`, and one
+            with a bad record in `unparsable`.
+
+        Raises:
+            RunError: A page of the store is missing or fails its checksum.
         """
         clients = np.asarray(clients, np.int64)
         fields = pa.schema(
@@ -234,6 +240,11 @@ class Store:
         elif not self.has_records and RECORD in columns:
             table = table.append_column(RECORD, example_encoding.serialize(table))
         return ClientRows(table.select(list(columns)), offsets, unreadable, unparsable)
+
+    def stored_rows(self, clients: np.ndarray) -> pa.Table:
+        """Returns the clients' rows as they are stored: records, or all columns, ambiguous too."""
+        stored = schemas.RECORDS if self.has_records else self.schema
+        return self._read_stored(clients, stored, stored.names)[0]
 
     def _read_stored(
         self, clients: np.ndarray, stored: pa.Schema, names: list[str]
@@ -260,17 +271,10 @@ class Store:
             places = (values[page_clients].tolist() for values in (offset, length, checksum))
             paths = [self._parts[number] for number in part[page_clients].tolist()]
             contents = pages.fetch(list(map(pages.Page, paths, *places)))
-            intact = np.array([content is not None for content in contents])
-            for client in np.flatnonzero(~intact[page]).tolist():
-                unreadable[int(nonempty[first + client])] = (
-                    f"{paths[page[client]]} is missing or damaged"
-                )
-                counts[nonempty[first + client]] = 0
+            if None in contents:
+                raise RunError(f"{paths[contents.index(None)]} is missing or damaged. {REMEDY}")
             table = pages.decode(stored, list(filter(None, contents)), names)
-            starts = (
-                arrays.offsets_of(np.where(intact, page_rows[page_clients], 0))[page]
-                + row[first:last]
-            )
+            starts = arrays.offsets_of(page_rows[page_clients])[page] + row[first:last]
             tables.append(_take_ranges(table, starts, counts[nonempty[first:last]]))
         return pa.concat_tables(tables or [stored.empty_table().select(names)]), counts, unreadable
 

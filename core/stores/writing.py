@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from fedbeam.core import files
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
-from fedbeam.core.stores import folders, ids, pages, schemas
+from fedbeam.core.stores import folders, ids, pages, schemas, store_checks
 from fedbeam.core.stores.readers import example_parsing
 from fedbeam.core.stores.store import PLACE, Store
 
@@ -33,6 +33,7 @@ class Part:
 
     name: str
     size: int
+    checksum: str
     index: pa.Table
 
 
@@ -50,6 +51,8 @@ class CollectionContents:
     unreadable: Mapping[str, str] = dataclasses.field(default_factory=dict)
     copied: bool = False
     """Every client has the examples of the one client in the parts."""
+    conventions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The decimal mark or the order of dates that each column of a text file was read with."""
 
 
 def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndarray) -> Part:
@@ -75,7 +78,8 @@ def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndar
         "page_rows": np.diff(rows)[page],
         "row": starts[:-1] - rows[page],
     }
-    return Part(os.path.basename(written[0].path), int(offset[-1] + length[-1]), pa.table(index))
+    path, size = written[0].path, int(offset[-1] + length[-1])
+    return Part(os.path.basename(path), size, store_checks.checksum(path), pa.table(index))
 
 
 def commit(
@@ -84,11 +88,12 @@ def commit(
     clients: pa.Array,
     source: dict[str, Any],
     split: str,
+    rules: int = 0,
 ) -> None:
     """Finishes an edition by writing its indexes and its manifest.
 
     `clients` are ids to include even if they have no rows. `source` says what the store was made
-    of, and `split` how its examples were given to clients.
+    of, `split` how its examples were given to clients, and `rules` which readers read its files.
     """
     stored_ids = [
         arrays.whole(part.index["id"])
@@ -106,6 +111,7 @@ def commit(
         collections=entries,
         source=source,
         split=split,
+        rules=rules,
     )
 
 
@@ -138,7 +144,12 @@ def _write_index(
             np.stack([keys.view(np.int64), columns["count"], columns["checksum"]])
         ),
         "index": name,
-        "parts": [{"name": part.name, "size": part.size} for part in contents.parts],
+        "index_crc32c": store_checks.checksum(files.join(edition, name)),
+        "parts": [
+            {"name": part.name, "size": part.size, "crc32c": part.checksum}
+            for part in contents.parts
+        ],
+        "conventions": dict(contents.conventions),
     }
 
 

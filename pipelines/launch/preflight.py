@@ -15,6 +15,7 @@ from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.readers.formats import peek_schema
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
+from fedbeam.core.task.checks import data_keys
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 
 
@@ -24,7 +25,7 @@ def check_before_sharding(task: ResolvedTask) -> bool:
     Column names are checked first, since loading TensorFlow takes seconds.
     """
     settings = task.settings
-    schema = peek_schema(settings.data)
+    schema = peek_schema(settings.data, data_keys.files_kept_from_training(settings))
     if schema is not None and settings.data.files and settings.data.partition.column:
         find_column(schema, settings.data.partition.column, "data.partition.column")
     if schema is not None and task.kind is TaskKind.KERAS and not settings.model.preprocess:

@@ -25,6 +25,7 @@ from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
 from fedbeam.core.task.bundling import code_references
 from fedbeam.pipelines.launch import preflight, store_building
+from fedbeam.pipelines.launch.earlier_stores import EarlierStores
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.task_pb2 import Task
 
@@ -52,6 +53,7 @@ def prepared(
     with ownership.exclusive(folder):
         record = ownership.open_record(folder)
         resumes = record.fields.get("round", 0) > 0
+        earlier = EarlierStores(record, stores or folder, task.data.store)
         if not task.HasField("seed"):
             task.seed = record.fields.get("seed", secrets.randbits(32))
         now: dict[str, Any] = {"task": identity.task_identity(task)}
@@ -60,6 +62,7 @@ def prepared(
             _refuse_fewer_rounds(record, task)
         store, test_store = _stores(resolved, stores or folder, runner, resumes)
         held = {"data": store, "evaluation": test_store}  # Held, they stay on disk.
+        now["rules"] = earlier.check(held)
         now["data"] = {
             name: identity.data_identity(each.source) for name, each in held.items() if each
         }
@@ -132,7 +135,7 @@ def _stores(
     if task.evaluation_set is not EvaluationSet.TEST_FILES:
         return store, None
     test_store = store_building.ensure_test_store(
-        list(settings.evaluation.files), settings.data, files.join(home, names.TEST_STORE), runner
+        settings, store, files.join(home, names.TEST_STORE), runner
     )
     if not resumes:
         preflight.check_test_columns(task, test_store)

@@ -3,19 +3,19 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Sequence
 
 import pyarrow as pa
 
 from fedbeam.core import files
 from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import folders, recipe
-from fedbeam.core.stores.store import Store
+from fedbeam.core.stores import folders, recipe, store_checks
+from fedbeam.core.stores.store import REMEDY, Store
 from fedbeam.core.task import yaml_proto
 from fedbeam.core.task.checks import data_keys
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.task_data_pb2 import Data
+from fedbeam.protos.task_pb2 import Task
 from fedbeam.transforms.shard import Shard, recipe_of
 
 _log = logging.getLogger(__name__)
@@ -33,16 +33,35 @@ def ensure_store(task: ResolvedTask, folder: str, runner: BeamRunner) -> Store:
     return _ensure(wanted, folder, runner)
 
 
-def ensure_test_store(
-    patterns: Sequence[str], data: Data, folder: str, runner: BeamRunner
-) -> Store:
-    """A central test set, as clients of 1,000 consecutive examples."""
+def ensure_test_store(task: Task, training: Store, folder: str, runner: BeamRunner) -> Store:
+    """A central test set, as clients of 1,000 consecutive examples, read as `training` was."""
     folder = files.absolute(folder)
-    return _ensure(recipe.for_test_set(patterns, data, folder), folder, runner)
+    wanted = recipe.for_test_set(task.evaluation.files, task.data, folder, training)
+    store = _ensure(wanted, folder, runner)
+    if not data_keys.has_input(task.data) and data_keys.files_kept_from_training(task):
+        _refuse_shared_files(task.data.store, training, store)
+    return store
+
+
+def _refuse_shared_files(folder: str, training: Store, test: Store) -> None:
+    """A finished store's files may have moved since, so they are known by size and checksum."""
+    sharded = {
+        (about["size"], about["crc32c"]): path
+        for path, about in training.source.get("files", {}).items()
+    }
+    for path, about in test.source["files"].items():
+        if about["size"] and (same := sharded.get((about["size"], about["crc32c"]))):
+            known_as = "" if same == path else f", as {same}"
+            raise InputError(
+                f"evaluation.files: {path} was sharded into {folder}{known_as}, so its rows would "
+                "be trained on: shard again without it"
+            )
 
 
 def _open(data: Data) -> Store:
     store = Store(data.store)
+    if cause := store_checks.damage(store):
+        raise InputError(f"data.store: {cause}. {REMEDY}")
     for key, value in yaml_proto.to_mapping(data).items():
         if key != "store" and value != store.source.get(key):
             raise InputError(
@@ -91,8 +110,12 @@ def _announce(store: Store, wanted: recipe.Recipe, seconds: float) -> None:
 
 
 def _finished(edition: str) -> Store | None:
-    """The edition's store, if it was built to its end and has lost no file."""
+    """The edition's store, if it was built to its end and none of its files is damaged."""
     _hold = folders.EditionLock(edition)
-    if folders.read_json(edition, folders.MANIFEST) and (store := Store(edition)).is_whole():
-        return store
-    return None
+    if not folders.read_manifest(edition):
+        return None
+    store = Store(edition)
+    if cause := store_checks.damage(store):
+        _log.warning("Building the store again: %s", cause)
+        return None
+    return store

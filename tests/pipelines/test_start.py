@@ -58,7 +58,8 @@ def test_a_job_carries_no_vocabulary(task, tmp_path):
 
 def test_workers_find_the_module_that_preprocesses_a_test_set(task, tmp_path):
     (task.parent / "beside_the_task.py").write_text("def same(table):\n    return table\n")
-    changes = ["model.preprocess=beside_the_task:same", "evaluation.files=train.parquet"]
+    (task.parent / "test.parquet").write_bytes((task.parent / "train.parquet").read_bytes())
+    changes = ["model.preprocess=beside_the_task:same", "evaluation.files=test.parquet"]
     flags = ["--direct_running_mode=multi_processing"]
     with open_job(task, tmp_path, changes, flags) as job:
         assert job.test_store

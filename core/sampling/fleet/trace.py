@@ -11,7 +11,7 @@ from fedbeam.core import files, randomness
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
-from fedbeam.core.stores.readers import formats, text_types
+from fedbeam.core.stores.readers import finding, formats, text_types
 from fedbeam.protos.task_data_pb2 import Data
 from fedbeam.protos.task_pb2 import Task
 
@@ -33,14 +33,14 @@ def read_trace(task: Task) -> pa.Table:
     path = task.fleet.trace
     if not files.stat(path):
         raise InputError(f"{KEY}: {path} is not a file")
-    (file,) = formats.find([path], KEY, otherwise="csv")
+    (file,) = finding.find([path], KEY, otherwise="csv")
     if file.size > MAX_BYTES:
         raise InputError(f"{KEY}: {path} is larger than the limit of {MAX_BYTES >> 30} GiB")
     return _read(file, task.data.decimal or None, task.data.encoding)
 
 
 @functools.lru_cache(maxsize=1)
-def _read(file: formats.File, decimal: str | None, encoding: str) -> pa.Table:
+def _read(file: finding.File, decimal: str | None, encoding: str) -> pa.Table:
     place = f"{KEY}: {file.path}"
     data = Data(decimal=decimal, encoding=encoding)
     batches = [table for _, table in formats.read(file, data) if table.num_rows]

@@ -1,7 +1,8 @@
 """Serialized tf.train.Examples as Arrow columns, with no TensorFlow and no Python per record.
 
 NumPy walks the wire format of all records in step. A record that is not laid out as protobuf's
-own writers do it (unpacked numbers, unknown fields) is first rewritten by the protobuf library.
+own writers do it (unpacked numbers, unknown fields) is first rewritten by the protobuf library, and
+so is a SequenceExample.
 """
 
 import collections
@@ -12,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from google.protobuf.message import DecodeError
 
 from fedbeam.core.contracts import arrays
 from fedbeam.core.stores import schemas
+from fedbeam.core.stores.readers import sequence_examples
 
 BYTES, FLOAT, INT64 = 0x0A, 0x12, 0x1A
 """The tags of a Feature's three kinds of list."""
@@ -38,17 +39,21 @@ class FeatureSurvey:
     """Each (name, kind) that has several values in some record."""
     binary: set[str] = dataclasses.field(default_factory=set)
     """The features that hold bytes which are not UTF-8."""
+    nested: set[str] = dataclasses.field(default_factory=set)
+    """The feature lists of SequenceExamples in which some step has not exactly one value."""
 
     def add(self, other: "FeatureSurvey") -> None:
         self.records.update(other.records)
         self.lists |= other.lists
         self.binary |= other.binary
+        self.nested |= other.nested
 
     def schema(self) -> pa.Schema:
         """A feature has its commonest kind, and is a list if any record has several values."""
         fields = {}
         for name, kind in sorted(self.records, key=lambda key: (key[0], self.records[key], key[1])):
             value = pa.binary() if kind == BYTES and name in self.binary else _TYPES[kind]
+            value = pa.list_(value) if name in self.nested else value
             fields[name] = pa.list_(value) if (name, kind) in self.lists else value
         return pa.schema(fields)
 
@@ -91,6 +96,8 @@ class _FeatureIndex:
     def __init__(self, records: pa.Array):
         self.rows = len(records)
         self.causes: dict[int, str] = {}
+        self._steps: dict[str, dict[int, list[int]]] = {}
+        """The number of values in each step, by feature list and row."""
         self._walk(records)
         if self._needs_rewrite.any():
             plain = records.to_pylist()
@@ -100,15 +107,14 @@ class _FeatureIndex:
 
     def _rewrite(self, row: int, record: bytes) -> bytes:
         """Returns a record as protobuf writes it, or empty, with a cause, if it does not parse."""
-        from fedbeam.protos.example_pb2 import Example
-
         try:
-            example = Example.FromString(record)
-        except DecodeError:
-            self.causes[row] = "is not a tf.train.Example"
+            record, lengths = sequence_examples.as_example(record)
+        except ValueError as error:
+            self.causes[row] = str(error)
             return b""
-        example.DiscardUnknownFields()
-        return example.SerializeToString()
+        for name, steps in lengths.items():
+            self._steps.setdefault(name, {})[row] = steps
+        return record
 
     def _walk(self, records: pa.Array) -> None:
         """Locates every feature, and marks the records that protobuf must rewrite first."""
@@ -225,14 +231,17 @@ class _FeatureIndex:
                     for place in range(min(10, (end - start).max(initial=0) - 1)):
                         inside = start + place < end - 1
                         several |= inside & (self._data.take(start + place, mode="clip") < 128)
-                if several.any():
+                if several.any() or name in self._steps:
                     found.lists.add((name, kind))
+        for name, rows in self._steps.items():
+            if any(set(steps) != {1} for steps in rows.values()):
+                found.nested.add(name)
         return found
 
     def column(self, field: pa.Field) -> pa.Array:
         """Returns one feature of every record, null where a record lacks it."""
         listed = pa.types.is_list(field.type)
-        value_type = field.type.value_type if listed else field.type
+        value_type = schemas.item_type(field.type)
         kind = {pa.float32(): FLOAT, pa.int64(): INT64}.get(value_type, BYTES)
         entries = self._entries(field.name)
         other = self._kinds[entries] != kind
@@ -251,6 +260,12 @@ class _FeatureIndex:
         values, rows = values.cast(value_type), self._entry_rows[entries]
         lengths, missing = np.zeros(self.rows, np.int64), np.ones(self.rows, bool)
         lengths[rows], missing[rows] = np.diff(offsets), False
+        if listed and pa.types.is_list(field.type.value_type):
+            known = self._steps.get(field.name, {})
+            steps = [known.get(row, [1] * lengths[row]) for row in rows.tolist()]
+            sizes = np.fromiter(itertools.chain.from_iterable(steps), np.int64)
+            values = pa.ListArray.from_arrays(arrays.offsets_of(sizes).astype(np.int32), values)
+            lengths[rows] = list(map(len, steps))
         starts = arrays.offsets_of(lengths)
         if listed:
             mask = pa.array(missing) if missing.any() else None

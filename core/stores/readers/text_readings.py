@@ -137,6 +137,18 @@ class Reading:
     """Takes values that match the pattern. Raises ArrowInvalid, or gives null, for a misfit."""
 
 
+def trimmed(cells: pa.Array, characters: str = "") -> pa.Array:
+    """Returns the cells without those characters, or any white space, at their ends."""
+    # Quick tests first: read as int8, every byte of any UTF-8 white space is at most 32.
+    data, offsets = arrays.bytes_of(cells)
+    data = data.view(np.int8)
+    if data.min(initial=127) > ord(" "):
+        return cells
+    if min(data.take(at, mode="clip").min() for at in (offsets, offsets - 1)) > ord(" "):
+        return cells
+    return pc.utf8_trim(cells, characters) if characters else pc.utf8_trim_whitespace(cells)
+
+
 def without_missing(cells: pa.Array) -> pa.Array:
     """Null for each of the usual spellings of a missing value."""
     missing = pc.is_in(cells, _MISSING)

@@ -5,77 +5,49 @@ values among them, stays text and is marked as ambiguous: a task that uses it ge
 """
 
 import dataclasses
-import enum
-import functools
+import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedbeam.core.contracts import arrays
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
-from fedbeam.core.stores.readers import text_files, text_readings
+from fedbeam.core.stores.readers import text_readings, text_surveys
 from fedbeam.core.stores.readers.text_readings import READINGS, SERIAL, Convention
+from fedbeam.core.stores.readers.text_surveys import SERIALS, Clue, ColumnSurvey
 from fedbeam.protos.task_data_pb2 import Data
 
 _NUMBERS = ("integer", "number")
+_TEST_KINDS = [
+    (pa.types.is_boolean, ("boolean",)),
+    (pa.types.is_integer, _NUMBERS),
+    (pa.types.is_floating, ("number",)),
+    (pa.types.is_decimal, ("number",)),
+    (pa.types.is_date, ("date", "timestamp")),
+    (pa.types.is_timestamp, ("timestamp",)),
+    (arrays.is_list, ("list",)),
+]
+"""For each type in the training data, the readings that a test set's text may have."""
 _NAMES_A_DATE = re.compile(
     r"(?i:(?<![a-z])(date|day|datetime|timestamp))$|[a-z]Date$|(?i:^date[_ ])"
 )
-_SERIALS = [index for index, reading in enumerate(READINGS) if reading.convention == SERIAL]
-
-
-class Clue(enum.Enum):
-    """A kind of cell that bears on a column's type. The value is the pattern that finds it."""
-
-    CODE = text_readings.CODE
-    POINT_OR_COMMA = text_readings.AMBIGUOUS_NUMBER
-    COMMA = ","
-    YEAR_LAST = text_readings.AMBIGUOUS_DATE
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
-    """A cell's text and where it is, for messages."""
+class TrainingTypes:
+    """How the training files were read, so that a test set is read in the same way."""
 
-    value: str
-    place: str
+    schema: pa.Schema
+    conventions: Mapping[str, Convention]
+    """The decimal mark or the order of dates, for each column whose text showed one."""
 
-    def __str__(self) -> str:
-        return f"{self.value[:40]!r} ({self.place})"
-
-
-@dataclasses.dataclass
-class ColumnSurvey:
-    """Which readings some cells of a column allow. `add` merges the surveys of several pieces."""
-
-    values: int = 0
-    """How many cells are not missing."""
-    typed_values: int = 0
-    """How many of the values look like a number or a date."""
-    blank: bool = True
-    """Whether every cell is empty."""
-    has_placeholders: bool = False
-    """Whether a missing value is anywhere spelled out, such as "NA"."""
-    semicolons: bool = False
-    """Whether a file's separator is a semicolon, which suggests decimal commas."""
-    misfits: dict[int, Cell] = dataclasses.field(default_factory=dict)
-    """For each of READINGS that is ruled out, the first cell that rules it out."""
-    clues: dict[Clue, Cell] = dataclasses.field(default_factory=dict)
-    """The first cell of each kind that was found."""
-    misfit_rows: dict[int, int] = dataclasses.field(default_factory=dict)
-    """For each of `misfits`, how many values came before it."""
-
-    def add(self, later: "ColumnSurvey") -> None:
-        reached = {index: self.values + rows for index, rows in later.misfit_rows.items()}
-        self.misfit_rows = reached | self.misfit_rows
-        self.misfits, self.clues = later.misfits | self.misfits, later.clues | self.clues
-        self.values += later.values
-        self.typed_values += later.typed_values
-        self.blank &= later.blank
-        self.has_placeholders |= later.has_placeholders
-        self.semicolons |= later.semicolons
+    def types(self) -> dict[str, pa.DataType]:
+        """The columns that have a certain type, by folded name."""
+        certain = (f for f in self.schema if f.type != pa.null() and not f.metadata)
+        return {schemas.fold_name(field.name): field.type for field in certain}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,53 +60,49 @@ class TypeDecision:
     ambiguity: str | None = None
     """The error to give a task that uses the column, if its type could not be decided."""
     has_placeholders: bool = True
+    convention: Convention = ""
+    """The decimal mark or the order of dates, if any cell depends on it."""
+    takes_json: bool = False
+    """Whether JSON's own numbers and booleans become text too, to match the other files."""
 
-    def apply(self, column: pa.ChunkedArray) -> pa.Array:
+    def covers(self, field: pa.Field) -> bool:
+        return schemas.is_untyped(field) or (self.takes_json and is_json_value(field))
+
+    def type_of(self, given: pa.DataType) -> pa.DataType:
+        """The type that `apply` gives: the decided one, within as many lists as `given` has."""
+        return pa.list_(self.type_of(given.value_type)) if arrays.is_list(given) else self.type
+
+    def apply(self, column: pa.Array | pa.ChunkedArray) -> pa.Array:
         cells = arrays.whole(column)
+        if arrays.is_list(cells.type):
+            offsets = arrays.offsets_of(pc.list_value_length(cells).fill_null(0).to_numpy())
+            items = self.apply(cells.flatten())
+            return pa.ListArray.from_arrays(offsets.astype("int32"), items, mask=cells.is_null())
         if self.reading is not None:
+            cells = text_readings.trimmed(cells)
             values = text_readings.without_missing(cells) if self.has_placeholders else cells
             return READINGS[self.reading].parse(values)
-        return pa.nulls(len(cells)) if self.type == pa.null() else cells
+        if pa.types.is_floating(cells.type):  # Arrow would write 1.0 as "1".
+            texts = [value if value is None else json.dumps(value) for value in cells.to_pylist()]
+            return pa.array(texts, pa.string())
+        return pa.nulls(len(cells)) if self.type == pa.null() else cells.cast(pa.string())
 
 
-def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int = 0) -> ColumnSurvey:
-    """Surveys one column. `locate` says where a row is, counting `done` rows before the table."""
-    column = arrays.whole(table[name])
-    cells = text_readings.Cells(column)
-    values = len(cells)
-    found = ColumnSurvey(values=values, typed_values=values, blank=column.null_count == len(column))
-    found.has_placeholders = values + column.null_count < len(column)
-    found.semicolons = text_files.SEMICOLONS in (table.schema.metadata or {})
-    if not values:
-        return found
-
-    @functools.cache
-    def cell(row: int) -> Cell:
-        return Cell(column[row].as_py(), locate(done + row))
-
-    kinds = set()
-    for index, reading in enumerate(READINGS):
-        if (row := cells.misfit(reading)) is not None:
-            found.misfits[index], found.misfit_rows[index] = cell(row), row
-        elif index not in _SERIALS:
-            kinds.add(reading.kind)
-    if not kinds:
-        found.typed_values = cells.count(text_readings.LOOKS_TYPED)
-    clues = []
-    if "timestamp" in kinds:
-        clues = [Clue.YEAR_LAST]
-    elif found.typed_values:
-        clues = [Clue.POINT_OR_COMMA, Clue.COMMA, Clue.CODE]
-    for clue in clues:
-        if (row := cells.first(clue.value)) is not None:
-            found.clues[clue] = cell(row)
-    return found
+def is_json_value(field: pa.Field) -> bool:
+    """Whether the column has a type that JSON's syntax gives, or is lists of such."""
+    return schemas.item_type(field.type) in (pa.int64(), pa.float64(), pa.bool_())
 
 
 def decide(
-    columns: Mapping[str, ColumnSurvey], data: Data, as_text: Iterable[str] = ()
+    columns: Mapping[str, ColumnSurvey],
+    data: Data,
+    as_text: Iterable[str] = (),
+    training: TrainingTypes | None = None,
 ) -> dict[str, TypeDecision]:
-    """Each column's type. `data.types` overrules it, and the columns in `as_text` stay text."""
+    """Each column's type. `data.types` overrules it, and the columns in `as_text` stay text.
+
+    In a test set, a column that the `training` data has too is read as it is there.
+    """
     kinds = {schemas.fold_name(name): kind.lower() for name, kind in data.types.items()}
     kinds |= {schemas.fold_name(name): "text" for name in as_text}
     # A column that only one convention fits tells which one the files follow.
@@ -142,32 +110,61 @@ def decide(
         {READINGS[index].convention for index in _fitting_readings(column, data)}
         for column in columns.values()
     )
-    evident_conventions = {
-        convention for found in fitting if len(found) == 1 for convention in found
-    }
-    return {
-        name: _decide(name, column, kinds.get(schemas.fold_name(name)), data, evident_conventions)
-        for name, column in columns.items()
-    }
+    evident = {convention for found in fitting if len(found) == 1 for convention in found}
+    types = training.types() if training else {}
+    conventions = training.conventions if training else {}
+    conventions = {schemas.fold_name(name): each for name, each in conventions.items()}
+    decisions = {}
+    for name, column in columns.items():
+        key = schemas.fold_name(name)
+        if key in types and key not in kinds:
+            decision = _as_in_training(
+                name, column, types[key], conventions.get(key, ""), data, evident
+            )
+        else:
+            decision = _decide(name, column, kinds.get(key), data, evident)
+        takes_json = bool(column.json_values) and decision.type == pa.string()
+        decisions[name] = dataclasses.replace(decision, takes_json=takes_json)
+    return decisions
 
 
-def apply(table: pa.Table, decisions: Mapping[str, TypeDecision]) -> pa.Table:
-    """The table with each untyped column in its decided type."""
-    names = schemas.respell(table.column_names, list(decisions))
+def apply(
+    table: pa.Table, decisions: Mapping[str, TypeDecision], blank: Collection[str] = ()
+) -> pa.Table:
+    """The table with each untyped column in its decided type, or with none if it is `blank`."""
     columns = [
-        decisions[name].apply(column) if schemas.is_untyped(field) else column
-        for name, field, column in zip(names, table.schema, table.columns, strict=True)
+        pa.nulls(len(column)) if name in blank else decision.apply(column) if decision else column
+        for name, decision, column in zip(
+            table.column_names, _covering(table.schema, decisions), table.columns, strict=True
+        )
     ]
     return pa.table(columns, names=table.column_names)
 
 
-def decided_schema(schema: pa.Schema, decisions: Mapping[str, TypeDecision]) -> pa.Schema:
+def decided_schema(
+    schema: pa.Schema, decisions: Mapping[str, TypeDecision], blank: Collection[str] = ()
+) -> pa.Schema:
     """The schema of what `apply` gives."""
-    names = schemas.respell(schema.names, list(decisions))
-    return pa.schema(
-        (field.name, decisions[name].type if schemas.is_untyped(field) else field.type)
-        for name, field in zip(names, schema, strict=True)
+    types = (
+        pa.null()
+        if field.name in blank
+        else decision.type_of(field.type)
+        if decision
+        else field.type
+        for decision, field in zip(_covering(schema, decisions), schema, strict=True)
     )
+    return pa.schema(zip(schema.names, types, strict=True))
+
+
+def _covering(
+    schema: pa.Schema, decisions: Mapping[str, TypeDecision]
+) -> list[TypeDecision | None]:
+    """For each column, the decision that converts it, if any."""
+    found = map(decisions.get, schemas.respell(schema.names, list(decisions)))
+    return [
+        decision if decision and decision.covers(field) else None
+        for decision, field in zip(found, schema, strict=True)
+    ]
 
 
 def with_ambiguities(schema: pa.Schema, decisions: Mapping[str, TypeDecision]) -> pa.Schema:
@@ -189,7 +186,7 @@ def decide_table(
 ) -> dict[str, TypeDecision]:
     """Surveys and decides, for one table in memory."""
     surveys = {
-        field.name: survey(table, field.name, lambda row: f"{path}, row {row + 1:,}")
+        field.name: text_surveys.survey(table, field.name, lambda row: f"{path}, row {row + 1:,}")
         for field in table.schema
         if schemas.is_untyped(field)
     }
@@ -229,44 +226,96 @@ def _decide(
 ) -> TypeDecision:
     text = pa.string()
     fits = _fitting_readings(column, data, kind)
-    if kind == "text" or (not kind and not column.values):
+    if kind == "text":
         return TypeDecision(pa.null() if column.blank else text)
+    if not kind and not column.values:
+        return TypeDecision(pa.null() if column.blank or column.json_values else text)
     if not fits:
         furthest = max(_allowed_readings(data, kind), key=lambda index: column.misfit_rows[index])
         misfit = column.misfits[furthest]
         if kind:
             raise InputError(f"data.types.{name} is {kind}, but the column holds {misfit}")
-        if 2 * column.typed_values <= column.values or Clue.CODE in column.clues:
+        mostly_text = 2 * column.typed_values + column.json_values <= column.values
+        if mostly_text or Clue.CODE in column.clues:
             return TypeDecision(text)
         return TypeDecision(
             text,
             ambiguity=f"column {name!r} looks like numbers or dates, but {misfit} cannot be read "
             f"as one: correct it, or set data.types.{name} to text",
         )
-    serial = [READINGS[index].kind for index in _SERIALS if index not in column.misfits]
+    serial = [READINGS[index].kind for index in SERIALS if index not in column.misfits]
     if not kind and serial and _NAMES_A_DATE.search(name):
         return TypeDecision(
             text,
             ambiguity=f"column {name!r}: {column.misfits[0]} may be a spreadsheet's number for "
             f"a date; set data.types.{name} to {serial[0]}, or else to {READINGS[fits[0]].kind}",
         )
+    narrowest = READINGS[fits[0]].kind
+    if not kind and narrowest in _NUMBERS and _holds_codes(column, narrowest):
+        return TypeDecision(text)
+    return _choose(name, column, fits, evident_conventions)
+
+
+def _as_in_training(
+    name: str,
+    column: ColumnSurvey,
+    trained: pa.DataType,
+    convention: Convention,
+    data: Data,
+    evident_conventions: set[Convention],
+) -> TypeDecision:
+    """Reads a test set's column as the type that it has in training, or as a wider one."""
+    trained = schemas.item_type(trained) if column.listed else trained
+    if trained in (pa.string(), pa.binary()):
+        return TypeDecision(pa.null() if column.blank and not column.json_values else pa.string())
+    if not column.values:
+        return TypeDecision(pa.null())
+    kinds = next((kinds for is_one, kinds in _TEST_KINDS if is_one(trained)), None)
+    if not kinds or schemas.item_type(trained) == pa.string():
+        return _decide(name, column, None, data, evident_conventions)
+    allowed = [index for index in _allowed_readings(data) if READINGS[index].kind in kinds]
+    if fits := [index for index in allowed if index not in column.misfits]:
+        return _choose(name, column, fits, evident_conventions, convention)
+    misfit = column.misfits[max(allowed, key=column.misfit_rows.__getitem__)]
+    return TypeDecision(
+        pa.string(),
+        ambiguity=f"column {name!r} is {trained} in the training data, but {misfit} cannot be "
+        f"read so: correct it, or set data.types.{name} to text",
+    )
+
+
+def _choose(
+    name: str,
+    column: ColumnSurvey,
+    fits: list[int],
+    evident_conventions: set[Convention],
+    in_training: Convention = "",
+) -> TypeDecision:
+    """Chooses among the readings that fit every cell."""
     # The narrowest reading in each convention that fits.
     choices = {READINGS[index].convention: index for index in reversed(fits)}
     numbers = READINGS[fits[0]].kind in _NUMBERS
-    if not kind and numbers and _holds_codes(column, READINGS[fits[0]].kind):
-        return TypeDecision(text)
     chosen = fits[0]
     example = column.clues.get(Clue.POINT_OR_COMMA if numbers else Clue.YEAR_LAST)
     if len(choices) > 1 and example:
-        convention = _infer_convention(column, set(choices) & evident_conventions, numbers)
+        evident = set(choices) & evident_conventions
+        convention = _infer_convention(column, evident, numbers)
+        if in_training in choices and not (evident and convention):
+            convention = in_training
         if not convention:
             key = (
                 "decimal to point or comma" if numbers else "date_order to day_first or month_first"
             )
             ambiguity = f"column {name!r}: {example} can be read in two ways; set data.{key}"
-            return TypeDecision(text, ambiguity=ambiguity)
+            return TypeDecision(pa.string(), ambiguity=ambiguity)
         chosen = choices[convention]
-    return TypeDecision(READINGS[chosen].type, chosen, has_placeholders=column.has_placeholders)
+    reading = READINGS[chosen]
+    return TypeDecision(
+        reading.type,
+        chosen,
+        has_placeholders=column.has_placeholders,
+        convention=reading.convention if example else "",
+    )
 
 
 def _holds_codes(column: ColumnSurvey, kind: str) -> bool:

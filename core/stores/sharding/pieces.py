@@ -4,22 +4,19 @@ Row groups of a large Parquet file are pieces as they lie. All else is read once
 staged in the scratch folder, where small files share a piece.
 """
 
-import base64
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
 
-from fedbeam.core import files
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import pages, providers, schemas
-from fedbeam.core.stores.readers import draining, formats
+from fedbeam.core.stores import pages, providers, schemas, store_checks
+from fedbeam.core.stores.readers import draining, finding, formats, parquet_files
 from fedbeam.core.stores.recipe import Recipe
 
 PIECE_BYTES = 32 << 20
@@ -41,7 +38,7 @@ class InputSplit:
     uri: str
     first: int
     """The position of its first file in the collection; for a provider, its own position."""
-    files: Sequence[formats.File] = ()
+    files: Sequence[finding.File] = ()
 
 
 class Span(NamedTuple):
@@ -49,7 +46,7 @@ class Span(NamedTuple):
 
     number: int
     """The file's position in its collection."""
-    file: formats.File
+    file: finding.File
     first_row: int
     rows: int
 
@@ -80,7 +77,7 @@ class Piece:
             if row < span.rows:
                 break
             row -= span.rows
-        unit = "record" if span.file.format in formats.RECORDS else "row"
+        unit = "record" if span.file.format in finding.RECORDS else "row"
         return f"{span.file.path}, {unit} {span.first_row + row + 1:,}"
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
@@ -88,7 +85,7 @@ class Piece:
         if self.page:
             yield pages.read(self.schema, [self.page])
         else:
-            yield from formats.read_parquet(self.spans[0].file, self.row_groups, columns)
+            yield from parquet_files.read_parquet(self.spans[0].file, self.row_groups, columns)
 
 
 @dataclasses.dataclass
@@ -128,7 +125,7 @@ def read_pieces(
         yield from _provider_pieces(input_split.first, recipe.provider, writer)
     for number, file in enumerate(input_split.files, input_split.first):
         try:
-            writer.summary.checksums[file.path] = _checksum(file.path)
+            writer.summary.checksums[file.path] = store_checks.checksum(file.path)
         except OSError as error:
             raise InputError(f"cannot read {file.path}: {error.strerror}") from error
         if file.format == "parquet" and file.size > PIECE_BYTES // 32:
@@ -154,22 +151,10 @@ def _collection_key(uri: str, selector: bytes | None) -> CollectionKey:
     )
 
 
-def _checksum(path: str) -> str:
-    """The file's CRC-32C. GCS already knows it."""
-    if files.is_remote(path):
-        (blob := files.blob(path)).reload()
-        return base64.b64decode(blob.crc32c).hex()
-    checksum = google_crc32c.Checksum()
-    with files.open_read(path) as file:
-        while block := file.read(1 << 20):
-            checksum.update(block)
-    return checksum.digest().hex()
-
-
 def _row_group_pieces(
-    collection: CollectionKey, number: int, file: formats.File
+    collection: CollectionKey, number: int, file: finding.File
 ) -> Iterator[Piece]:
-    with formats.open_parquet(file.path) as parquet:
+    with parquet_files.open_parquet(file.path) as parquet:
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
     starts = arrays.offsets_of(np.array([group.num_rows for group in groups], np.int64)).tolist()
     sizes = np.array([group.total_byte_size for group in groups], np.int64)
@@ -184,7 +169,7 @@ def _provider_pieces(
 ) -> Iterator[Piece]:
     """Reads one split of a provider's clients, for each selector."""
     mapping = draining.Providers(source)
-    file = formats.File(draining.KEY, 0, (), "dataset")
+    file = finding.File(draining.KEY, 0, (), "dataset")
     writer.summary.clients = clients = mapping.ids[number :: source.shares]
     for selector in source.selectors:
         key = _collection_key("", selector)
@@ -220,7 +205,7 @@ class _PieceWriter:
         self._bytes = 0
 
     def add(
-        self, key: CollectionKey, number: int, file: formats.File, table: pa.Table
+        self, key: CollectionKey, number: int, file: finding.File, table: pa.Table
     ) -> Iterator[Piece]:
         self.summary.unreadable.setdefault(key, {})
         if file.format == "dataset" and table[RECORD].null_count:

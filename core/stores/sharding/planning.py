@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.stores import ids, schemas
-from fedbeam.core.stores.readers import example_parsing, text_types
+from fedbeam.core.stores.readers import example_parsing, text_surveys, text_types
 from fedbeam.core.stores.recipe import TEST_PIECE, Recipe
-from fedbeam.core.stores.sharding import partitions, surveying
+from fedbeam.core.stores.sharding import labels, partitions, surveying
 from fedbeam.core.stores.sharding.surveying import PieceSurvey
 from fedbeam.core.task.checks.data_keys import RANDOM_PARTITIONS
 
@@ -39,8 +39,11 @@ class Routing:
     rows_before: dict[tuple[int, int], int]
     """How many rows precede each piece, by the piece's position."""
     labels: pa.Array
+    """The different labels, as text."""
+    classes: np.ndarray
+    """The class of each of `labels`. The partition shares out classes."""
     labels_before: dict[tuple[int, int], np.ndarray]
-    """How many examples of each of `labels` precede each piece, by the piece's position."""
+    """How many examples of each class precede each piece, by the piece's position."""
     assignment: partitions.Assignment | None
     """The random partition, if the scheme is one."""
 
@@ -49,16 +52,24 @@ class Routing:
         stored = schemas.RECORDS if self.records else self.schema
         return stored.append(pa.field(schemas.CLIENT, pa.string()))
 
+    @property
+    def conventions(self) -> dict[str, str]:
+        """The decimal mark or the order of dates, for each column whose text showed one."""
+        return {name: each.convention for name, each in self.decisions.items() if each.convention}
+
     def route(self, survey: PieceSurvey) -> Iterator[pa.Table]:
         """A piece's rows in the store's schema, with their clients' ids in a last column."""
         piece, rows_read = survey.piece, 0
         labels_seen = self.labels_before[piece.position].copy()
         for table in piece.tables():
-            clients = self._clients(table, survey, rows_read, labels_seen)
-            rows_read += table.num_rows
+            given = table
             if not self.records:
-                typed = text_types.apply(table, self.decisions)
+                typed = text_types.apply(table, self.decisions, survey.blank_columns)
                 table = schemas.conform(typed, self.schema, piece.spans[0].file.path)
+            # An id's text must not depend on its file's unit of time, or number of decimals.
+            keyed = table if self.recipe.scheme == "column" else given
+            clients = self._clients(keyed, survey, rows_read, labels_seen)
+            rows_read += table.num_rows
             columns = [table[RECORD]] if self.records else table.columns
             yield pa.table([*columns, clients], schema=self.routed_schema)
 
@@ -80,11 +91,11 @@ class Routing:
         rows += self.rows_before[survey.piece.position]
         if self.assignment and recipe.column:
             found = surveying.partition_keys(table, recipe, survey, rows_read)
-            labels = pc.index_in(found, self.labels).to_numpy()
-            counts = np.bincount(labels, minlength=len(labels_seen))
-            rows[arrays.stable_order(labels)] = arrays.ranges(labels_seen, counts)
+            classes = self.classes[pc.index_in(found, self.labels).to_numpy()]
+            counts = np.bincount(classes, minlength=len(labels_seen))
+            rows[arrays.stable_order(classes)] = arrays.ranges(labels_seen, counts)
             labels_seen += counts
-            return ids.numbered(self.assignment.clients(labels, rows))
+            return ids.numbered(self.assignment.clients(classes, rows))
         if self.assignment:
             return ids.numbered(self.assignment.clients(np.zeros_like(rows), rows))
         if recipe.scheme == "test":
@@ -101,14 +112,12 @@ def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
     schema, decisions = (_features(ordered), {}) if records else _columns(ordered, recipe)
     starts = list(itertools.accumulate((survey.piece.rows for survey in ordered), initial=0))
 
-    labels, _ = ids.rank(
-        pa.array({name for survey in ordered for name in survey.labels}, pa.string())
-    )
-    totals, labels_before = np.zeros(len(labels), np.int64), {}
+    names, classes = _classes(ordered, recipe, decisions)
+    totals, labels_before = np.zeros(classes.max(initial=-1) + 1, np.int64), {}
     for position, survey in zip(positions, ordered, strict=True):
         labels_before[position] = totals.copy()
-        places = pc.index_in(pa.array(list(survey.labels), pa.string()), labels).to_numpy()
-        totals[places] += np.array(list(survey.labels.values()), np.int64)
+        places = pc.index_in(pa.array(list(survey.labels), pa.string()), names).to_numpy()
+        np.add.at(totals, classes[places], np.array(list(survey.labels.values()), np.int64))
     assignment = None
     if recipe.scheme in RANDOM_PARTITIONS:
         options = getattr(recipe.data.partition, recipe.scheme)
@@ -122,10 +131,34 @@ def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
         rows=starts[-1],
         splitters=_splitters(ordered, recipe, starts[-1]),
         rows_before=dict(zip(positions, starts, strict=False)),
-        labels=labels,
+        labels=names,
+        classes=classes,
         labels_before=labels_before,
         assignment=assignment,
     )
+
+
+def _classes(
+    surveys: list[PieceSurvey], recipe: Recipe, decisions: dict[str, text_types.TypeDecision]
+) -> tuple[pa.Array, np.ndarray]:
+    """The different labels as text, and the class of each."""
+    counted = collections.Counter[str]()
+    for survey in surveys:
+        counted.update(survey.labels)
+    names, places = ids.rank(pa.array(list(counted), pa.string()))
+    if not counted:
+        return names, places
+    counts = np.bincount(places, list(counted.values())).astype(np.int64)
+    [column] = schemas.respell([recipe.column], list(decisions))
+    is_text = all(
+        schemas.is_untyped(field)
+        for survey in surveys
+        for field in survey.schema
+        if schemas.fold_name(field.name) == schemas.fold_name(column)
+    )
+    values = decisions[column].apply(names) if column in decisions and is_text else names
+    options = getattr(recipe.data.partition, recipe.scheme)
+    return names, labels.classes(values, counts, options, f"data.partition.{recipe.scheme}")
 
 
 def _features(surveys: list[PieceSurvey]) -> pa.Schema:
@@ -139,22 +172,41 @@ def _features(surveys: list[PieceSurvey]) -> pa.Schema:
 def _columns(
     surveys: list[PieceSurvey], recipe: Recipe
 ) -> tuple[pa.Schema, dict[str, text_types.TypeDecision]]:
-    cells: dict[str, text_types.ColumnSurvey] = collections.defaultdict(text_types.ColumnSurvey)
+    cells: dict[str, text_surveys.ColumnSurvey] = collections.defaultdict(text_surveys.ColumnSurvey)
     for survey in surveys:
         names = schemas.respell(list(survey.cells), list(cells))
         for name, column in zip(names, survey.cells.values(), strict=True):
             cells[name].add(column)
-    decisions = text_types.decide(cells, recipe.data, [recipe.data.partition.column])
-    by_path = {
-        survey.piece.spans[0].file.path: text_types.decided_schema(survey.schema, decisions)
-        for survey in surveys
-    }
+    decisions = text_types.decide(
+        cells, recipe.data, [recipe.data.partition.column], recipe.training
+    )
+    by_path: dict[str, pa.Schema] = {}
+    for survey in surveys:
+        path = survey.piece.spans[0].file.path
+        own = text_types.decided_schema(survey.schema, decisions, survey.blank_columns)
+        known = by_path.get(path, own)
+        by_path[path] = own if known == own else pa.unify_schemas([known, own])
     sparse = all(survey.piece.spans[0].file.format == "jsonl" for survey in surveys)
     schema = schemas.unify(by_path, sparse)
     if recipe.scheme != "test" and len(recipe.files) < 2:
         for name in recipe.data.types:
             schemas.find_column(schema, name, "data.types")
+    if recipe.training:
+        schema = _with_mismatches(schema, recipe.training, next(iter(by_path)))
     return text_types.with_ambiguities(schema, decisions), decisions
+
+
+def _with_mismatches(schema: pa.Schema, training: text_types.TrainingTypes, path: str) -> pa.Schema:
+    """Marks a test set's typed columns that are text in training, where spellings could differ."""
+    types, fields = training.types(), []
+    for field in schema:
+        kind = field.type
+        is_spelled = pa.types.is_boolean(kind) or pa.types.is_temporal(kind)
+        is_text = types.get(schemas.fold_name(field.name)) == pa.string()
+        cause = f"column {field.name!r} is text in the training data and {kind} in {path}"
+        is_mismatch = is_text and (is_spelled or pa.types.is_floating(kind))
+        fields.append(field.with_metadata({schemas.AMBIGUITY: cause}) if is_mismatch else field)
+    return pa.schema(fields)
 
 
 def _splitters(surveys: list[PieceSurvey], recipe: Recipe, rows: int) -> pa.Array:

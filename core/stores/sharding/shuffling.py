@@ -14,7 +14,7 @@ from fedbeam.core import files
 from fedbeam.core.contracts import arrays
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import folders, ids, pages, schemas, writing
-from fedbeam.core.stores.readers import formats
+from fedbeam.core.stores.readers import finding
 from fedbeam.core.stores.recipe import Recipe
 from fedbeam.core.stores.sharding.pieces import CollectionKey, SplitSummary
 from fedbeam.core.stores.sharding.planning import Routing
@@ -38,6 +38,7 @@ class WrittenPart:
     number: int
     name: str
     size: int
+    checksum: str
     index: pages.Page
     index_schema: pa.Schema
 
@@ -97,7 +98,9 @@ def gather(
     table = _stable_sort(table, places)
     part = writing.write_part(edition, table, clients, counts)
     [index] = pages.write(scratch, part.index, [0, len(clients)])
-    return WrittenPart(collection, number, part.name, part.size, index, part.index.schema)
+    return WrittenPart(
+        collection, number, part.name, part.size, part.checksum, index, part.index.schema
+    )
 
 
 def finish(
@@ -127,7 +130,7 @@ def finish(
     )
     # A device plan can run on empty record files, but a table with no rows has no types.
     if not plans and not (
-        len(client_ids) and all(file.format in formats.RECORDS for file in listed)
+        len(client_ids) and all(file.format in finding.RECORDS for file in listed)
     ):
         source_name = listed[0].path if listed else "data.provider"
         others = " or the other files" if len(listed) > 1 else ""
@@ -143,18 +146,21 @@ def finish(
             schema=plan.schema if plan else pa.schema([]),
             records=plan.records if plan else True,
             parts=[
-                writing.Part(part.name, part.size, pages.read(part.index_schema, [part.index]))
+                writing.Part(
+                    part.name, part.size, part.checksum, pages.read(part.index_schema, [part.index])
+                )
                 for part in written
             ],
             unreadable=unreadable[key],
             copied=recipe.scheme == "OFF",
+            conventions=plan.conventions if plan else {},
         )
         collections.append(contents)
     file_entries = {
         file.path: {"size": file.size, "crc32c": checksums[file.path]} for file in listed
     }
     source = {**recipe.settings(), "files": file_entries}
-    writing.commit(edition, collections, client_ids, source=source, split=recipe.describe())
+    writing.commit(edition, collections, client_ids, source, recipe.describe(), recipe.rules)
     folders.publish(edition)
     return edition
 
@@ -169,7 +175,7 @@ def _precedence(key: CollectionKey, recipe: Recipe) -> tuple[int, bytes]:
     return given.index(wanted) if wanted in given else len(given), key.selector or b""
 
 
-def _check_unchanged(listed: list[formats.File]) -> None:
+def _check_unchanged(listed: list[finding.File]) -> None:
     """Raises InputError if a local file changed while it was read.
 
     On gs:// that would take a request for each file. There, a changed file has a new generation,
@@ -178,5 +184,5 @@ def _check_unchanged(listed: list[formats.File]) -> None:
     for file in listed:
         if not files.is_remote(file.path):
             info = files.stat(file.path)
-            if not info or formats.version(info) != file.version:
+            if not info or finding.version(info) != file.version:
                 raise InputError(f"{file.path} changed while it was being read: run again")

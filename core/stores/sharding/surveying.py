@@ -1,7 +1,9 @@
 """The second step of sharding: what each piece holds, so that one plan can be made for all."""
 
 import collections
+import contextlib
 import dataclasses
+import uuid
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,7 @@ from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
-from fedbeam.core.stores.readers import example_parsing, formats, text_types
+from fedbeam.core.stores.readers import example_parsing, parquet_files, text_surveys, text_types
 from fedbeam.core.stores.recipe import Recipe
 from fedbeam.core.stores.sharding import partitions
 from fedbeam.core.stores.sharding.pieces import Piece
@@ -30,10 +32,19 @@ class PieceSurvey:
     features: example_parsing.FeatureSurvey = dataclasses.field(
         default_factory=example_parsing.FeatureSurvey
     )
-    cells: dict[str, text_types.ColumnSurvey] = dataclasses.field(default_factory=dict)
+    cells: dict[str, text_surveys.ColumnSurvey] = dataclasses.field(default_factory=dict)
     labels: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     clients: list[str] = dataclasses.field(default_factory=list)
     """The client ids of evenly spaced rows, where the rows tell them."""
+
+    @property
+    def blank_columns(self) -> set[str]:
+        """The text columns that have only nulls here, where other files may have lists."""
+        return {
+            name
+            for name, cells in self.cells.items()
+            if cells.blank and not (cells.listed or cells.json_values)
+        }
 
 
 def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
@@ -41,10 +52,14 @@ def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
     if piece.page:
         found = PieceSurvey(piece, piece.schema, piece.page.length)
     else:
-        sample = formats.sample_parquet(piece.spans[0].file, piece.row_groups)
+        sample = parquet_files.sample_parquet(piece.spans[0].file, piece.row_groups)
         found = PieceSurvey(piece, sample.schema, sample.nbytes * piece.rows // sample.num_rows)
     untyped = [field.name for field in found.schema if schemas.is_untyped(field)]
     records, needed = RECORD in found.schema.names, set(untyped)
+    json_typed = []
+    if piece.spans[0].file.format == "jsonl":
+        json_typed = [field.name for field in found.schema if text_types.is_json_value(field)]
+        needed.update(json_typed)
     if recipe.column and not records:
         needed.add(_key_column(found.schema, recipe, piece))
     rows_read = 0
@@ -54,21 +69,28 @@ def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
             path = piece.spans[0].file.path
             found.features.add(example_parsing.survey(arrays.whole(table[RECORD]), path))
         for name in untyped:
-            cells = found.cells.setdefault(name, text_types.ColumnSurvey())
+            cells = found.cells.setdefault(name, text_surveys.ColumnSurvey())
             if schemas.fold_name(name) == schemas.fold_name(recipe.data.partition.column):
                 cells.blank = False
             else:
-                cells.add(text_types.survey(table, name, piece.locate, rows_read))
+                cells.add(text_surveys.survey(table, name, piece.locate, rows_read))
+        for name in json_typed:
+            cells = found.cells.setdefault(name, text_surveys.ColumnSurvey())
+            values, _ = arrays.leaves(arrays.whole(table[name]))
+            cells.json_values += len(values) - values.null_count
+            cells.listed = arrays.is_list(table[name].type)
         if recipe.scheme in ("column", "named"):
             step = max(1, piece.rows // _SAMPLES)
             sampled = table.take(np.arange(0, table.num_rows, step))
             found.clients += partition_keys(sampled, recipe, found, rows_read, step).to_pylist()
         elif recipe.column:
             counted = pc.value_counts(partition_keys(table, recipe, found, rows_read))
-            if len(counted) > partitions.MAX_LABELS:
+            binned = getattr(recipe.data.partition, recipe.scheme).bins
+            if len(counted) > partitions.MAX_LABELS and not binned:
                 raise InputError(
                     f"{recipe.column_key}: {recipe.column!r} has more than the limit of "
-                    f"{partitions.MAX_LABELS:,} different labels"
+                    f"{partitions.MAX_LABELS:,} different labels; if it is continuous, set "
+                    f"data.partition.{recipe.scheme}.bins"
                 )
             names, counts = (values.to_pylist() for values in counted.flatten())
             found.labels.update(dict(zip(names, counts, strict=True)))
@@ -103,13 +125,7 @@ def partition_keys(
     counts = np.diff(offsets)
     if (counts == 1).all():
         try:
-            if pa.types.is_floating(values.type):
-                values = pc.if_else(pc.is_nan(values), None, values)
-                integral = pc.equal(pc.floor(values), values)
-                in_range = pc.less(pc.abs(values), 2.0**63)
-                if pc.all(pc.and_(integral, in_range)).as_py():
-                    values = values.cast(pa.int64())
-            values = values.cast(pa.string())
+            values = _as_text(values)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise InputError(
                 f"{recipe.column_key}: {name!r} in {piece.spans[0].file.path} holds {values.type} "
@@ -127,3 +143,28 @@ def partition_keys(
             "so it cannot be given to a client"
         )
     return values
+
+
+def _as_text(values: pa.Array) -> pa.Array:
+    """Returns scalars as text. Each one's text does not depend on the others."""
+    if pa.types.is_floating(values.type):
+        values = values.cast(pa.float32()) if values.type == pa.float16() else values
+        values = pc.if_else(pc.is_nan(values), None, values)
+        whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
+        integers = pc.if_else(whole, values, None).cast(pa.int64()).cast(pa.string())
+        if not integers.null_count:
+            return integers
+        return pc.coalesce(integers, values.cast(pa.string()))
+    if pa.types.is_binary(values.type) or pa.types.is_fixed_size_binary(values.type):
+        encoded = values.dictionary_encode()
+        may_be_uuid = values.type == pa.binary(16)
+        texts = [_bytes_as_text(value, may_be_uuid) for value in encoded.dictionary.to_pylist()]
+        return pa.array(texts, pa.string()).take(encoded.indices)
+    return values.cast(pa.string())
+
+
+def _bytes_as_text(value: bytes, may_be_uuid: bool) -> str:
+    with contextlib.suppress(UnicodeDecodeError):
+        if (text := value.decode()).isprintable() or not may_be_uuid:
+            return text
+    return str(uuid.UUID(bytes=value)) if may_be_uuid else f"0x{value.hex()}"

@@ -6,13 +6,16 @@ import collections
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.task.checks.keys import refuse_others
 from fedbeam.protos.task_data_pb2 import Data
+from fedbeam.protos.task_pb2 import Task
 
 RANDOM_PARTITIONS = ("iid", "dirichlet", "labels", "uneven")
 MAX_CLIENTS = 200_000_000
 
 FILE_KEYS = ("files", "collections", "partition", "store", "format")
 """The keys for files of any format."""
-_TEXT_KEYS = ("types", "decimal", "date_order", "encoding")
+TEXT_KEYS = ("types", "decimal", "date_order", "encoding")
+"""The keys for CSV and JSON, and for the names of folders."""
+CSV_KEYS = ("columns", "separator", "quote", "escape")
 _PROVIDER_KEYS = ("provider", "store", "max_examples_per_client")
 _COLUMN_TYPES = ("text", "integer", "number", "boolean", "date", "timestamp", "list")
 
@@ -20,6 +23,13 @@ _COLUMN_TYPES = ("text", "integer", "number", "boolean", "date", "timestamp", "l
 def has_input(data: Data) -> bool:
     """Whether there is something to shard. Without it, `data.store` is used as it is."""
     return bool(data.files or data.collections or data.provider)
+
+
+def files_kept_from_training(task: Task) -> list[str]:
+    """`evaluation.files`, unless the task only scores a model: its clients learn at rate 0."""
+    optimizer = task.training.client_optimizer
+    only_scores = optimizer.HasField("learning_rate") and optimizer.learning_rate == 0
+    return [] if only_scores else list(task.evaluation.files)
 
 
 def partition_scheme(data: Data) -> str:
@@ -41,7 +51,7 @@ def check_data(data: Data) -> None:
     if data.provider:
         refuse_others(data, "data", _PROVIDER_KEYS, "with data.provider")
         return
-    refuse_others(data, "data", FILE_KEYS + _TEXT_KEYS, "without data.provider")
+    refuse_others(data, "data", FILE_KEYS + TEXT_KEYS + CSV_KEYS, "without data.provider")
     for uri, count in collections.Counter(each.uri for each in data.collections).items():
         if count > 1:
             raise InputError(f"data.collections names {uri!r} twice")
@@ -64,6 +74,16 @@ def _check_text_keys(data: Data) -> None:
             raise InputError(f"data.types.{name}: unknown type {kind!r}; {hint}")
         if name.casefold() == data.partition.column.casefold() and kind.lower() != "text":
             raise InputError(f"data.types.{name}: the column of client ids is always text")
+    if not all(name.strip() for name in data.columns):
+        raise InputError("data.columns: a name is empty")
+    is_named = data.separator in ("tab", "space")
+    if not is_named and (len(data.separator.encode()) > 4 or set(data.separator) & set('\r\n"')):
+        raise InputError(
+            "data.separator must be tab, space, or up to four characters other than a quotation "
+            f"mark or a line break; found {data.separator!r}"
+        )
+    if data.quote == "none" and data.escape:
+        raise InputError("data.escape has no effect with data.quote none: remove it")
     try:
         codecs.lookup(data.encoding)
     except LookupError as error:

@@ -1,6 +1,6 @@
 import pytest
 
-from fedbeam.core.stores.readers import formats
+from fedbeam.core.stores.readers import parquet_files
 from fedbeam.core.stores.sharding import building, pieces, planning
 
 
@@ -11,7 +11,7 @@ def tiny_pieces(monkeypatch):
     def shrink():
         monkeypatch.setattr(building, "SMALL_INPUT_BYTES", 0)
         monkeypatch.setattr(pieces, "PIECE_BYTES", 2000)
-        monkeypatch.setattr(formats, "_BATCH_BYTES", 1500)
+        monkeypatch.setattr(parquet_files, "_BATCH_BYTES", 1500)
         monkeypatch.setattr(planning, "ONE_PART_BYTES", 0)
         monkeypatch.setattr(planning, "PART_BYTES", 6000)
 

@@ -4,6 +4,8 @@ import struct
 
 import google_crc32c
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from fedbeam.core.stores import folders, recipe
 from fedbeam.core.stores.readers import tfrecord
@@ -35,6 +37,20 @@ def by_client(store, column):
     rows = store.read(np.arange(len(store)), [column])
     values, offsets = rows.table[column].to_pylist(), rows.offsets
     return {id: values[offsets[i] : offsets[i + 1]] for i, id in enumerate(store.ids.to_pylist())}
+
+
+def columns(store):
+    """Every column's values, client after client."""
+    return store.read(np.arange(len(store)), store.schema.names).table.to_pydict()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, dict):
+        pq.write_table(pa.table(content), path)
+    else:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
 
 
 def example(**features):

@@ -51,7 +51,7 @@ def test_a_client_may_span_files_whose_types_widen(tmp_path):
         ({"user": ["b", None], "x": [1, 2]}, r"1.parquet, row 2 has no value in 'user'"),
         ({"user": [float("nan")], "x": [1]}, r"1.parquet, row 1 has no value"),
         ({"user": [["b", "c"]], "x": [1]}, r"row 1 has several values"),
-        ({"user": [b"\xff"], "x": [1]}, r"cannot be read as text"),
+        ({"user": [[{"a": 1}]], "x": [1]}, r"cannot be read as text"),
     ],
 )
 def test_files_that_do_not_fit_are_refused(tmp_path, second, message):

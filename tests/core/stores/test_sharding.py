@@ -138,7 +138,10 @@ def test_a_store_can_be_moved_and_used_without_its_files(csv, tmp_path):
 
 
 def test_a_test_set_is_cut_into_thousands(table, tmp_path):
-    data = load_task(task(table, {"column": "absent"})).data
-    store = ensure_test_store([str(table)], data, str(tmp_path / "test"), BeamRunner())
+    (tmp_path / "a.csv").write_text("absent,n\na,1\n")
+    given = tmp_path / "a.csv", {"column": "absent"}
+    loaded = load_task(task(*given) | {"evaluation": {"files": str(table)}})
+    training = build(tmp_path, *given)
+    store = ensure_test_store(loaded, training, str(tmp_path / "test"), BeamRunner())
     assert store.counts.tolist() == [1000, 1000, 500]
     assert store.read(np.arange(3), ["user", "n"]).table == TABLE

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
-from fedbeam.core.errors import InputError
+from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.stores import ids, pages
 from fedbeam.core.stores import store as store_module
 from fedbeam.core.stores.schemas import find_column
@@ -71,25 +71,24 @@ def test_it_pickles_and_describes_itself(store):
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut"])
-def test_damage_fails_only_the_clients_that_it_touches(tmp_path, damage):
+def test_a_damaged_page_is_an_error_and_never_a_failed_client(tmp_path, damage):
     store = make(tmp_path)
     [part] = pathlib.Path(store.path).glob("*.arrows")
     content = bytearray(part.read_bytes())
     content[-100] ^= 1
     part.write_bytes(content if damage == "flip" else content[:-100])
-    rows = store.read(np.arange(len(store)), ["n"])
-    assert len(COUNTS) - 1 in rows.unreadable and len(rows.unreadable) < 80
-    assert part.name in rows.unreadable[len(COUNTS) - 1]
-    others = [client for client in range(len(COUNTS)) if client not in rows.unreadable]
-    assert rows.table["n"].to_pylist() == [n for client in others for n in values_of(client)]
-    with pytest.raises(OSError, match="damaged"):
+    with pytest.raises(RunError, match=f"{part.name} is missing or damaged"):
+        store.read(np.arange(len(store)), ["n"])
+    assert store.read([2], ["n"]).table["n"].to_pylist() == values_of(2)
+    with pytest.raises(RunError, match="damaged"):
         next(iter(store.provider(len(COUNTS) - 1).make_dataset(b"")))
 
 
-def test_a_missing_part_fails_its_clients_and_a_damaged_index_is_an_error(tmp_path):
+def test_a_missing_part_and_a_damaged_index_are_errors(tmp_path):
     store = make(tmp_path)
     next(pathlib.Path(store.path).glob("*.arrows")).unlink()
-    assert list(store.read([0, 1], ["n"]).unreadable) == [1]
+    with pytest.raises(RunError, match="missing"):
+        store.read([0, 1], ["n"])
     next(pathlib.Path(store.path).glob("index-*")).write_bytes(b"PAR1")
     with pytest.raises(InputError, match=r"index .* is damaged"):
         Store(tmp_path).read([1], ["n"])

@@ -33,6 +33,7 @@ def train(folder, model, columns, config, **sections):
     rows = len(next(iter(columns.values())))
     table = pa.table({"user": np.arange(rows) % 6} | {k: v.tolist() for k, v in columns.items()})
     pq.write_table(table, folder / "data.parquet")
+    pq.write_table(table, folder / "copy.parquet")
     task = {
         "seed": 0,
         "data": {"files": str(folder / "data.parquet"), "partition": {"column": "user"}},
@@ -53,7 +54,7 @@ def run(tmp_path_factory):
         model,
         {"x": ROWS, "y": CLASSES},
         {"features": "x", "label": "y"},
-        evaluation={"files": str(folder / "data.parquet")},
+        evaluation={"files": str(folder / "copy.parquet")},
         thresholds=[
             {"metric": "tflite_max_error", "max": 1e-5},
             {"metric": "tflite_latency_p95_ms", "max": 1e-9},

@@ -30,9 +30,10 @@ def test_every_input_and_output_may_be_in_a_bucket(bucket, tmp_path):
         tmp_path,
         clients,
         training={"algorithm": "scaffold", "cohorts": "cohorts.json"},
-        evaluation={"every": 1, "files": "t*.parquet"},
+        evaluation={"every": 1, "files": "te*.parquet"},
     )
     task["data"]["files"], task["model"]["keras"] = "train.parquet", "linear.keras"
+    (tmp_path / "test.parquet").write_bytes((tmp_path / "train.parquet").read_bytes())
     (tmp_path / "cohorts.json").write_text(json.dumps([list(clients)[:3]] * 3))
     (tmp_path / "task.yaml").write_text(json.dumps(task))
     for path in pathlib.Path(tmp_path).iterdir():
