@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core import randomness
+from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
@@ -54,7 +55,7 @@ def _find_logits(model: keras.Model, encoder: Encoder) -> list[bool]:
     for draw in range(1 + _DRAWS):
         weights = [(v, _random_value(v, rng)) for v in model.trainable_weights] if draw else []
         try:
-            outputs, _ = _call(model, encoder, weights, rng, training=False)
+            outputs, _ = call(model, encoder, _made_up(model, encoder, rng), False, weights)
         except Exception as error:
             if draw:
                 continue
@@ -97,32 +98,41 @@ def has_own_step(model: keras.Model) -> bool:
 def adds_a_loss(model: keras.Model, encoder: Encoder) -> bool:
     """Whether a layer calls `add_loss` in training. A weight's regulariser does not count."""
     try:
-        _, added = _call(model, encoder, [], randomness.stream(0, "own loss"), training=True)
+        arrays = _made_up(model, encoder, randomness.stream(0, "own loss"))
+        _, added = call(model, encoder, arrays, training=True)
     except Exception as error:
         raise InputError(f"model.keras: the model fails on a batch: {summarize(error)}") from error
     return bool(added)
 
 
-def _call(
+def call(
     model: keras.Model,
     encoder: Encoder,
-    weights: Sequence[tuple[keras.Variable, Any]],
-    rng: np.random.Generator,
+    arrays: Tensors,
     training: bool,
+    weights: Sequence[tuple[keras.Variable, Any]] = (),
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """The flat outputs, and what was given to `add_loss`. The model is left as it was."""
+    """The flat outputs, and what was given to `add_loss`. A built model is left as it was."""
+    with tf.init_scope(), keras.StatelessScope(weights, collect_losses=True) as scope:
+        inputs = encoder.model_inputs({name: tf.constant(each) for name, each in arrays.items()})
+        return keras.tree.flatten(model(inputs, training=training)), scope.losses
+
+
+def ones(model: keras.Model, encoder: Encoder) -> Tensors:
+    """A small batch of inputs that a model can take. 0 would be padding, which it may mask."""
     declared = getattr(model, "inputs", None)
     rows = (declared[0].shape[0] if declared else None) or _ROWS
     arrays = {}
     for feed in encoder.inputs:
-        shape = (rows, *feed.shape)
-        if feed.dtype == "object":
-            arrays[feed.name] = np.full(shape, b"1", object)
-        elif np.dtype(feed.dtype).kind == "f":  # Below 1, so that as an id it is 0.
-            arrays[feed.name] = rng.uniform(0.1, 0.9, shape).astype(feed.dtype)
-        else:  # 0 may be padding, which a model can mask.
-            has_one = all(not field.bounds or field.bounds[1] >= 1 for field in feed.fields)
-            arrays[feed.name] = np.full(shape, has_one, feed.dtype)
-    with tf.init_scope(), keras.StatelessScope(weights, collect_losses=True) as scope:
-        inputs = encoder.model_inputs({name: tf.constant(each) for name, each in arrays.items()})
-        return keras.tree.flatten(model(inputs, training=training)), scope.losses
+        has_one = all(not field.bounds or field.bounds[1] >= 1 for field in feed.fields)
+        value = b"1" if feed.dtype == "object" else has_one
+        arrays[feed.name] = np.full((rows, *feed.shape), value, feed.dtype)
+    return arrays
+
+
+def _made_up(model: keras.Model, encoder: Encoder, rng: np.random.Generator) -> Tensors:
+    """Floats are drawn from below 1, so that as ids they are 0."""
+    return {
+        name: rng.uniform(0.1, 0.9, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x
+        for name, x in ones(model, encoder).items()
+    }

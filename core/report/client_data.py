@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedbeam.core import files
-from fedbeam.core.contracts.names import ENCODER_FILE
 from fedbeam.core.errors import InputError
-from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.features.sample import sample_clients
 from fedbeam.core.report import charts, client_rows
 from fedbeam.core.report.charts import Line
@@ -76,12 +73,10 @@ def _label_column(view: RunView, store: Store) -> str | None:
         for key, value in view.settings.items()
         if key.startswith("data.") and key.endswith(".label")
     ]
-    path = files.join(view.run.folder, ENCODER_FILE)
-    if files.stat(path):
-        targets = Encoder.from_json(files.read(path)).targets
+    if view.encoder:
         class_labels = [
             feed.fields[0].column
-            for feed in targets
+            for feed in view.encoder.targets
             if feed.classes and len(feed.fields) == 1 and not feed.mask_shape
         ]
         names = class_labels + names

@@ -43,6 +43,9 @@ def result(views: Sequence[RunView]) -> Section:
     found += [Tiles(_tiles(views[0]))] if len(views) == 1 else _comparison(views)
     found += _thresholds(views)
     for view in views:
+        if view.encoder:
+            text = f"The model's features: {view.encoder.describe_features(most=200)}."
+            found.append(Note(prefixed(text, view, views)))
         if view.has("epsilon"):
             text = (view.record["privacy"] or {}).get("assumptions", "")
             if text:

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from fedbeam.core import files
 from fedbeam.core.contracts import tables
-from fedbeam.core.contracts.names import ROUND_COLUMNS
+from fedbeam.core.contracts.names import ENCODER_FILE, ROUND_COLUMNS
+from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.report import charts
 from fedbeam.core.report.elements import Table
 from fedbeam.core.results.record import RunRecord
@@ -47,6 +48,12 @@ class RunView:
     @functools.cached_property
     def rounds(self) -> pa.Table:
         return self.run.rounds
+
+    @functools.cached_property
+    def encoder(self) -> Encoder | None:
+        """A Keras run's fitted preprocessing."""
+        path = files.join(self.run.folder, ENCODER_FILE)
+        return Encoder.from_json(files.read(path)) if files.stat(path) else None
 
     @property
     def is_analytics(self) -> bool:

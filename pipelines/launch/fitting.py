@@ -1,6 +1,7 @@
 """Checks a Keras task against its data, and fits its preprocessing."""
 
 import dataclasses
+import logging
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from fedbeam.core.task.options import budgets
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.task_pb2 import Task
 from fedbeam.transforms import fit
+
+_log = logging.getLogger(__name__)
 
 
 def check_columns(task: Task, schema: pa.Schema) -> None:
@@ -48,6 +51,7 @@ def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: BeamRunne
     )
     encoder = matching.encoder(fitted)
     sample.check(encoder)
+    _log.info("Features: %s", encoder.describe_features())
     if preprocess:
         encoder = dataclasses.replace(encoder, preprocess=preprocess, preprocess_columns=columns)
     return encoder.to_json()

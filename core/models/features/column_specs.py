@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Sequence
 
@@ -19,6 +20,10 @@ from fedbeam.core.task.checks.model_keys import given_scale
 from fedbeam.protos.task_model_pb2 import Encoding
 
 MAX_FITTED_LENGTH = 10_000
+_NEVER_CUT = 128
+"""Rows of up to this many steps all fit a fitted length."""
+
+_log = logging.getLogger(__name__)
 
 _NUMERIC_METHODS = ("number", "standardize", "min_max", "image")
 """The task's methods that all become a Field of the method "number"."""
@@ -47,6 +52,8 @@ class ColumnSpec:
     """The values in each step of a padded sequence."""
     scale_start: int = 0
     """Where this column's numbers start in the rule's `mean`, `stddev`, `min` and `max`."""
+    trained: Field | None = None
+    """The encoding that the model was trained with. Nothing that it has is fitted again."""
 
     @classmethod
     def of(cls, column: str, sample: pa.Table, entry: EncodeEntry | None) -> "ColumnSpec":
@@ -92,7 +99,9 @@ class ColumnSpec:
 
     @functools.cached_property
     def vocabulary(self) -> Sequence[str]:
-        """The vocabulary that the task gives. Empty if it gives none."""
+        """The vocabulary that the task or the trained model gives. Empty if there is none."""
+        if self.trained:
+            return self.trained.vocabulary
         return given_vocabulary(self.key, self.rule)
 
     @property
@@ -114,6 +123,8 @@ class ColumnSpec:
     @property
     def _fill_text(self) -> str | None:
         fill = to_python(self.rule.fill)
+        if fill is None and self.trained:
+            return self.trained.fill_text
         return None if fill is None or self.method == "number" else as_text(fill)
 
     def to_be_fitted(self) -> dict[str, str]:
@@ -129,7 +140,27 @@ class ColumnSpec:
             missing["vocabulary"] = "`vocabulary`, `vocabulary_file` or `hashed`"
         if self.padded and not self.steps:
             missing["length"] = "`length`"
+        if self.trained:
+            missing.pop("scale", None)
+            if self.trained.padded:
+                missing.pop("length", None)
+            if self._trained_mean():
+                missing.pop("mean", None)
         return missing
+
+    def _trained_mean(self) -> Sequence[float]:
+        """What `fill: mean` is under the trained encoding. Empty if that does not tell."""
+        if not self.trained:
+            return ()
+        is_centred = self.rule.method == "standardize"
+        return self.trained.offset if is_centred else self.trained.fill_numbers
+
+    def own_part(self, offset: np.ndarray, divisor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """This column's part of a scale that its rule gives for several."""
+        if len(offset) <= 1:
+            return offset, divisor
+        part = slice(self.scale_start, self.scale_start + self.channels)
+        return offset[part], divisor[part]
 
     @property
     def _needs_moments(self) -> bool:
@@ -152,17 +183,23 @@ class ColumnSpec:
     def field(self, summary: Summary, dropped_steps: int = 0) -> Field:
         """The fitted encoding, except for its ids, which depend on the model's Embedding.
 
-        A fitted length is the longest row's, less `dropped_steps`.
+        A fitted length is that of the longest row that is no outlier, less `dropped_steps`.
         """
         width = self.width
+        if self.padded and not width and self.trained and self.trained.padded:
+            width = self.trained.width
         if self.padded and not width:
-            steps = max(math.ceil(summary.longest / self.step_size) - dropped_steps, 1)
+            longest = summary.usual_longest(_NEVER_CUT * self.step_size)
+            steps = max(math.ceil(longest / self.step_size) - dropped_steps, 1)
             if steps > MAX_FITTED_LENGTH:
                 raise InputError(
                     f"column {self.column!r} has a row of {steps} steps, too many to pad every "
                     f"row to; give `length` in {self.key}"
                 )
             width = steps * self.step_size
+            if cut := sum(count for length, count in summary.lengths.items() if length > longest):
+                message = "Column %r: %d unusually long rows are cut to %d steps; `length` sets it."
+                _log.warning(message, self.column, cut, steps)
         field = Field(self.column, self.method, width or 0, self.padded, fill_text=self._fill_text)
         if self.rule.method == "image":
             field = dataclasses.replace(field, image=list(self.shape or ()))
@@ -179,11 +216,11 @@ class ColumnSpec:
         return for_padding + for_unknowns
 
     def _with_scale_and_fill(self, field: Field, summary: Summary) -> Field:
-        offset, divisor = given_scale(self.rule)
-        if len(offset) > 1:
-            this_column = slice(self.scale_start, self.scale_start + self.channels)
-            offset, divisor = offset[this_column], divisor[this_column]
+        offset, divisor = self.own_part(*given_scale(self.rule))
         mean = offset
+        if self.trained:
+            offset, divisor = np.array(self.trained.offset), np.array(self.trained.divisor)
+            mean = np.array(self._trained_mean())
         if self._needs_moments:
             moments = summary.moments
             if moments is None or not moments.count.all():
@@ -200,13 +237,14 @@ class ColumnSpec:
             field,
             fill_numbers=self._fill_numbers(mean),
             offset=offset.tolist(),
+            scaling=self.rule.method if len(offset) else "",
             divisor=[self.rule.divide_by] if self.rule.divide_by else divisor.tolist(),
         )
 
     def _fill_numbers(self, mean: np.ndarray) -> list[float]:
         fill = to_python(self.rule.fill)
         if fill is None:
-            return []
+            return list(self.trained.fill_numbers) if self.trained else []
         if fill == "mean":
             return mean.tolist()
         if isinstance(fill, str):

@@ -187,6 +187,17 @@ class Encoder:
                 specs[feed.weight_name] = ArraySpec(tuple(feed.weight_shape), np.dtype(np.float32))
         return specs
 
+    def describe_features(self, most: int = 40) -> str:
+        """The columns that feed the model, by input if it has several, and up to `most` of each."""
+        parts = []
+        for feed in self.inputs:
+            names = ", ".join(field.column for field in feed.fields[:most])
+            if len(feed.fields) > most:
+                names += f" and {len(feed.fields) - most:,} more"
+            has_several = len(self.inputs) > 1
+            parts.append(f"{feed.name.removeprefix('x/')} from {names}" if has_several else names)
+        return "; ".join(parts)
+
     def encode(self, table: pa.Table) -> tuple[Tensors, Causes]:
         """Encodes the inputs and the labels of rows.
 

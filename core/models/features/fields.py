@@ -37,6 +37,8 @@ class Field:
     offset: Sequence[float] = ()
     divisor: Sequence[float] = ()
     """A number becomes (number - offset) / divisor. These and the fill repeat across the width."""
+    scaling: str = ""
+    """The task's method that gave the offset: standardize or min_max."""
     vocabulary: Sequence[str] = ()
     buckets: int = 0
     """If above 0, values are hashed to this many ids, and there is no vocabulary."""

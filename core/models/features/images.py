@@ -3,11 +3,12 @@
 import contextlib
 import io
 import math
+import struct
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fedbeam.core.contracts import arrays
 
@@ -34,11 +35,14 @@ def pixels(column: pa.ChunkedArray, shape: Sequence[int]) -> tuple[np.ndarray, n
 
 
 def _decode(content: bytes, height: int, width: int, channels: int) -> np.ndarray | None:
-    """An image file's pixels, resized. Other bytes are raw pixels if their number is right."""
+    """An image's pixels, upright and resized. Other bytes are raw pixels if as many as those."""
     damage = OSError, SyntaxError, ValueError, Image.DecompressionBombError
     with contextlib.suppress(*damage), Image.open(io.BytesIO(content), formats=_FORMATS) as file:
         if math.prod(file.size) > MAX_PIXELS:
             return None
+        file.load()
+        with contextlib.suppress(*damage, TypeError, struct.error):  # Only the tags are damaged.
+            ImageOps.exif_transpose(file, in_place=True)
         image: Image.Image = file
         if file.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
             image = Image.fromarray((np.asarray(file) >> 8).astype(np.uint8))

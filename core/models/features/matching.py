@@ -1,17 +1,26 @@
 """Matches a task's columns to its model's inputs and outputs, and builds the Encoder."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.models import signature
-from fedbeam.core.models.features import inputs, label_weights, labels, selection
+from fedbeam.core.models.features import (
+    id_columns,
+    inputs,
+    integer_inputs,
+    label_weights,
+    labels,
+    selection,
+    warm_start,
+)
 from fedbeam.core.models.features.column_specs import ColumnSpec, assign_scale_starts
 from fedbeam.core.models.features.encoder import Encoder, Feed, Structure
 from fedbeam.core.models.features.summaries import Summaries, Summary, SummaryRequest
-from fedbeam.core.models.loading import load_model
+from fedbeam.core.models.loading import load_model, starting_encoder
 from fedbeam.core.models.losses import LabelForm, check_losses, check_trainable, forms_for
 from fedbeam.core.models.signature import ModelTensor
 from fedbeam.protos.task_pb2 import Task
@@ -34,6 +43,12 @@ class Matching:
         self._features = _specs(selected.features, selected, sample)
         self._labels = _specs(selected.labels, selected, sample)
         self._weights = _specs(selected.weights, selected, sample)
+        self._model = load_model(task.model)
+        self._trained = starting_encoder(task.model)
+        self._groups, self._structure = self._input_groups()
+        self._keep_trained_labels()
+        kept = {column for column, spec in self._features.items() if spec.trained}
+        id_columns.refuse_ids([c for c in selected.unnamed if c not in kept], sample)
         self._next_token: str | None = None
         if task.model.next_token:
             self._next_token = next(iter(self._labels))
@@ -46,12 +61,13 @@ class Matching:
         specs = self._weights | self._labels | self._features
         self.needs_sample = any(spec.shape is None or spec.is_plain_text for spec in specs.values())
 
-        self._model = load_model(task.model)
         self._check_declared_outputs()
-        self._inputs, self._structure = self._match_inputs()
+        self._inputs = self._match_inputs()
         assign_scale_starts([specs[column] for column in selected.rules])
         for column, spec in self._labels.items():  # A label may be a feature too.
             spec.scale_start = specs[column].scale_start
+        for spec in (*self._features.values(), *self._labels.values()):
+            warm_start.check_scale(spec)
 
         self.requests: dict[str, SummaryRequest] = {}
         for column, spec in specs.items():
@@ -67,13 +83,45 @@ class Matching:
             if self._labels:
                 selection.assign(self._selected.labels, names, labels.KEY)
 
-    def _match_inputs(self) -> tuple[list[tuple[ModelTensor, list[ColumnSpec]]], Structure]:
+    def _input_groups(self) -> tuple[list[tuple[ModelTensor, list[str]]], Structure]:
         """Each of the model's inputs with its columns, and how the inputs are nested."""
         features = self._selected.features
         tensors, structure = signature.input_tensors(self._model) or _unbuilt_inputs(features)
         groups = selection.assign(features, [tensor.name for tensor in tensors], "model.features")
+        if self._trained:
+            groups = self._keep_trained(groups, self._trained.inputs, is_label=False)
+        return list(zip(tensors, groups, strict=True)), structure
+
+    def _keep_trained_labels(self) -> None:
+        targets = self._trained.targets if self._trained else ()
+        predicts_tokens = self._config.next_token or any(t.fields[0].skip for t in targets)
+        if targets and self._labels and not predicts_tokens:
+            names = signature.declared_outputs(self._model)
+            names = names or [target.name.removeprefix("y/") for target in targets]
+            groups = selection.assign(self._selected.labels, names, labels.KEY)
+            self._keep_trained(groups, targets, is_label=True)
+
+    def _keep_trained(
+        self, groups: list[list[str]], trained: Sequence[Feed], is_label: bool
+    ) -> list[list[str]]:
+        """Gives the columns' specs their trained encodings. Returns the groups in their order."""
+        if len(groups) != len(trained):  # The object has been given other inputs or outputs.
+            return groups
+        specs, key = (self._labels, labels.KEY) if is_label else (self._features, "model.features")
+        ordered = []
+        for columns, feed in zip(groups, trained, strict=True):
+            any_order = not is_label and not set(columns).isdisjoint(self._selected.matched)
+            pairs = warm_start.pair_up(columns, feed, key, any_order)
+            for column, field in pairs:
+                if field and not specs[column].trained:
+                    specs[column] = warm_start.keep_encoding(specs[column], field, is_label)
+            ordered.append([column for column, _ in pairs])
+        return ordered
+
+    def _match_inputs(self) -> list[tuple[ModelTensor, list[ColumnSpec]]]:
+        """Each of the model's inputs with its columns' specs, whose lengths it settles."""
         matched = []
-        for tensor, columns in zip(tensors, groups, strict=True):
+        for tensor, columns in self._groups:
             specs = [self._features[column] for column in columns]
             for spec in specs:
                 self._decide_on_text(tensor, spec)
@@ -82,7 +130,7 @@ class Matching:
             if all(widths):
                 inputs.shape_for(tensor, specs, widths)  # Raises if they do not fit.
             matched.append((tensor, specs))
-        return matched, structure
+        return matched
 
     def _decide_on_text(self, tensor: ModelTensor, spec: ColumnSpec) -> None:
         """Passes text on to a model that takes strings. For any other, it must spell numbers."""
@@ -101,6 +149,9 @@ class Matching:
     def encoder(self, summaries: Summaries) -> Encoder:
         """The finished preprocessing, checked against the model's inputs, outputs and losses."""
         feeds = [self._input_feed(tensor, specs, summaries) for tensor, specs in self._inputs]
+        feeds = integer_inputs.at_full_width(
+            self._model, Encoder(feeds, self._structure), self._inputs
+        )
         without_ids = Encoder(feeds, self._structure)
         outputs, output_structure = signature.output_tensors(self._model, without_ids)
         sizes = signature.embedding_sizes(self._model, without_ids)

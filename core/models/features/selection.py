@@ -11,6 +11,10 @@ from google.protobuf import json_format, struct_pb2
 
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.stores.schemas import find_column, fold_name
+from fedbeam.core.stores.store import Store
+from fedbeam.core.task import yaml_proto
+from fedbeam.core.task.checks import data_keys
+from fedbeam.protos.task_data_pb2 import Data
 from fedbeam.protos.task_model_pb2 import Encoding
 from fedbeam.protos.task_pb2 import Task
 
@@ -33,6 +37,10 @@ class Selection:
     weights: ColumnGroups
     rules: dict[str, EncodeEntry]
     """For each column that has one."""
+    matched: list[str]
+    """The features that a pattern took."""
+    unnamed: list[str]
+    """Those that "*" took, and that no entry of `model.encode` names either."""
 
     @property
     def columns(self) -> list[str]:
@@ -75,13 +83,33 @@ def select(task: Task, schema: pa.Schema) -> Selection:
     if model.exclude and not any(_is_pattern(name, schema) for name in columns_of(wanted)):
         raise InputError("model.exclude has no effect, as model.features has no pattern")
     excluded = _expand({None: list(model.exclude)}, schema, "model.exclude", taken=[])
-    client_ids = _existing([task.data.partition.column], schema)
-    taken = [*columns_of(labels), *columns_of(weights), *columns_of(excluded), *client_ids]
+    partitioning = _existing(_partition_columns(task.data), schema)
+    taken = [*columns_of(labels), *columns_of(weights), *columns_of(excluded), *partitioning]
     features = _expand(wanted, schema, "model.features", taken)
     if model.next_token and columns_of(labels)[0] not in columns_of(features):
         raise InputError(f"model.next_token: {model.next_token!r} must be one of model.features")
     rules = _rules(model.encode, schema, features, columns_of(labels) + columns_of(weights))
-    return Selection(features, labels, weights, rules)
+    listed = set(_existing(columns_of(wanted), schema))
+    matched = [column for column in columns_of(features) if column not in listed]
+    names = [*columns_of(wanted), *(name for entry in model.encode for name in entry.columns)]
+    return Selection(features, labels, weights, rules, matched, _not_named(matched, names))
+
+
+def _not_named(columns: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The columns that have none of the names, and that match no pattern among them but "*"."""
+    folded = {fold_name(name) for name in names} - {"*"}
+    patterns = list(filter(glob.has_magic, folded))
+    others = (column for column in columns if fold_name(column) not in folded)
+    return [c for c in others if not any(fnmatchcase(fold_name(c), each) for each in patterns)]
+
+
+def _partition_columns(data: Data) -> list[str]:
+    """The client's id, and the label by which the rows were dealt out."""
+    partition = yaml_proto.to_mapping(data.partition)
+    if data.store and not data_keys.has_input(data):
+        partition = Store(data.store).source.get("partition", {})
+    schemes = (each for each in partition.values() if isinstance(each, dict))
+    return list(filter(None, [partition.get("column"), *(each.get("label") for each in schemes)]))
 
 
 def assign(groups: ColumnGroups, names: Sequence[str], key: str) -> list[list[str]]:
@@ -175,7 +203,10 @@ def _rules(
     for (key, columns), entry in zip(expanded.items(), entries, strict=True):
         for column in columns:
             if column not in used:
-                raise InputError(f"{key}: column {column!r} is neither a feature nor a label")
+                raise InputError(
+                    f"{key}: column {column!r} is neither a feature nor a label; "
+                    "to feed it, name it in model.features"
+                )
             if rules.setdefault(column, EncodeEntry(str(key), entry)).key != key:
                 raise InputError(f"model.encode has two entries for {column!r}")
     return rules

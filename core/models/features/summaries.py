@@ -1,5 +1,6 @@
 """Mergeable summaries of columns, from which scales, vocabularies and lengths are fitted."""
 
+import collections
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,7 @@ _COUNTS = pa.schema({"values": pa.large_string(), "counts": pa.int64()})
 
 @dataclasses.dataclass(frozen=True)
 class SummaryRequest:
-    """What to learn of a column, beside the length of its longest row."""
+    """What to learn of a column, beside the lengths of its rows."""
 
     method: str
     """As in Field."""
@@ -83,6 +84,8 @@ class Summary:
     moments: Moments | None = None
     counts: pa.Table | None = None
     """The columns `values` and `counts`."""
+    lengths: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """For a padded column: how many rows have each length."""
 
     def merge(self, other: "Summary") -> "Summary":
         moments, counts = self.moments or other.moments, self.counts
@@ -94,7 +97,21 @@ class Summary:
             both = pa.concat_tables([counts, other.counts])
             sums = both.group_by("values", use_threads=False).aggregate([("counts", "sum")])
             counts = _frequent_values(sums["values"], sums["counts_sum"])
-        return Summary(max(self.longest, other.longest), moments, counts)
+        lengths = collections.Counter(self.lengths) + collections.Counter(other.lengths)
+        return Summary(max(self.longest, other.longest), moments, counts, dict(lengths))
+
+    def usual_longest(self, least: int) -> int:
+        """The longest row that is no outlier, as a few long rows would make every step slow.
+
+        An outlier is longer than `least`, and than four times the 95th percentile of the rows that
+        are not empty.
+        """
+        lengths = sorted(length for length in self.lengths if length)
+        if not lengths:
+            return self.longest
+        rows = np.cumsum([self.lengths[length] for length in lengths])
+        percentile = lengths[np.searchsorted(rows, int(0.95 * (rows[-1] - 1)), side="right")]
+        return max(length for length in lengths if length <= max(4 * percentile, least))
 
     def commonest(self) -> list[str]:
         """The distinct values, by falling count and then in code-point order."""
@@ -146,7 +163,8 @@ def from_json(text: str | bytes) -> Summaries:
             moments = Moments(**{name: np.array(each) for name, each in saved["moments"].items()})
         if saved["counts"] is not None:
             counts = pa.table(saved["counts"], schema=_COUNTS)
-        summaries[column] = Summary(saved["longest"], moments, counts)
+        lengths = {int(length): count for length, count in saved["lengths"].items()}
+        summaries[column] = Summary(saved["longest"], moments, counts, lengths)
     return summaries
 
 
@@ -167,7 +185,11 @@ def _summarize(column: pa.ChunkedArray, request: SummaryRequest) -> Summary:
         if not well_formed.all():
             numbers = numbers[np.repeat(well_formed, flat.lengths)]
         moments = Moments.of(numbers.reshape(-1, request.channels))
-    return Summary(int(flat.lengths.max(initial=0)), moments, counts)
+    lengths = {}
+    if request.padded:
+        distinct, rows_of_each = np.unique(flat.lengths, return_counts=True)
+        lengths = dict(zip(distinct.tolist(), rows_of_each.tolist(), strict=True))
+    return Summary(int(flat.lengths.max(initial=0)), moments, counts, lengths)
 
 
 def _frequent_values(distinct: pa.Array, counts: pa.Array) -> pa.Table:

@@ -1,11 +1,13 @@
 import io
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.models.features import images
 from tests.core.models.features.helpers import dense, encode, fit
 
 PIXELS = np.arange(0, 240, 10, np.uint8).reshape(2, 4, 3)
@@ -46,3 +48,18 @@ def test_an_image_takes_the_size_and_channels_of_the_input(tmp_path):
 def test_a_mistake_with_images_is_named(tmp_path, cell, shape, rule, message):
     with pytest.raises(InputError, match=message):
         fit(tmp_path, {"x": [cell], "y": [0]}, dense(shape), encode=rule)
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"), [(2, np.fliplr), (3, lambda x: np.rot90(x, 2)), (6, np.rot90)]
+)
+def test_an_image_is_turned_as_its_exif_says(form, orientation, stored):
+    upright = np.zeros((16, 32), np.uint8)
+    upright[:8, :8] = 255
+    tags, file = Image.Exif(), io.BytesIO()
+    tags[274] = orientation
+    Image.fromarray(stored(upright).copy()).save(file, form, exif=tags, quality=100)
+    found, bad = images.pixels(pa.chunked_array([[file.getvalue()]]), (16, 32, 1))
+    assert not len(bad)
+    np.testing.assert_allclose(found.reshape(16, 32), upright, atol=20)

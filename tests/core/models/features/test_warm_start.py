@@ -1,0 +1,85 @@
+import dataclasses
+
+import pytest
+from numpy.testing import assert_array_equal
+
+from fedbeam.core.errors import InputError
+from fedbeam.core.models.loading import save_model, trained_model
+from tests.core.models.features.helpers import dense, embedding, encode, fit, make_task
+
+FIRST = {"a": [1.0, 3.0, None], "b": ["p", "q", "r"], "c": [2.0, 4.0, 9.0], "y": ["k", "l", "m"]}
+LATER = {"a": [7.0, None], "b": ["r", "s"], "c": [0.0, 1.0], "y": ["m", "l"]}
+RULES = [
+    {"columns": "a", "method": "standardize", "fill": "mean"},
+    {"columns": "b", "method": "one_hot"},
+    {"columns": "c", "divide_by": 2},
+]
+
+
+def trained(folder, table, model, **keys):
+    encoder = fit(folder / "first", table, model, **keys)
+    save_model(model, encoder, path := str(folder / "model.keras"))
+    return path, encoder
+
+
+def assert_same_encoding(found, right, table):
+    for ours, theirs in zip(encode(found, table), encode(right, table), strict=True):
+        assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("rules", [RULES, None])
+@pytest.mark.parametrize("as_object", [False, True])
+def test_scales_categories_and_classes_are_kept(tmp_path, rules, as_object):
+    path, first = trained(tmp_path, FIRST, dense((5,)), encode=RULES)
+    model = trained_model(make_task(path).model, path) if as_object else path
+    reordered = dict(reversed(LATER.items()))
+    later = fit(tmp_path, reordered, model, encode=rules)
+    x, y, _ = encode(later, LATER)
+    assert (x.tolist(), y.tolist()) == ([[5, 0, 0, 1, 0], [0, 0, 0, 0, 0.5]], [2, 1])
+    assert_same_encoding(later, first, FIRST)
+
+
+@pytest.mark.parametrize("rule", [{"method": "words"}, {"method": "characters", "hashed": True}])
+@pytest.mark.parametrize("label", [{}, {"label": None, "next_token": "x"}])
+def test_tokens_and_their_length_are_kept_even_under_privacy(tmp_path, rule, label):
+    model = embedding(None, 9, 9, sequence=bool(label))
+    table = {"x": ["a a b", "c"], "y": [0, 1]}
+    path, first = trained(tmp_path, table, model, encode=[{"columns": "x", **rule}], **label)
+    other = {"x": ["c c c c c d b"], "y": [1]}
+    privacy = {"privacy": {"noise_multiplier": 1, "clip_norm": 1}}
+    assert_same_encoding(fit(tmp_path, other, path, privacy, **label), first, other)
+
+
+def test_a_renamed_column_takes_the_encoding_at_its_place(tmp_path):
+    path, first = trained(tmp_path, FIRST, dense((5,)), encode=RULES)
+    renamed = {"B2" if name == "b" else name: values for name, values in LATER.items()}
+    assert_array_equal(fit(tmp_path, renamed, path).transform(renamed), first.transform(LATER))
+
+
+def test_a_file_that_does_not_say_how_it_was_scaled_takes_either_method(tmp_path):
+    keys = {"features": "c", "encode": [{"columns": "c", "method": "min_max"}]}
+    first = fit(tmp_path / "first", FIRST, model := dense((1,)), **keys)
+    fields = [dataclasses.replace(first.inputs[0].fields[0], scaling="")]
+    old = dataclasses.replace(first, inputs=[dataclasses.replace(first.inputs[0], fields=fields)])
+    save_model(model, old, path := str(tmp_path / "model.keras"))
+    assert_same_encoding(fit(tmp_path, LATER, path, **keys), first, LATER)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"columns": "a", "method": "min_max"}, r"encode\[0\].method: .*standardize"),
+        ({"columns": "a", "method": "standardize", "mean": 0, "stddev": 1}, r"encode\[0\].mean"),
+        ({"columns": "b", "method": "one_hot", "vocabulary": list("rqp")}, r"\[0\].vocabulary"),
+        ({"columns": "b", "method": "one_hot", "hashed": True, "size": 3}, r"\[0\].hashed"),
+        ({"columns": "b", "method": "one_hot", "size": 4}, r"\[0\].size"),
+        ({"columns": "c", "divide_by": 3}, r"\[0\].divide_by"),
+        ({"columns": "y", "method": "index", "vocabulary": list("lm")}, r"\[0\].vocabulary"),
+        ({"features": ["c", "b", "a"]}, r"model.features: .*\[a, b, c\]"),
+        ({"features": ["a", "b"]}, r"model.features: .*\[a, b, c\]"),
+    ],
+)
+def test_a_conflict_is_refused_with_its_key(tmp_path, keys, message):
+    path, _ = trained(tmp_path, FIRST, dense((5,)), encode=RULES)
+    with pytest.raises(InputError, match=message):
+        fit(tmp_path, LATER, path, **({"encode": [keys]} if "columns" in keys else keys))
