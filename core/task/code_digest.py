@@ -35,6 +35,8 @@ def code_digests(value: Any, with_data: bool = True) -> dict[str, str]:
 def is_users(code: Any) -> bool:
     """Whether a class, function or module is the user's own, and not an installed one."""
     name = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    if isinstance(code, FunctionType):  # A wrapper takes the `__module__` of what it wraps.
+        name = code.__globals__.get("__name__", name)
     if name == "__main__" or name not in sys.modules:
         return True
     path = users_modules.source_file(sys.modules[name])

@@ -93,11 +93,14 @@ def custom_objects_in(model: keras.Model) -> dict[str, Any]:
     parts = [*layers, *keras.tree.flatten(keras_api.compile_arguments(model))]
     parts += [value for layer in layers for value in vars(layer).values()]
     parts += [each for w in model.weights for each in (w.regularizer, w.constraint)]
+    with warnings.catch_warnings(action="ignore"):  # Of lambdas.
+        config = model.to_json()
     found: dict[str, Any] = {}
     for part in parts:
         is_function = inspect.isfunction(part)
         code = part if is_function else type(part)
-        if (is_function or hasattr(code, "get_config")) and not is_keras(code):
+        is_needed = _is_named(code, config) if is_function else hasattr(code, "get_config")
+        if is_needed and not is_keras(code):
             other = found.setdefault(code.__name__, code)
             is_ambiguous = other is not code and code.__name__ != "<lambda>"
             if is_ambiguous and code_digests(other) != code_digests(code):
@@ -106,6 +109,12 @@ def custom_objects_in(model: keras.Model) -> dict[str, Any]:
                     "and Keras saves them by name; give each its own `__name__`"
                 )
     return found
+
+
+def _is_named(function: Any, config: str) -> bool:
+    """A layer makes its other functions anew, and they may refer to the layer itself."""
+    name = "__lambda__" if function.__name__ == "<lambda>" else function.__name__
+    return bool(re.search(f'[">]{re.escape(name)}"', config))
 
 
 def _fingerprint(model: keras.Model) -> str:

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fedbeam
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.loading import load_model
+from fedbeam.core.task.bundling import bundle_code
 from tests.core.models.features.helpers import make_task
 
 L = keras.layers
@@ -130,6 +131,28 @@ class Power(keras.Loss):
 def test_a_compiled_loss_with_no_config_keeps_its_settings():
     (model := own()).compile("sgd", Power(3))
     assert load_model(make_task(model).model).loss.power == 3
+
+
+class Scaled(keras.Layer):
+    def __init__(self, factor, **arguments):
+        super().__init__(**arguments)
+
+        def scale(x):
+            return factor * self.kernel * x
+
+        self.scale = scale
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape[1:], "ones")
+
+    def call(self, x):
+        return self.scale(x)
+
+
+def test_layers_that_hold_functions_of_themselves_are_copied(tmp_path):
+    task = make_task(model := around(Scaled(2), Scaled(3)))
+    with bundle_code([task], str(tmp_path)).installed():
+        assert_trains_alike(load_model(task.model), model)
 
 
 def test_what_no_file_could_keep_is_refused():
