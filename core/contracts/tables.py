@@ -1,6 +1,7 @@
 """The rows of `rounds/`, `clients/` and `evaluation/`, as Arrow tables."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,12 +77,23 @@ def parts(folder: str) -> list[str]:
 
 def write_part(path: str, table: pa.Table) -> None:
     with files.writing(path) as draft:
-        pq.write_table(table, draft)
+        pq.write_table(table, draft, write_page_checksum=True)
+
+
+@contextlib.contextmanager
+def open_parquet(path: str) -> Iterator[pq.ParquetFile]:
+    """Opens one of fedbeam's own files, with Arrow's file class and never a Python one.
+
+    Arrow's I/O threads free their buffers after a read has returned. If a buffer is Python's and
+    the interpreter is shutting down by then, the process aborts.
+    """
+    with files.local_copy(path) as local, pa.OSFile(local) as file:
+        yield pq.ParquetFile(file, page_checksum_verification=True)
 
 
 def read_part(path: str, columns: Sequence[str] | None = None) -> pa.Table:
-    with files.open_read(path) as file:
-        return pq.ParquetFile(file).read(columns)
+    with open_parquet(path) as file:
+        return file.read(columns)
 
 
 def read_table(folder: str, columns: Sequence[str] | None = None) -> pa.Table:

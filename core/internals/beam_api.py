@@ -31,6 +31,9 @@ def patch_local_runner() -> None:
     """Mends FnApiRunner and its workers, for the rest of a process that fedbeam owns."""
     # A worker prints a traceback that it also hands to the launcher, which explains it.
     sdk_worker.print = lambda *_, **__: None
+    # Under multi_threading, a timer thread flushes a worker's output without the writer's lock. It
+    # can cut an element in two, and the reader then allocates a garbage length. 0 turns it off.
+    worker_handlers.DATA_BUFFER_TIME_LIMIT_MS = 0
     # If a job fails before a worker has connected, Beam never tells it to stop, and waits for it.
     for handler in (
         worker_handlers.SubprocessSdkWorkerHandler,
