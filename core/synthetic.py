@@ -15,7 +15,11 @@ def synthetic(
 ) -> tuple[pa.Table, pa.Table]:
     """Training and test tables, split 90/10 within each client, with columns user, x and y.
 
-    `alpha` and `beta` are the standard deviations of a client's shift in its rule and its features.
+    Args:
+        alpha: The standard deviation of a client's shift in its rule.
+        beta: The same, for its features.
+        clients: How many there are.
+        seed: Decides all of it.
     """
     deviations = np.arange(1, FEATURES + 1) ** -0.6
     train, test = [], []

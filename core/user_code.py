@@ -8,21 +8,17 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import io
-import itertools
 import os
 import pathlib
-import pickle
 import pkgutil
+import secrets
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import cloudpickle
-
 from fedbeam.core.errors import InputError
-from fedbeam.core.processes import owned, users_modules
+from fedbeam.core.processes import copying, owned, users_modules
 
 OBJECT = "<object>:"
 KERAS_REGISTRY = "<keras>:"
@@ -30,15 +26,14 @@ KERAS_REGISTRY = "<keras>:"
 
 _objects: dict[str, Any] = {}
 """The objects that this process has put in tasks."""
-_numbers = itertools.count(1)
 _bundles: list["Bundle"] = []
 """Those of the calls under way, with the latest last."""
-_kept: dict[str, "SentObject"] = {}
+_worker_objects: dict[str, "SentObject"] = {}
 """In a Beam worker: what its jobs have brought."""
 folders: list[str] = []
 """Where the task files stand whose modules can be imported, with the latest last."""
-_rivals: dict[str, set[str]] = {}
-"""For each of `folders`: the earlier ones that have a module of the same name."""
+_shadowed: dict[str, set[str]] = {}
+"""For each of `folders`: the earlier ones that have a module of the same name, which it hides."""
 _importing = threading.RLock()
 
 
@@ -48,7 +43,8 @@ def register(value: Any) -> str:
         if known is value:
             return reference
     name = getattr(value, "__name__", type(value).__name__)
-    reference = f"{OBJECT}{name}#{next(_numbers)}"
+    # Random, or a stored run's reference could name another object in a later process.
+    reference = f"{OBJECT}{name}#{secrets.token_hex(4)}"
     _objects[reference] = value
     return reference
 
@@ -70,33 +66,16 @@ class SentObject:
     @functools.cached_property
     def value(self) -> Any:
         assert self.pickled is not None
-        return pickle.loads(self.pickled)
+        return copying.loads(self.pickled)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SentObject, (self.pickled, self.fingerprint, self.code)
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Keras would pickle a loss or a metric as its config, which may lack a subclass's settings."""
-
-    def reducer_override(self, value: Any) -> Any:
-        keras = sys.modules.get("keras")
-        if keras and isinstance(value, keras.Loss | keras.Metric):
-            return object.__new__, (type(value),), vars(value)
-        return super().reducer_override(value)
-
-    @classmethod
-    def dumps(cls, value: Any) -> bytes:
-        cls(file := io.BytesIO()).dump(value)
-        return file.getvalue()
-
-
 def dumps(value: Any, key: str) -> bytes:
     """Pickles the object that a task has at `key`, with the user's code that it needs."""
-    with contextlib.suppress(Exception), users_modules.pickled_by_value():
-        return _Pickler.dumps(value)
-    try:  # A module may hold what cannot be copied, such as a lock, and still be imported there.
-        return _Pickler.dumps(value)
+    try:
+        return copying.dumps(value)
     except Exception as error:
         raise InputError(
             f"{key} cannot be copied to a worker process ({error}): create what it needs inside "
@@ -121,7 +100,7 @@ class Bundle:
     def install(self) -> None:
         """For the rest of the process, unless it is the launcher and already has the objects."""
         if not _bundles:
-            _kept.update(self.objects)
+            _worker_objects.update(self.objects)
         self._search_folders()
 
     @contextlib.contextmanager
@@ -145,7 +124,7 @@ def sent_object(reference: str) -> SentObject | None:
     for bundle in reversed(_bundles):
         if reference in bundle.objects:
             return bundle.objects[reference]
-    return _kept.get(reference)
+    return _worker_objects.get(reference)
 
 
 def is_at_hand(reference: str) -> bool:
@@ -160,7 +139,7 @@ def stays_in_caller(reference: str) -> bool:
 
 def keras_registry() -> list[str]:
     """The references of what the caller has registered with Keras."""
-    sent = {*_kept, *(name for bundle in _bundles for name in bundle.objects)}
+    sent = {*_worker_objects, *(name for bundle in _bundles for name in bundle.objects)}
     return sorted(name for name in sent if name.startswith(KERAS_REGISTRY))
 
 
@@ -175,7 +154,7 @@ def search_in(folder: str) -> None:
         folders[:] = [*(other for other in folders if other != folder), folder]
         names = module_names(folder)
         clashes = {other: names & module_names(other) for other in folders[:-1]}
-        _rivals[folder] = {other for other, shared in clashes.items() if shared}
+        _shadowed[folder] = {other for other, shared in clashes.items() if shared}
         for name, module in users_modules.loaded().items():
             path, package = pathlib.Path(users_modules.source_file(module)), name.partition(".")[0]
             if any(package in clashes[other] and path.is_relative_to(other) for other in clashes):
@@ -191,7 +170,7 @@ def module_names(folder: str) -> set[str]:
 def _put_on_path(folder: str) -> None:
     """Last, so that it hides no library; but before the folders whose modules it replaces."""
     for place, entry in enumerate(sys.path):
-        if os.path.abspath(entry) in _rivals[folder]:
+        if os.path.abspath(entry) in _shadowed[folder]:
             sys.path.insert(place, folder)
             return
     if folder not in sys.path:

@@ -179,7 +179,7 @@ COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
         {
             "run": {"metavar": "RUN"},
             **_OUTPUT,
-            "--round": {"type": int, "help": "a checkpoint's round; default: the last"},
+            "--round": {"type": int, "help": "a checkpoint's round; default: the final model's"},
             "--precision": {"choices": ["float32", "float16", "int8", "all"], "default": "float32"},
             "--examples": {"type": int, "default": 2000, "help": "how many to score on"},
         },

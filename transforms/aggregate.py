@@ -32,7 +32,11 @@ class AggregateUploads(beam.PTransform):
     it: clients are hashed into `shards` groups, each group is added in the order of its ids, and
     then the groups in theirs. A worker holds one group's uploads at a time.
 
-    `state` and `seed` are those of `Aggregation`: the intrinsics' parameters, and their noise.
+    Args:
+        configs: A ServerPhaseV2's `aggregations`.
+        state: The intrinsics' parameters, by the names of their state tensors.
+        seed: For their noise.
+        shards: The number of groups. It changes the order, and so the last bits.
     """
 
     def __init__(

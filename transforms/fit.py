@@ -27,6 +27,12 @@ class SummarizeColumns(beam.PTransform):
 
     Pieces are merged up a fixed tree, so the bits do not depend on the runner or its workers,
     and a worker holds one piece, or a few summaries, at a time.
+
+    Args:
+        population: A `fedbeam.Store`.
+        clients: Their positions in it.
+        requests: What to learn of each column, by its name.
+        preprocess: The task's `model.preprocess`, which is applied first.
     """
 
     def __init__(

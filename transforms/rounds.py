@@ -103,17 +103,17 @@ class _RunExchange(beam.PTransform):
         download = beam.pvalue.AsSingleton(state | "Download" >> beam.Map(_download))
         groups = (
             state
-            | "Cut" >> beam.FlatMap(_blocks, evaluates)
+            | "SplitIntoBlocks" >> beam.FlatMap(_blocks, evaluates)
             | "Scatter" >> beam.GroupByKey()
-            | "Run" >> beam.Map(_run_block, job, evaluates, download)
+            | "RunClients" >> beam.Map(_run_block, job, evaluates, download)
             | "Gather" >> beam.GroupByKey()
             | "Merge" >> beam.Map(_merge_group, job, evaluates)
         )
         return (
-            (state | "Wait" >> beam.Map(_without_download), groups)
+            (state | "KeepServerState" >> beam.Map(_without_download), groups)
             | beam.Flatten()
-            | "Join" >> beam.GroupByKey()
-            | "Conclude" >> beam.Map(_advance, job, evaluates)
+            | "JoinWithServer" >> beam.GroupByKey()
+            | "ServerStep" >> beam.Map(_advance, job, evaluates)
         )
 
 

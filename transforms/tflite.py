@@ -20,7 +20,10 @@ class Benchmarked(NamedTuple):
 class BenchmarkTflite(beam.PTransform):
     """From TfliteBenchmarkConfigs, or paths of configs or of .tflite files, to their figures.
 
-    A worker process runs one model at a time, on `threads` threads.
+    A worker process runs one model at a time.
+
+    Args:
+        threads: For the interpreter.
     """
 
     def __init__(self, threads: int = 1) -> None:

@@ -152,7 +152,7 @@ def _lower(
     options = context.task.options
     if reason := choice.unvectorized(options):
         raise NotLoweredError(reason)
-    plan_count = 2 if context.task.evaluation.HasField("plan") else 1
+    plan_count = 1 if context.evaluation_population is None else 2
     budget = budgets.cache_bytes(options) // plan_count
     expected_clients = context.task.training.rounds * context.cohort_size
     specs = tuple((name, tensors.Spec.of(value)) for name, value in download.items())

@@ -127,7 +127,8 @@ def _forward_warning(
 ) -> None:
     built_in = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
     if _channel():
-        notify(warnings.warn_explicit, str(message), built_in, filename, lineno)
+        # The caller's filters may raise it as an error, which then arrives here.
+        call(warnings.warn_explicit, str(message), built_in, filename, lineno)
 
 
 class _ForwardingStream(io.TextIOBase):

@@ -4,11 +4,12 @@ While one side waits for its call, it runs those that the other side makes. That
 reaches its caller's log, progress bar and providers.
 """
 
+import contextlib
 import pickle
 import socket
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +44,8 @@ class Channel:
     def __init__(self, end: socket.socket) -> None:
         self._connection = Connection(end.detach())
         self._lock = threading.RLock()
+        self.is_answering = False
+        """Whether a call that the other process waits for is running here."""
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Returns what the function returns in the other process, or raises what it raises."""
@@ -74,25 +77,40 @@ class Channel:
             function(*arguments)
             return
         try:
-            function, arguments = pickle.loads(request.call)
-            self._send(_Reply(function(*arguments)))
+            try:
+                self.is_answering = True
+                function, arguments = pickle.loads(request.call)
+                reply = cloudpickle.dumps(_Reply(function(*arguments)))
+            finally:
+                self.is_answering = False
         except BaseException as error:
-            self._send(_Reply(None, _portable(error), "".join(traceback.format_exception(error))))
+            trace = "".join(traceback.format_exception(error))
+            reply = cloudpickle.dumps(_Reply(None, _portable(error), trace))
+        with contextlib.suppress(ChannelClosedError):  # It gave up, and may have sent the reason.
+            self._send_bytes(reply)
 
-    def _send(self, message: _Request | _Reply) -> None:
-        content = cloudpickle.dumps(message)
-        try:
-            with self._lock:
-                self._connection.send_bytes(content)
-        except OSError as error:
-            raise ChannelClosedError from error
+    def _send(self, request: _Request) -> None:
+        self._send_bytes(cloudpickle.dumps(request))
+
+    def _send_bytes(self, content: bytes) -> None:
+        with self._lock, _noticing_hang_up():
+            self._connection.send_bytes(content)
 
     def _receive(self) -> _Request | _Reply:
-        try:
+        with _noticing_hang_up():
             content = self._connection.recv_bytes()
-        except (EOFError, OSError) as error:
-            raise ChannelClosedError from error
         return pickle.loads(content)
+
+
+@contextlib.contextmanager
+def _noticing_hang_up() -> Iterator[None]:
+    """Other kinds of OSError, such as a TimeoutError, come from the caller's signal handlers."""
+    try:
+        yield
+    except (EOFError, OSError) as error:
+        if isinstance(error, EOFError | ConnectionError) or type(error) is OSError:
+            raise ChannelClosedError from error
+        raise
 
 
 def _portable(error: BaseException) -> BaseException:

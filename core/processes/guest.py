@@ -23,8 +23,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _worker: Worker | None = None
-_users = 0
-"""The calls and `session`s that are under way."""
+_calls_under_way = 0
+"""An open `session` counts as one."""
 _lock = threading.RLock()
 
 
@@ -56,20 +56,24 @@ def session() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _using_worker() -> Iterator[Worker]:
-    global _worker, _users
+    global _worker, _calls_under_way
     with _lock:
-        # Python cannot reliably import a module again, so an edited one takes a new process.
-        if _worker and _worker.is_usable and not _users and _worker.call(users_modules.any_edited):
+        if _worker and _worker.is_usable and not _calls_under_way and _is_stale(_worker):
             _worker.stop()
         if not (_worker and _worker.is_usable):
             _worker = Worker("fedbeam's worker process")
         worker = _worker
-        _users += 1
+        _calls_under_way += 1
     try:
         yield worker
     finally:
         with _lock:
-            _users -= 1
+            _calls_under_way -= 1
+
+
+def _is_stale(worker: Worker) -> bool:
+    """Python cannot reliably import a module again, whether it was edited or half imported."""
+    return worker.was_cut_short or worker.call(users_modules.any_edited)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +84,15 @@ class _Surroundings:
     environment: dict[str, str]
     search_path: list[str]
     log_level: int
+    """The lowest that any of its loggers has."""
 
     @classmethod
     def here(cls) -> "_Surroundings":
-        return cls(os.getcwd(), dict(os.environ), list(sys.path), logging.getLogger().level)
+        named = list(logging.root.manager.loggerDict.values())
+        levels = [each.level for each in named if isinstance(each, logging.Logger) and each.level]
+        return cls(
+            os.getcwd(), dict(os.environ), list(sys.path), min([logging.root.level, *levels])
+        )
 
 
 _adopted: _Surroundings | None = None

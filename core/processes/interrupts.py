@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator
 
 _log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_AT_ONCE = "stopped by a signal"
 
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the job. What it had committed is kept."""
 
-    def __init__(self, number: int, message: str = "stopped by a signal") -> None:
+    def __init__(self, number: int, message: str = _AT_ONCE) -> None:
         super().__init__(message)
+        self.is_orderly = message != _AT_ONCE
+        """Whether the job chose where to stop. It then says how far it has got."""
         self.number, self.exit_code = number, 128 + number
 
     def __reduce__(self) -> tuple[type["Interrupted"], tuple[int, str]]:

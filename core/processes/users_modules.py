@@ -1,21 +1,14 @@
 """Tells the user's own modules, which change while a program runs, from installed ones."""
 
-import contextlib
 import functools
 import os
 import site
 import sys
 import sysconfig
-import threading
-from collections.abc import Iterator
 from types import ModuleType
-
-import cloudpickle
 
 _versions: dict[str, tuple[int, int] | None] = {}
 """For the file of each user's module in this process: its version when it was first seen."""
-_pickling = threading.RLock()
-"""cloudpickle has one registry for all threads."""
 
 
 @functools.cache
@@ -47,24 +40,6 @@ def loaded() -> dict[str, ModuleType]:
         and is_users_file(path)
         and module.__name__ == name
     }
-
-
-@contextlib.contextmanager
-def pickled_by_value() -> Iterator[None]:
-    """Within this, cloudpickle copies the user's classes and functions, as they now are.
-
-    By default it would name them, and the other process would import whatever is on disk.
-    """
-    with _pickling:
-        already = cloudpickle.list_registry_pickle_by_value()
-        modules = [module for name, module in loaded().items() if name not in already]
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        try:
-            yield
-        finally:
-            for module in modules:
-                cloudpickle.unregister_pickle_by_value(module)
 
 
 def note_versions() -> None:

@@ -39,6 +39,8 @@ class Worker:
             self._process = subprocess.Popen(
                 startup.command(f"{__name__}:serve"), stdin=far_end.fileno(), process_group=0
             )
+        self.was_cut_short = False
+        """Whether a signal has stopped it at an arbitrary point, such as within an import."""
         self.stop = weakref.finalize(self, _stop, self._process, self._control, self._parent)
 
     @property
@@ -63,7 +65,7 @@ class Worker:
                 if not interruptible:
                     return channel.call(function, *arguments)
                 channel.answer()  # The worker says when its signal handlers are in place.
-                with self._forwarding_signals():
+                with self._forwarding_signals(channel):
                     return channel.call(function, *arguments)
         except ChannelClosedError:
             self.stop()
@@ -83,12 +85,13 @@ class Worker:
             return Channel(near_end)
 
     @contextlib.contextmanager
-    def _forwarding_signals(self) -> Iterator[None]:
+    def _forwarding_signals(self, channel: Channel) -> Iterator[None]:
         received: list[int] = []
 
         def forward(number: int) -> None:
             received.append(number)
-            if len(received) > _MOST_SIGNALS:
+            # Where the worker waits for code that runs here, it is that code which must stop.
+            if channel.is_answering or len(received) > _MOST_SIGNALS:
                 interrupts.stop_at_once(number)
             self._process.send_signal(number)
 
@@ -98,6 +101,10 @@ class Worker:
         except BaseException as error:
             if not isinstance(error.__cause__, RemoteTracebackError):  # It must not run on unseen.
                 self.stop()
+            is_orderly = isinstance(error, interrupts.Interrupted) and error.is_orderly
+            if received and not is_orderly:
+                self.was_cut_short = True
+                raise interrupts.Interrupted(received[0]) from None
             raise
         if received:  # The call ended before it could be stopped; the caller still must stop.
             interrupts.stop_at_once(received[0])

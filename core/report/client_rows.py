@@ -91,8 +91,7 @@ def _query(
 
     def batches() -> Iterator[pa.RecordBatch]:
         for path in tables.parts(files.join(view.run.folder, table)):
-            with files.open_read(path) as source:
-                file = pq.ParquetFile(source)
+            with tables.open_parquet(path) as file:
                 present = [name for name in columns if name in file.schema_arrow.names]
                 for batch in file.iter_batches(1 << 18, _row_groups_since(file, since), present):
                     rows = tables.widen(pa.table(batch), schema).cast(schema)

@@ -171,7 +171,11 @@ _registry: dict[bytes, ExternalDatasetProvider] = {}
 
 @contextlib.contextmanager
 def register(provider: ExternalDatasetProvider) -> Iterator[bytes]:
-    """Yields a random token, which names the provider inside a graph until the block ends."""
+    """Yields a random token, which names the provider inside a graph until the block ends.
+
+    Args:
+        provider: One client's examples.
+    """
     token = secrets.token_bytes(TOKEN_BYTES)
     _registry[token] = provider
     try:
@@ -181,7 +185,11 @@ def register(provider: ExternalDatasetProvider) -> Iterator[bytes]:
 
 
 def lookup(token: bytes) -> ExternalDatasetProvider:
-    """Returns the provider that `register` gave this token."""
+    """Returns the provider that `register` gave a token.
+
+    Args:
+        token: Its 16 bytes.
+    """
     if len(token) != TOKEN_BYTES:
         raise InputError(f"a dataset token has {TOKEN_BYTES} bytes, not {len(token)}")
     if (provider := _registry.get(token)) is None:

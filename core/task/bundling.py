@@ -5,11 +5,9 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-import cloudpickle
-
 from fedbeam.core import files, user_code
 from fedbeam.core.errors import InputError
-from fedbeam.core.processes import users_modules
+from fedbeam.core.processes import copying, users_modules
 from fedbeam.core.task import held_objects, identity, yaml_proto
 from fedbeam.core.task.code_digest import code_digests, is_users
 from fedbeam.core.user_code import Bundle, SentObject
@@ -36,11 +34,8 @@ def bundle_code(tasks: Sequence[Task], folder: str) -> Bundle:
     keys = {reference: key for task in tasks for key, reference in code_references(task)}
     objects = _keras_registry()
     for reference, key in keys.items():
-        if user_code.is_object(reference):
+        if user_code.is_object(reference) or _is_imported(reference.partition(":")[0], folder):
             objects[reference] = _send(reference, key)
-        elif _is_imported(reference.partition(":")[0], folder):
-            with contextlib.suppress(InputError):  # Then the worker imports it by name.
-                objects[reference] = _send(reference, key)
     has_modules = bool(keys) and not files.is_remote(folder)
     return Bundle(objects, (folder,) if has_modules else ())
 
@@ -73,7 +68,7 @@ def _send(reference: str, key: str) -> SentObject:
 def _is_imported(name: str, folder: str) -> bool:
     """Whether this process has that module of the user's, which it may have changed since.
 
-    A module of that name beside the task is another one, and has the better claim.
+    False where a different module of that name stands beside the task: the task means that one.
     """
     if name == "__main__":
         return True
@@ -91,10 +86,10 @@ def _keras_registry() -> dict[str, SentObject]:
     """A model's file may name what `register_keras_serializable` has registered here."""
     saving = sys.modules.get("keras.saving")
     registered = {}
-    with users_modules.pickled_by_value():
+    with copying.by_value():
         for name, value in (saving.get_custom_objects() if saving else {}).items():
             with contextlib.suppress(Exception):  # If a model needs it, Keras names it as missing.
                 code = code_digests(value) if is_users(value) else {}
-                sent = SentObject(cloudpickle.dumps(value), code=code)
+                sent = SentObject(copying.dumps(value), code=code)
                 registered[user_code.KERAS_REGISTRY + name] = sent
     return registered

@@ -27,7 +27,7 @@ def checked_for_sharding(task: Task) -> ResolvedTask:
 
 def resolve(task: Task) -> ResolvedTask:
     """For a task that is known to be sound, such as a stored run's."""
-    evaluation_set = _evaluation_set(task)
+    evaluation_set = evaluation_set_of(task)
     stopping_metric = ""
     if task.training.HasField("early_stopping"):
         default = "loss" if evaluation_set is EvaluationSet.NONE else "eval_loss"
@@ -41,7 +41,7 @@ def _kind(task: Task) -> TaskKind:
     return TaskKind.QUERY if task.HasField("analytics") else TaskKind.KERAS
 
 
-def _evaluation_set(task: Task) -> EvaluationSet:
+def evaluation_set_of(task: Task) -> EvaluationSet:
     if not task.HasField("evaluation"):
         return EvaluationSet.NONE
     if task.evaluation.files:

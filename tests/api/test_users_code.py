@@ -1,11 +1,14 @@
 """Models, classes and functions that exist only in the caller's process reach the worker."""
 
 import json
+import linecache
 import logging
 import os
+import signal
 import sqlite3
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +17,8 @@ import numpy as np
 import pytest
 
 import fedbeam
+from fedbeam.core.processes import guest
+from fedbeam.core.rounds import driver
 from tests import tiny
 from tests.core.plans import building
 
@@ -229,3 +234,97 @@ def test_a_store_is_built_in_a_pipeline_of_ones_own(query, tmp_path):
     with beam.Pipeline("FnApiRunner") as pipeline:
         pipeline | fedbeam.transforms.Shard.of_task(query, tmp_path / "store")
     assert fedbeam.Store(tmp_path / "store").counts.tolist() == [5, 3, 4]
+
+
+def test_a_global_that_cannot_be_copied_does_not_cost_the_others(query, tmp_path, monkeypatch):
+    source = "import threading\nLOCK, WHO = threading.Lock(), 0\ndef choose(_):\n"
+    (tmp_path / "locked_sampler.py").write_text(source + "    with LOCK:\n        return [WHO]\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import locked_sampler
+
+    locked_sampler.WHO = 2
+    run = fedbeam.simulate(query, tmp_path / "out", {"training.sampler": locked_sampler.choose})
+    assert selected(run) == [NAMES[2]]
+
+
+HELPER = """
+import tensorflow as tf
+
+@tf.function
+def halved(gradient):
+    if tf.reduce_max(tf.abs(gradient)) > 0:  # AutoGraph needs the source for this.
+        gradient = gradient / 2
+    return gradient
+
+def half_step(step):
+    return step.apply([halved(each) for each in step.gradients(step.weights)])
+
+halved(tf.ones(1))
+"""
+
+
+def test_a_notebooks_tf_function_that_has_been_called(task, tmp_path, monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, HELPER.splitlines(True), "<cell>"))
+    step = cell(compile(HELPER, "<cell>", "exec"))["half_step"]
+    run = fedbeam.simulate(task, tmp_path / "out", {"training.client_step": step})
+    np.testing.assert_allclose(tiny.weights(run), tiny.fedavg(CLIENTS, [NAMES], 0.025), atol=1e-6)
+
+
+def test_the_callers_log_levels_and_warning_filters_decide(query, tmp_path, caplog):
+    def choose(_):
+        logging.getLogger("mine").info("chosen")
+        warnings.warn("careful", stacklevel=1)
+
+    with caplog.at_level(logging.INFO, "mine"), warnings.catch_warnings(action="error"):  # noqa: SIM117
+        with pytest.raises(fedbeam.InputError, match="UserWarning: careful"):
+            fedbeam.simulate(query, tmp_path / "out", {"training.sampler": choose})
+    assert "chosen" in caplog.text
+    assert fedbeam.Run(tmp_path / "out").record["status"] == "failed"
+
+
+def test_ctrl_c_stops_a_provider_that_is_being_read(tmp_path):
+    def records(_):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("it was not stopped")
+
+    provider = fedbeam.ExternalDatasetProvider.from_function(records)
+    with pytest.raises(KeyboardInterrupt):
+        fedbeam.shard({"data": {"provider": {"a": provider}}}, tmp_path / "store")
+
+
+def test_a_worker_that_was_stopped_at_once_is_replaced():
+    parent, first = os.getpid(), guest.call(os.getpid)
+    assert guest.call(os.getpid) == first
+    with pytest.raises(KeyboardInterrupt):
+        guest.call(lambda: (os.kill(parent, signal.SIGINT), time.sleep(60)))
+    assert guest.call(os.getpid) != first
+
+
+def test_an_error_from_the_callers_own_signal_handler_is_raised_as_itself():
+    def time_out(*_):
+        raise TimeoutError
+
+    parent, earlier = os.getpid(), signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            guest.call(lambda: (os.kill(parent, signal.SIGUSR1), time.sleep(60)))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_rounds_that_outlive_their_open_job_stop_and_commit_nothing(query, tmp_path):
+    def slowly(candidates):
+        (tmp_path / "began").touch()
+        time.sleep(0.01)
+        return [0]
+
+    changes = {"training.sampler": slowly, "training.rounds": 10**5}
+    changes["execution.checkpoint_every"] = 10**5
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyError), fedbeam.open_job(query, tmp_path / "out", changes) as job:
+            rounds = pool.submit(guest.call, driver.run_here, job, job.last_round, len)
+            while not (tmp_path / "began").exists():
+                time.sleep(0.01)
+            raise KeyError
+        assert isinstance(rounds.exception(timeout=60), fedbeam.FedbeamError)
+    assert fedbeam.Run(tmp_path / "out").record["round"] == 0

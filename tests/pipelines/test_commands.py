@@ -85,7 +85,8 @@ def test_protos_stores_and_aggregation_import_without_tensorflow():
     modules = [
         ".".join(("fedbeam", *path.relative_to(root).with_suffix("").parts))
         for folder in ("protos", "core/stores", "core/aggregation", "core/analytics", "core/report")
-        for path in (root / folder).glob("[!_]*.py")
+        for path in (root / folder).rglob("[!_]*.py")
+        if path.stem != "query_server_v1"  # Only a plan with a server graph imports it.
     ]
     loaded = imported_by("import " + ", ".join(modules))
     assert set(modules) <= loaded

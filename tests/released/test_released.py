@@ -83,7 +83,9 @@ def assert_as_the_release_gave(run, unbroken):
         rows = pq.read_table(expected).to_pylist() if expected.exists() else []
         for found, row in zip(run.table(name).to_pylist(), rows, strict=True):
             row.pop("seconds", None)
-            assert {column: found[column] for column in row} == pytest.approx(row, rel=1e-4)
+            for column, value in row.items():
+                close = pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
+                assert found[column] == close, column
     # A weight's name ends in its layer's, which Keras may number anew.
     state = read_checkpoint(str(unbroken / "tensors.parquet"), 4).server
     for found, expected in zip(run.state().values(), state.values(), strict=False):

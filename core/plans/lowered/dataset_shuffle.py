@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from fedbeam.core.plans.graph import seeding
 
-Element = TypeVar("Element")
+Shuffled = TypeVar("Shuffled")
 Seeds = tuple[int, int]
 
 _WORDS_AT_ONCE = 512
@@ -38,7 +38,7 @@ def pass_seeds(seeds: Seeds, reshuffles: bool) -> Iterator[Seeds]:
     return zip(stream, stream, strict=True) if reshuffles else itertools.repeat(seeds)
 
 
-def shuffled(source: Iterator[Element], size: int, stream: Iterator[int]) -> Iterator[Element]:
+def shuffled(source: Iterator[Shuffled], size: int, stream: Iterator[int]) -> Iterator[Shuffled]:
     """Yields the elements of `source` in the order of tf.data's shuffle with a buffer of `size`.
 
     Like tf.data, it refills the buffer before each draw, and moves the buffer's first element into

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from keras import layers
 
+from fedbeam.core import user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.lifting.flatbuffer import custom_ops, read_subgraphs
 from fedbeam.core.results.run import Run
@@ -136,6 +137,7 @@ def test_the_tasks_module_and_its_store_are_found_later(tmp_path, monkeypatch):
     (tmp_path / "beside.py").write_text("def same(table):\n    return table\n")
     with monkeypatch.context() as earlier_process:
         earlier_process.setattr(sys, "path", list(sys.path))
+        earlier_process.setattr(user_code, "folders", [])
         run = simulate(tmp_path / "task.yaml", tmp_path / "run")
     del sys.modules["beside"]
     edition = pathlib.Path(run.record["store"])

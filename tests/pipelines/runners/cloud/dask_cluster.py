@@ -7,6 +7,7 @@ run anywhere but in a new network namespace, where it brings up loopback.
 """
 
 import fcntl
+import functools
 import socket
 import struct
 import sys
@@ -20,6 +21,7 @@ def count_blocks(dask_worker):
 
     original, dask_worker.blocks = rounds.count_totals, 0
 
+    @functools.wraps(original)  # So that it is pickled by that name.
     def counting(totals):
         dask_worker.blocks += 1
         original(totals)
