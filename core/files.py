@@ -1,5 +1,6 @@
 """Files, local or on gs://. A file that is written here appears whole or not at all."""
 
+import base64
 import contextlib
 import dataclasses
 import errno
@@ -12,12 +13,15 @@ import pathlib
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from fedbeam.core.errors import InputError
 
 GCS = "gs://"
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -149,6 +153,34 @@ def read(path: str) -> bytes:
         return blob(path).download_as_bytes()
 
 
+def checksum(path: str) -> str | None:
+    """A file's CRC-32C, in hex; None where there is no such file. Cloud Storage keeps one."""
+    import google_crc32c
+
+    if is_remote(path):
+        with cloud_errors(path):
+            wanted = blob(path)
+            found = wanted.bucket.get_blob(wanted.name)
+        return base64.b64decode(found.crc32c).hex() if found else None
+    crc = google_crc32c.Checksum()
+    try:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                crc.update(chunk)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    return crc.digest().hex()
+
+
+def checksums(folder: str, names: Iterable[str]) -> dict[str, str | None]:
+    """The `checksum` of each of some files in a folder, by name."""
+    paths = {name: join(folder, name) for name in names}
+    if not is_remote(folder):
+        return {name: checksum(path) for name, path in paths.items()}
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(paths, pool.map(checksum, paths.values()), strict=True))
+
+
 @contextlib.contextmanager
 def local_copy(path: str) -> Iterator[str]:
     """A local path with the file's content and name, for libraries that take only paths."""
@@ -184,6 +216,11 @@ def writing(path: str) -> Iterator[str]:
 def write(path: str, content: bytes) -> None:
     with writing(path) as draft:
         pathlib.Path(draft).write_bytes(content)
+
+
+def copy(source: str, target: str) -> None:
+    with local_copy(source) as content, writing(target) as draft:
+        shutil.copyfile(content, draft)
 
 
 def delete(path: str) -> None:

@@ -43,7 +43,7 @@ def export(
     Args:
         run: A run, or its folder.
         output: The folder for model.tflite and the files that `bench_tflite` takes.
-        round: The checkpoint to export; by default, the last.
+        round: The checkpoint to export; by default, that of the run's final model.
         precision: float32, float16, int8 or all. With all, each gets a subfolder, and nothing is
             written unless each can be exported.
         examples: How many real examples to score each model on, at most.
@@ -72,8 +72,9 @@ def _export_with_code(
 
 
 def _export(run: Run, folder: str, round: int | None, precision: str, examples: int) -> pa.Table:
-    round = max(run.record["checkpoints"], default=None) if round is None else round
-    state, fitted = run.state(round), files.read(files.join(run.folder, ENCODER_FILE))
+    if round is None:
+        round = run.record.get("model_round") or max(run.record["checkpoints"], default=None)
+    state, fitted = run.state(round), run.read(ENCODER_FILE)
     # Only the task may name code to run.
     encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
     task = resolve(run.task)
@@ -127,9 +128,9 @@ def _model(run: Run, state: Tensors, encoder: str) -> Any:
     """The run's own copy of the model serves where it can, as the task's file may be gone."""
     from fedbeam.core.training.keras_computation import model_at
 
-    with_copy = run.task
-    with_copy.model.keras = files.join(run.folder, MODEL_FILE)
-    if files.stat(with_copy.model.keras):
+    with_copy, final = run.task, files.join(run.folder, MODEL_FILE)
+    with_copy.model.keras = final if files.stat(final) else run.record.get("first_model", final)
+    if files.exists(with_copy.model.keras):
         try:
             return model_at(with_copy, state, encoder)
         except InputError:  # A Python object brings its custom layers along, and a file does not.

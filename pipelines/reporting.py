@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fedbeam.core import files
 from fedbeam.core.errors import InputError
+from fedbeam.core.files import PathLike
 from fedbeam.core.report import page, sweep
 from fedbeam.core.report.tensorboard import write_events
 from fedbeam.core.report.views import open_views
@@ -12,7 +13,6 @@ from fedbeam.core.results.run import Run
 
 NAME = "report.html"
 
-PathLike = str | os.PathLike[str]
 Runs = Run | PathLike | Sequence[Run | PathLike]
 
 

@@ -9,6 +9,7 @@ from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import RunError
 from fedbeam.core.processes import guest
 from fedbeam.core.results.run import Run
+from fedbeam.core.rounds import ending
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.task import resolving
 from fedbeam.core.task.bundling import bundle_code
@@ -79,9 +80,9 @@ def open_job(
         except BaseException as error:
             # The error itself may not pickle. Its kind and its message are all that is recorded.
             kind = KeyboardInterrupt if isinstance(error, KeyboardInterrupt) else RunError
-            guest.call(_close, job.launch, kind(str(error)))
+            guest.call(_close, job, kind(str(error)))
             raise
-        guest.call(_close, job.launch, None)
+        guest.call(_close, job, None)
 
 
 def _read(task: TaskSource, overrides: Overrides) -> tuple[ResolvedTask, Bundle]:
@@ -115,8 +116,8 @@ def _open(task: ResolvedTask, code: Bundle, folder: str, beam_flags: list[str]) 
     return job
 
 
-def _close(launch: str, error: BaseException | None) -> None:
-    stack = _open_jobs.pop(launch, None)
+def _close(job: Job, error: BaseException | None) -> None:
+    stack = _open_jobs.pop(job.launch, None)
     if error is None:
         if stack is None:
             raise RunError("fedbeam's worker process died while the job was open: open it again")
@@ -124,3 +125,4 @@ def _close(launch: str, error: BaseException | None) -> None:
     elif stack is not None:
         with contextlib.suppress(type(error)), stack:
             raise error
+        ending.revoke(job)

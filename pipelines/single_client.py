@@ -1,10 +1,9 @@
 """Runs one client of a plan, as a device would, and writes what the device would hand back."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.contracts.outcomes import NO_STATUS, Outcomes
 from fedbeam.core.errors import InputError
+from fedbeam.core.files import PathLike
 from fedbeam.core.plans import checkpoints, outline
 from fedbeam.core.plans.client.records import PlanStore
 from fedbeam.core.plans.client.routing import ClientError, Contribution, invalid
@@ -35,9 +35,10 @@ from fedbeam.protos.task_data_pb2 import Data
 from fedbeam.protos.task_pb2 import Task
 from fedbeam.protos.task_plan_pb2 import PlanSource
 
-RESULT, CHECKPOINT = "result.pb", "output.ckp"
+if TYPE_CHECKING:
+    import tensorflow as tf
 
-PathLike = str | os.PathLike[str]
+RESULT, CHECKPOINT = "result.pb", "output.ckp"
 
 
 def run_client(
@@ -50,7 +51,7 @@ def run_client(
     graph: str = "auto",
     task_name: str | None = None,
     checkpoint_format: str | None = None,
-    options: Any = None,
+    options: "Options | PathLike | bytes | tf.data.Options | None" = None,
     allow_ops: Sequence[str] = (),
     seed: int = 0,
 ) -> FLRunnerResult:
@@ -79,11 +80,11 @@ def run_client(
         source.checkpoint = files.absolute(checkpoint)
     settings = Options() if options is None else read_options(options)
     examples = CallersProvider(data) if isinstance(data, ExternalDatasetProvider) else data
-    request = _Request(source, settings, examples, client, task_name, checkpoint_format, seed)
+    request = _ClientRequest(source, settings, examples, client, task_name, checkpoint_format, seed)
     return guest.call(_run_client, request, files.absolute(output))
 
 
-class _Request(NamedTuple):
+class _ClientRequest(NamedTuple):
     source: PlanSource
     options: Options
     data: PathLike | ExternalDatasetProvider
@@ -93,7 +94,7 @@ class _Request(NamedTuple):
     seed: int
 
 
-def _run_client(request: _Request, folder: str) -> FLRunnerResult:
+def _run_client(request: _ClientRequest, folder: str) -> FLRunnerResult:
     runtime.load_tensorflow(request.options)
     plan = plan_files.load_plan(request.source.file)
     phase = plan.phase[0].client_phase
@@ -126,13 +127,13 @@ def _run_client(request: _Request, folder: str) -> FLRunnerResult:
     return outcome.result(0)
 
 
-ClientExamples = ExternalDatasetProvider | tuple[Store, int]
+ExampleSource = ExternalDatasetProvider | tuple[Store, int]
 
 
 @contextlib.contextmanager
 def _examples(
     data: PathLike | ExternalDatasetProvider, client: str | None
-) -> Iterator[ClientExamples]:
+) -> Iterator[ExampleSource]:
     if isinstance(data, ExternalDatasetProvider):
         yield data
         return
@@ -159,7 +160,7 @@ def _stored(path: str, folder: str) -> Store:
 
 
 def _run_graph(
-    source: PlanSource, plan: Plan, options: Options, examples: ClientExamples, seed: int
+    source: PlanSource, plan: Plan, options: Options, examples: ExampleSource, seed: int
 ) -> Contribution:
     from fedbeam.core.plans.client.whole_graph import Client
 
@@ -189,7 +190,7 @@ def _broadcast(
         return build_server(plan, given, options, source).broadcast(given, seed)
 
 
-def _answer_queries(plan: Plan, examples: ClientExamples, seed: int) -> Contribution:
+def _answer_queries(plan: Plan, examples: ExampleSource, seed: int) -> Contribution:
     """The client's records are the store's answers: serialized ExampleQueryResults."""
     from fedbeam.core.analytics import plan_clients
 

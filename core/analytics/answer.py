@@ -14,6 +14,7 @@ from fedbeam.core.aggregation.fedsql import StatisticIntrinsic
 from fedbeam.core.aggregation.group_by import GroupBy
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.statistic import Deviation
+from fedbeam.core.contracts import names
 from fedbeam.core.contracts.tables import write_part
 from fedbeam.protos.task_analytics_pb2 import AnalyticsErrors
 
@@ -150,4 +151,4 @@ def unpack(tensor: np.ndarray) -> pa.Table:
 
 def write_tables(tables: dict[str, pa.Table], folder: str) -> None:
     for name, table in tables.items():
-        write_part(files.join(folder, name, f"{name}.parquet"), table)
+        write_part(files.join(folder, names.answer_file(name)), table)

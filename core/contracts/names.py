@@ -8,6 +8,11 @@ MODEL_FILE = "model.keras"
 SERVER_FILE = "server.ckp"
 ANSWERS = ("result", "exact", "errors")
 """The tables of an analytics task."""
+PRODUCTS = (MODEL_FILE, SERVER_FILE, *ANSWERS)
+"""What a run may write when it finishes."""
+ROW_TABLES = ("rounds", "clients", "evaluation")
+"""The tables that grow with each commit."""
+INPUTS = "inputs"
 SWEEP_FILE = "sweep.json"
 
 COUNTS = tuple(Outcomes.concatenate([]).totals())
@@ -24,3 +29,13 @@ CLIENT_COLUMNS = (
 )
 LATENCY_COLUMNS = {percent: f"latency_p{percent}_ms" for percent in (50, 90, 95, 99)}
 """Of a TFLite benchmark, by percentile."""
+
+
+def part(table: str, first_round: int) -> str:
+    """The file of one of ROW_TABLES that begins with that round."""
+    return f"{table}/part-{first_round:08d}.parquet"
+
+
+def answer_file(table: str) -> str:
+    """The one file of a table in `ANSWERS`."""
+    return f"{table}/{table}.parquet"

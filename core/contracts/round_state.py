@@ -19,6 +19,10 @@ class Progress:
     """How many values since then were no better."""
     stopped: str = ""
     """Why the run ends before its last round."""
+    best_round: int = 0
+    """The round whose model is to be delivered so far; 0 for the last."""
+    best_round_value: float | None = None
+    """Its value. Unlike `best`, this follows an improvement of less than `min_delta` too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,5 +42,5 @@ class RoundReport:
 
     row: dict[str, Any]
     clients: Outcomes
-    client_columns: dict[str, Any]
+    client_columns: Tensors
     evaluation: Outcomes | None = None

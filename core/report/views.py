@@ -14,13 +14,19 @@ import pyarrow.parquet as pq
 from fedbeam.core import files
 from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.names import ENCODER_FILE, ROUND_COLUMNS
+from fedbeam.core.contracts.resolved_task import EvaluationSet
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.report import charts
 from fedbeam.core.report.elements import Table
 from fedbeam.core.results.record import RunRecord
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import BOOKKEEPING, is_headline, short_name
+from fedbeam.core.task.resolving import evaluation_set_of
 
+_EVALUATED_ON = {
+    EvaluationSet.TEST_FILES: "test set",
+    EvaluationSet.HELD_OUT_CLIENTS: "held-out clients",
+}
 EVAL = "eval_"
 CLIENT_MEAN = "_client_mean"
 NON_FINITE = "non_finite"
@@ -72,7 +78,10 @@ class RunView:
         return float(np.nansum(self.values(column)))
 
     def last(self, column: str) -> LastValue:
+        """A model's metrics end at the round whose model the run has delivered."""
         values = self.values(column)
+        if column not in ROUND_COLUMNS:
+            values = values[: self.record.get("model_round") or None]
         filled = np.flatnonzero(~np.isnan(values))
         if not len(filled):
             return LastValue(None, 0)
@@ -120,10 +129,7 @@ class RunView:
 
     @property
     def evaluated_on(self) -> str:
-        evaluation = self.record["task"].get("evaluation", {})
-        if "files" in evaluation:
-            return "test set"
-        return "held-out clients" if "held_out_clients" in evaluation else "evaluation"
+        return _EVALUATED_ON.get(evaluation_set_of(self.run.task), "evaluation")
 
     def columns_of(self, table: str) -> list[str]:
         """Returns the column names of one of the run's tables; none if it has no such table."""

@@ -4,18 +4,21 @@ Files are staged under private names. Replacing run.json commits them all at onc
 are they moved to where readers look. Whoever opens the folder next finishes those moves.
 """
 
+import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
-from fedbeam.core.contracts import tables
+from fedbeam.core.contracts import names, tables
 from fedbeam.core.contracts.round_state import RoundReport, RoundState
+from fedbeam.core.errors import RunError
 from fedbeam.core.results import round_checkpoints
 from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.training import client_state
 
 
 def commit(
@@ -25,81 +28,114 @@ def commit(
     state: RoundState,
     reports: Sequence[RoundReport],
     keep: bool,
+    best: RoundState | None = None,
 ) -> None:
     """Makes `state` permanent, with the reports of the rounds since the last commit.
 
-    Without `keep`, the checkpoint lasts only until the next one. Rounds that another attempt at
-    the same work has already committed are skipped.
+    Without `keep`, the checkpoint lasts only until the next one, or while it is the best. `best`
+    is the best state under early stopping, if that came after the last commit. Rounds that another
+    attempt at the same work has already committed are skipped.
     """
     while True:  # If another attempt saves first, `try_save` fails and the record is read again.
         record = Record.of_launch(folder, launch)
-        if record.fields["round"] >= state.round:
+        done = record.fields["round"]
+        if done >= state.round:
             return
-        staged = _StagedFiles(folder)
-        staged.add_rows(
-            ids, [report for report in reports if report.row["round"] > record.fields["round"]]
-        )
-        round_checkpoints.write_checkpoint(
-            staged.path(round_checkpoints.name_of(state.round)), state
-        )
-        dropped = record.fields["checkpoints"][-1:] if record.fields["interim"] else []
+        staged = _StagedFiles(record)
+        staged.add_rows(ids, [report for report in reports if report.row["round"] > done])
+        checkpoints, temporary = set(record.fields["checkpoints"]), _temporary_checkpoints(record)
+        if best and done < best.round < state.round:
+            staged.add_checkpoint(best)
+            checkpoints.add(best.round)
+            temporary.add(best.round)
+        staged.add_checkpoint(state)
+        best_round = state.progress.best_round
+        dropped = temporary - {best_round}
+        deleted = list(map(round_checkpoints.name_of, sorted(dropped)))
         record.try_save(
             round=state.round,
-            checkpoints=[
-                *(round for round in record.fields["checkpoints"] if round not in dropped),
-                state.round,
-            ],
+            checkpoints=[*sorted(checkpoints - dropped), state.round],
             interim=not keep,
+            kept_as_best=best_round if best_round in temporary else 0,
             contributed=state.progress.contributed,
             stopped=state.progress.stopped,
-            commit={"move": staged.moves, "delete": list(map(round_checkpoints.name_of, dropped))},
+            commit={"move": staged.moves, "delete": deleted},
+            checksums=_carried_checksums(record, state, deleted) | staged.checksums,
         )
+
+
+def _temporary_checkpoints(record: Record) -> set[int]:
+    temporary = {record.fields.get("kept_as_best", 0)} - {0}
+    if record.fields["interim"]:
+        temporary.add(record.fields["round"])
+    return temporary
+
+
+def _carried_checksums(
+    record: Record, state: RoundState, deleted: list[str]
+) -> dict[str, str | None]:
+    """Those of the files that stay, and of the per-client state that `state` names."""
+    known, state_files = record.fields["checksums"], client_state.referenced(state.server)
+    added = files.checksums(record.folder, [name for name in state_files if name not in known])
+    for name, checksum in added.items():
+        if checksum is None:
+            raise RunError(f"{files.join(record.folder, name)} was deleted during the run")
+    gone = {*deleted, *filter(client_state.is_state_file, known)} - set(state_files)
+    return {name: checksum for name, checksum in known.items() if name not in gone} | added
 
 
 class _StagedFiles:
     """The files of one commit."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, record: Record) -> None:
+        self._folder, self._published = record.folder, record.fields["checksums"]
         self.moves: list[tuple[str, str]] = []
+        self.checksums: dict[str, str | None] = {}
 
-    def path(self, name: str) -> str:
-        """Where to write the file that will be published as `name`."""
+    @contextlib.contextmanager
+    def _staging(self, name: str) -> Iterator[str]:
+        """Yields where to write the file that will be published as `name`."""
         # No extension, so that a reader's `**/*.parquet` passes it by.
         private = files.join(PENDING, uuid.uuid4().hex)
+        yield files.join(self._folder, private)
         self.moves.append((private, name))
-        return files.join(self._folder, private)
+        self.checksums[name] = files.checksum(files.join(self._folder, private))
+
+    def add_checkpoint(self, state: RoundState) -> None:
+        with self._staging(round_checkpoints.name_of(state.round)) as path:
+            round_checkpoints.write_checkpoint(path, state)
 
     def add_rows(self, ids: pa.Array, reports: Sequence[RoundReport]) -> None:
-        part = f"part-{reports[0].row['round']:08d}.parquet"
-        self._add_part("rounds", part, tables.rounds_table([report.row for report in reports]))
+        first = reports[0].row["round"]
+        self._add_part("rounds", first, tables.rounds_table([report.row for report in reports]))
         trained = [
             (report.row["round"], report.clients, report.client_columns) for report in reports
         ]
-        self._add_part("clients", part, tables.clients_table(ids, trained))
+        self._add_part("clients", first, tables.clients_table(ids, trained))
         scored: list[Any] = [
             (report.row["round"], report.evaluation, {}) for report in reports if report.evaluation
         ]
         if scored:
-            self._add_part("evaluation", part, tables.clients_table(ids, scored))
+            self._add_part("evaluation", first, tables.clients_table(ids, scored))
 
-    def _add_part(self, table: str, part: str, rows: pa.Table) -> None:
+    def _add_part(self, table: str, first_round: int, rows: pa.Table) -> None:
         """Stages a table's next file. If it adds a column, the earlier files are rewritten too.
 
         Readers take a table's columns from its first file.
         """
-        earlier = tables.parts(files.join(self._folder, table))
+        earlier = sorted(name for name in self._published if name.startswith(f"{table}/"))
         known = rows.schema
         if earlier:
-            with files.open_read(earlier[0]) as file:
+            with files.open_read(files.join(self._folder, earlier[0])) as file:
                 known = pq.read_schema(file)
         schema = pa.unify_schemas([known, rows.schema], promote_options="permissive")
         if schema != known:
-            for path in earlier:
-                self._write(table, path.rpartition("/")[2], tables.read_part(path), schema)
-        self._write(table, part, rows, schema)
+            for name in earlier:
+                self._write(name, tables.read_part(files.join(self._folder, name)), schema)
+        self._write(names.part(table, first_round), rows, schema)
 
-    def _write(self, table: str, part: str, rows: pa.Table, schema: pa.Schema) -> None:
+    def _write(self, name: str, rows: pa.Table, schema: pa.Schema) -> None:
         text = [field.name for field in schema if pa.types.is_string(field.type)]
-        with files.writing(self.path(files.join(table, part))) as draft:
-            pq.write_table(tables.widen(rows, schema), draft, use_dictionary=text)
+        with self._staging(name) as path, files.writing(path) as draft:
+            widened = tables.widen(rows, schema)
+            pq.write_table(widened, draft, use_dictionary=text, write_page_checksum=True)

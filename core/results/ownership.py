@@ -10,11 +10,11 @@ import pathlib
 from collections.abc import Iterator
 
 from fedbeam.core import files
-from fedbeam.core.contracts.names import ANSWERS, MODEL_FILE, SERVER_FILE
+from fedbeam.core.contracts.names import PRODUCTS, ROW_TABLES
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.results.record import NAME, Record
 
-_PRODUCTS = ("rounds", "clients", "evaluation", "tensors", *ANSWERS, MODEL_FILE, SERVER_FILE)
+_RESULTS = (*ROW_TABLES, "tensors", *PRODUCTS)
 
 
 @contextlib.contextmanager
@@ -52,13 +52,13 @@ def open_record(folder: str) -> Record:
     """The folder's record, empty for a new run. Refuses a folder where a run would overwrite."""
     record = Record(folder)
     parent, _, folder_name = folder.rpartition("/")
-    if folder_name in _PRODUCTS and files.stat(files.join(parent, NAME)):
+    if folder_name in _RESULTS and files.stat(files.join(parent, NAME)):
         raise InputError(
             f"{folder} is a table of the run in {parent}: choose another output folder"
         )
     if record.fields:
         return record
-    for name in _PRODUCTS:
+    for name in _RESULTS:
         if files.exists(files.join(folder, name)):
             raise InputError(
                 f"{folder} has {name} but no {NAME}, so it is not a run that can be continued: "

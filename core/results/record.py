@@ -1,8 +1,9 @@
 """run.json: what a run is and how far it has got. Replacing it is what commits a checkpoint."""
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict, Unpack
 
 from fedbeam.core import files
@@ -54,6 +55,10 @@ class RunRecord(TypedDict, total=False):
     """The rounds that have a file in `tensors/`, in ascending order."""
     interim: bool
     """Whether the last checkpoint is kept only until the next."""
+    kept_as_best: int
+    """A checkpoint that is kept only while it is the best, under early stopping; or 0."""
+    model_round: int
+    """The round whose model a finished run delivers; 0 until it has finished."""
     contributed: bool
     """Whether any client has contributed to any round."""
     stopped: str
@@ -75,6 +80,12 @@ class RunRecord(TypedDict, total=False):
     placement: str
     launch: str
     """The id of the one launch that may commit."""
+    first_model: str
+    """The run's copy of the Keras model that it started from."""
+    checksums: dict[str, str | None]
+    """`files.checksum` of each file that the run has published, by its path in the folder."""
+    checksum: str
+    """Of all the other fields."""
 
 
 class Record:
@@ -91,7 +102,7 @@ class Record:
             self.fields = json.loads(self._saved)
             version = int(self.fields["format_version"])
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not the record of a fedbeam run") from error
+            raise InputError(f"{path} is damaged, or is not the record of a fedbeam run") from error
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}: upgrade fedbeam to read it")
 
@@ -107,6 +118,7 @@ class Record:
     def try_save(self, **changes: Unpack[RunRecord]) -> bool:
         """Saves the changes and returns True, unless someone else has saved since it was read."""
         fields: RunRecord = {"format_version": FORMAT_VERSION, **self.fields, **changes}
+        fields["checksum"] = _checksum(_strict(fields))
         content = (to_json(fields) + "\n").encode()
         saved = files.replace_if(files.join(self.folder, NAME), self._saved, content)
         if saved:
@@ -117,6 +129,14 @@ class Record:
         """Saves the changes. Raises RunError if someone else has saved since it was read."""
         if not self.try_save(**changes):
             raise _taken_over(self.folder)
+
+    def verify(self) -> None:
+        """Raises InputError if run.json is not as it was written."""
+        if self.fields.get("checksum") not in (None, _checksum(self.fields)):
+            raise InputError(
+                f"{files.join(self.folder, NAME)} is damaged or was edited: restore it, or choose "
+                "another output folder"
+            )
 
     def publish(self) -> None:
         """Carries out the last commit's moves and deletions. Safe to repeat, also concurrently."""
@@ -135,7 +155,16 @@ class Record:
 
 def to_json(value: Any) -> str:
     """Strict JSON: a number that is not finite becomes null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
+    return json.dumps(_strict(value), indent=2)
+
+
+def _strict(value: Any) -> Any:
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
+def _checksum(fields: Mapping[str, object]) -> str:
+    others = {name: value for name, value in fields.items() if name != "checksum"}
+    return hashlib.sha256(json.dumps(others).encode()).hexdigest()[:16]
 
 
 def _taken_over(folder: str) -> RunError:

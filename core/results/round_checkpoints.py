@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedbeam.core import files
+from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.contracts.round_state import Progress, RoundState
 from fedbeam.core.errors import InputError
@@ -79,11 +80,15 @@ def write_checkpoint(path: str, state: RoundState) -> None:
                 group, size = [], 0
 
 
+def read_round(folder: str, round: int) -> RoundState:
+    """The checkpoint of a round, in a run's folder."""
+    return read_checkpoint(files.join(folder, name_of(round)), round)
+
+
 def read_checkpoint(path: str, round: int) -> RoundState:
     parts: dict[str, Tensors] = {field: {} for field in _STATE_FIELDS.values()}
     try:
-        with files.open_read(path) as source:
-            file = pq.ParquetFile(source, page_checksum_verification=True)
+        with tables.open_parquet(path) as file:
             progress = Progress(**json.loads(file.schema_arrow.metadata[b"progress"]))
             for group in map(file.read_row_group, range(file.num_row_groups)):
                 headers = group.select(["kind", "name", "dtype", "shape"]).to_pylist()

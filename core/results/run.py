@@ -85,12 +85,11 @@ class Run:
         if round not in kept:
             listed = ", ".join(map(str, kept[-20:]))
             raise InputError(f"{self.folder} has no checkpoint of round {round}; it has {listed}")
-        path = files.join(self.folder, round_checkpoints.name_of(round))
-        return round_checkpoints.read_checkpoint(path, round).server
+        return round_checkpoints.read_round(self.folder, round).server
 
     @property
     def model(self) -> "keras.Model":
-        """The final Keras model."""
+        """The final Keras model: under early stopping, that of the best round."""
         from fedbeam.core.models.loading import trained_model
 
         path = files.join(self.folder, names.MODEL_FILE)
@@ -108,6 +107,14 @@ class Run:
         names_modules = model.preprocess or model.custom_objects
         return self.record.get("module_folders", []) if names_modules else []
 
+    def read(self, name: str) -> bytes:
+        """One of the run's files. Raises InputError if it is missing or damaged."""
+        path = files.join(self.folder, name)
+        found = files.checksum(path)
+        if found is None or found != self.record.get("checksums", {}).get(name, found):
+            raise InputError(f"{path} is missing or damaged: run the task again to rebuild it")
+        return files.read(path)
+
     def store(self, test: bool = False) -> Store:
         """The sharded data or test set that the run read, even if the folder has been moved."""
         record = self.record
@@ -124,15 +131,17 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The last value in each column of `rounds/`, and the whole run's `failure_rate`.
 
-        A score that the last evaluation lacks is left out: an earlier model's cannot stand for it.
+        Where early stopping has delivered an earlier round's model, the model's metrics are that
+        round's. A score that its evaluation lacks is left out: an earlier one cannot stand for it.
         """
-        rounds = scores = self.rounds
+        rounds = self.rounds
+        until_model = scores = rounds[: self.record.get("model_round") or rounds.num_rows]
         if "eval_example_count" in rounds.column_names:
-            scores = rounds.filter(rounds["eval_example_count"].is_valid())[-1:]
-        filled = {
-            name: (scores if name.startswith("eval_") else rounds)[name].drop_null()
-            for name in rounds.column_names
-        }
+            scores = until_model.filter(until_model["eval_example_count"].is_valid())[-1:]
+        filled = {}
+        for name in rounds.column_names:
+            rows = rounds if name in names.ROUND_COLUMNS else until_model
+            filled[name] = (scores if name.startswith("eval_") else rows)[name].drop_null()
         latest = {name: values[-1].as_py() for name, values in filled.items() if len(values)}
         if rounds.num_rows and (selected := rounds["selected"].to_numpy().sum()):
             latest["failure_rate"] = float(rounds["failed"].to_numpy().sum() / selected)

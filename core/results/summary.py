@@ -7,7 +7,11 @@ import pyarrow.compute as pc
 
 from fedbeam.core import files
 from fedbeam.core.contracts.arrays import to_python
-from fedbeam.core.contracts.names import ANSWERS, COUNTS, MODEL_FILE, ROUND_COLUMNS, SERVER_FILE
+from fedbeam.core.contracts.names import (
+    COUNTS,
+    PRODUCTS,
+    ROUND_COLUMNS,
+)
 from fedbeam.core.contracts.outcomes import FAILURE_COLUMNS
 from fedbeam.core.results.record import Status, Verdict
 from fedbeam.core.results.run import Run
@@ -107,11 +111,7 @@ def summary_text(run: Run) -> str:
         metrics.append(("eval_failed", failed))
     width = max((len(name) for name, _ in metrics), default=0)
     lines += [f"  {name:<{width}}  {_format_metric(value)}" for name, value in metrics]
-    products = [
-        name
-        for name in (MODEL_FILE, SERVER_FILE, *ANSWERS)
-        if files.exists(files.join(run.folder, name))
-    ]
+    products = [name for name in PRODUCTS if files.exists(files.join(run.folder, name))]
     if "result" in products and summary["status"] == "finished":
         lines += _answer_lines(run.result)
     lines.append(f"Results: {run.folder} ({', '.join([*products, 'rounds', 'clients'])})")

@@ -1,6 +1,7 @@
 """Puts a run's Simulation together: its computation, its scheduler and its privacy ledger."""
 
 import bisect
+import json
 from collections.abc import Callable
 
 from fedbeam.core import files
@@ -33,6 +34,8 @@ def build_simulation(
         # It is not part of the job: a vocabulary can take megabytes, and Beam copies the job into
         # each step.
         encoder = files.read(files.join(folder, ENCODER_FILE)).decode()
+        if settings.model.preprocess:  # An object gets a new reference in each launch.
+            encoder = json.dumps(json.loads(encoder) | {"preprocess": settings.model.preprocess})
     context = RunContext(
         task=settings,
         population=clients.population,

@@ -9,9 +9,10 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from fedbeam.core import files
-from fedbeam.core.contracts.computation import BlockResult
+from fedbeam.core.contracts.computation import BlockResult, Tensors
 from fedbeam.core.contracts.round_state import RoundReport, RoundState
 from fedbeam.core.results import journal, round_checkpoints
 from fedbeam.core.results.record import PENDING, Record
@@ -34,6 +35,17 @@ listeners: dict[str, Callable[[RoundReport], None]] = {}
 """By launch: told of each round that ends in this process."""
 
 
+class LastCommit(NamedTuple):
+    time: float = 0.0
+    round: int = 0
+    client_state_rows: int = 0
+    """In the files of per-client state that stay on disk for its sake."""
+
+    @classmethod
+    def of(cls, state: RoundState) -> "LastCommit":
+        return cls(time.time(), state.round, client_state.rows_since(state.server, 0))
+
+
 @dataclasses.dataclass(frozen=True)
 class DriverState:
     """A run between two exchanges. Times are wall-clock, since it moves between machines."""
@@ -45,17 +57,17 @@ class DriverState:
     """Those not yet committed."""
     held_rows: int = 0
     round_began: float = 0.0
-    committed_at: float = 0.0
+    committed: LastCommit = dataclasses.field(default_factory=LastCommit)
     polled_at: float = 0.0
+    best: RoundState | None = None
+    """Under early stopping: the best state, if it came after the last commit."""
 
 
 def committed_state(job: Job) -> RoundState:
     round = Record.of_launch(job.folder, job.launch).fields["round"]
     if round == 0:
         return job.simulation().initial_state()
-    return round_checkpoints.read_checkpoint(
-        files.join(job.folder, round_checkpoints.name_of(round)), round
-    )
+    return round_checkpoints.read_round(job.folder, round)
 
 
 def stop_marker(job: Job) -> str:
@@ -68,8 +80,8 @@ def start(job: Job, until: int) -> DriverState:
     simulation, state = job.simulation(), committed_state(job)
     if simulation.is_over(state) or state.round >= until:
         return DriverState(None)
-    now = time.time()
-    return DriverState(simulation.begin(state), until, round_began=now, committed_at=now)
+    committed = LastCommit.of(state)
+    return DriverState(simulation.begin(state), until, round_began=time.time(), committed=committed)
 
 
 def advance(job: Job, current: DriverState, result: BlockResult) -> DriverState:
@@ -81,7 +93,7 @@ def advance(job: Job, current: DriverState, result: BlockResult) -> DriverState:
     if isinstance(outcome, Exchange):
         return dataclasses.replace(current, exchange=outcome)
     if isinstance(outcome, Diverged):
-        _commit(job, current.exchange.state, current.reports, keep=True)
+        _commit(job, current.exchange.state, current, keep=True)
         Record.of_launch(job.folder, job.launch).save(status="failed", message=outcome.reason)
         return DriverState(None)
 
@@ -90,33 +102,51 @@ def advance(job: Job, current: DriverState, result: BlockResult) -> DriverState:
     report = dataclasses.replace(outcome.report, row=row)
     if listener := listeners.get(job.launch):
         listener(report)
-    reports, committed_at = (*current.reports, report), current.committed_at
-    held_rows = (
-        current.held_rows + _ROWS_PER_REPORT + len(report.clients) + len(report.evaluation or ())
+    current = dataclasses.replace(
+        current,
+        reports=(*current.reports, report),
+        held_rows=current.held_rows + _rows_in(report),
+        round_began=now,
+        best=state if state.progress.best_round == state.round else current.best,
     )
-    polls = not files.is_remote(job.folder) or now - current.polled_at >= _REMOTE_POLL_SECONDS
     over = simulation.is_over(state)
-    ends = over or state.round >= current.until or (polls and bool(files.stat(stop_marker(job))))
+    ends = over or state.round >= current.until
+    if not files.is_remote(job.folder) or now - current.polled_at >= _REMOTE_POLL_SECONDS:
+        ends = ends or files.stat(stop_marker(job)) is not None
+        current = dataclasses.replace(current, polled_at=now)
     keep = over or state.round % execution.checkpoint_every == 0
-    overdue = now - committed_at >= execution.checkpoint_seconds or held_rows >= _HELD_ROWS
+    committed = current.committed
+    overdue = (
+        now - committed.time >= execution.checkpoint_seconds
+        or current.held_rows >= _HELD_ROWS
+        or client_state.commit_is_due(state.server, committed.round, committed.client_state_rows)
+    )
     if ends or keep or overdue:
-        _commit(job, state, reports, keep)
-        reports, held_rows, committed_at = (), 0, time.time()
+        _commit(job, state, current, keep)
+        current = dataclasses.replace(
+            current, reports=(), held_rows=0, committed=LastCommit.of(state), best=None
+        )
     if ends:
         return DriverState(None)
-    polled_at = now if polls else current.polled_at
-    return DriverState(
-        simulation.begin(state), current.until, reports, held_rows, now, committed_at, polled_at
-    )
+    return dataclasses.replace(current, exchange=simulation.begin(state))
 
 
-def _commit(job: Job, state: RoundState, reports: tuple[RoundReport, ...], keep: bool) -> None:
-    journal.commit(job.folder, job.launch, job.clients().population.ids, state, reports, keep)
+def _rows_in(report: RoundReport) -> int:
+    return _ROWS_PER_REPORT + len(report.clients) + len(report.evaluation or ())
 
 
-def drop_stale_files(job: Job, state: RoundState) -> None:
-    """Call only once `state` is committed and no earlier round can be retried."""
-    for path in client_state.unreferenced(state.server, job.folder):
+def _commit(job: Job, state: RoundState, current: DriverState, keep: bool) -> None:
+    ids = job.clients().population.ids
+    journal.commit(job.folder, job.launch, ids, state, current.reports, keep, current.best)
+
+
+def drop_stale_files(job: Job, server: Tensors) -> None:
+    """Deletes the per-client state that neither the last commit nor these tensors name.
+
+    Call it only once no earlier round can be retried, other than from that commit.
+    """
+    committed = Record.of_launch(job.folder, job.launch).fields["checksums"]
+    for path in client_state.unreferenced(server, job.folder, committed):
         files.delete(path)
 
 
@@ -127,8 +157,10 @@ def run_here(job: Job, until: int, count: Counter) -> None:
     try:
         current = start(job, until)
         while exchange := current.exchange:
-            if not current.reports and not exchange.evaluates:
-                drop_stale_files(job, exchange.state)
+            server = exchange.state.server
+            may_have_stale_files = not current.reports or client_state.deletion_is_due(server)
+            if may_have_stale_files and not exchange.evaluates:
+                drop_stale_files(job, server)
             phase = simulation.phase(exchange.evaluates)
             run = functools.partial(phase.run, exchange.download)
             results = merging.run_in_order(run, exchange.blocks, pool, ahead=2 * threads)

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 
 from fedbeam.core import files
 from fedbeam.core.contracts.resolved_task import TaskKind
+from fedbeam.core.contracts.round_state import RoundState
 from fedbeam.core.errors import FedbeamError, RunError
+from fedbeam.core.results import integrity, round_checkpoints
 from fedbeam.core.results.record import PENDING, Record, Status
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import commonest_failure
 from fedbeam.core.rounds import driver
 from fedbeam.core.rounds.job import Job
+from fedbeam.core.task import stopping
 
 
 @contextlib.contextmanager
@@ -23,6 +26,14 @@ def recording_failure(job: Job) -> Iterator[None]:
         with contextlib.suppress(FedbeamError, OSError):  # Taken over, or the disk is full.
             Record.of_launch(job.folder, job.launch).save(status=status, message=str(error))
         raise
+
+
+def revoke(job: Job) -> None:
+    """Stops whatever still runs the job, such as a thread of a pipeline that was interrupted."""
+    with contextlib.suppress(FedbeamError, OSError):  # Taken over, or the disk is full.
+        while not Record.of_launch(job.folder, job.launch).try_save(launch=""):
+            pass  # A commit came between.
+        files.write(driver.stop_marker(job), b"")
 
 
 def is_over(job: Job, record: Record) -> bool:
@@ -40,15 +51,45 @@ def finish(job: Job) -> None:
         return
     if not record.fields["contributed"]:
         raise RunError(f"no client contributed to any round: {_why_nobody(job)}")
-    state = driver.committed_state(job)
-    job.simulation().computation.save(state.server, job.folder)
-    message = record.fields["stopped"]
-    if not message and state.round < job.task.settings.training.rounds:
-        budget = job.task.settings.privacy.max_epsilon
-        message = f"another round would pass privacy.max_epsilon, {budget:g}"
-    record.save(status="finished", message=message, commit={})
-    driver.drop_stale_files(job, state)
+    last = driver.committed_state(job)
+    delivered = _best_state(job, last)
+    job.simulation().computation.save(delivered.server, job.folder)
+    products = files.checksums(job.folder, integrity.product_files(job.folder))
+    record.save(
+        status="finished",
+        message=_closing_message(job, last, delivered),
+        model_round=delivered.round,
+        commit={},
+        checksums=record.fields["checksums"] | products,
+    )
+    driver.drop_stale_files(job, last.server)
     files.delete_folder(files.join(job.folder, PENDING))
+
+
+def _best_state(job: Job, last: RoundState) -> RoundState:
+    """The last state or, under early stopping, the one with the best value."""
+    progress, metric = last.progress, job.task.stopping_metric
+    if progress.best_round in (0, last.round):
+        return last
+    # The extra evaluation after the last round is not watched, but its model may be the best.
+    final = Run(job.folder).table("rounds").slice(last.round - 1).to_pylist()[0]
+    is_scored = not job.task.evaluates or final.get("eval_example_count") is not None
+    value = final[metric] if is_scored else None
+    if value is not None and stopping.is_better(job.task, value, progress.best_round_value):
+        return last
+    return round_checkpoints.read_round(job.folder, progress.best_round)
+
+
+def _closing_message(job: Job, last: RoundState, delivered: RoundState) -> str:
+    settings, remarks = job.task.settings, []
+    if last.progress.stopped:
+        remarks.append(last.progress.stopped)
+    elif last.round < settings.training.rounds:
+        budget = settings.privacy.max_epsilon
+        remarks.append(f"another round would pass privacy.max_epsilon, {budget:g}")
+    if delivered is not last:
+        remarks.append(f"the model and its metrics are those of round {delivered.round}, the best")
+    return "; ".join(remarks)
 
 
 def _why_nobody(job: Job) -> str:

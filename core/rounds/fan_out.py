@@ -15,12 +15,16 @@ from fedbeam.core.contracts.computation import Block, BlockResult, Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.rounds import driver, merging
 from fedbeam.core.rounds.job import Job
+from fedbeam.core.training import client_state
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 
 
 def run_block(
     job: Job, evaluates: bool, download: Tensors, block: Block, count: driver.Counter
 ) -> bytes:
+    # A shuffle lies between the round before and this block, so that round is not retried now.
+    if block.index == 0 and not evaluates and client_state.deletion_is_due(download):
+        driver.drop_stale_files(job, download)
     result = job.simulation().phase(evaluates).run(download, block)
     if not evaluates:
         count(result.outcomes.totals())

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fedbeam.core import files
-from fedbeam.core.contracts import arrays
+from fedbeam.core.contracts import arrays, tables
 from fedbeam.core.contracts.population import RECORD, ClientRows
 from fedbeam.core.errors import InputError, RunError, suggest
 from fedbeam.core.stores import example_encoding, folders, pages, providers, schemas
@@ -86,8 +85,7 @@ class Store:
     def _read_index(self, *names: str) -> list[pa.Array]:
         path = files.join(self.path, self._entry["index"])
         try:
-            with files.open_read(path) as file:
-                table = pq.ParquetFile(file, page_checksum_verification=True).read(names)
+            table = tables.read_part(path, names)
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"the store's index {path} is damaged. {REMEDY}") from error
         return [arrays.whole(table[name]) for name in names]

@@ -9,7 +9,7 @@ Format 1: `state/clients-v1/ROUND-PART.bin` is rows of little-endian values, wit
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,8 +23,10 @@ _FOLDER = "state/clients-v1"
 _PART_BITS = 32  # A file's number is its round, then this many bits for its part.
 _FIRST_REPACKED_PART = 1 << 31
 _REPACKED_BYTES = 32 << 20
-_MIN_LIVE_SHARE = 0.25
+_MIN_LIVE_SHARE = 2 / 3
 """A file in which a smaller share of the rows is current gets repacked."""
+_MAX_DISK_RATIO = 3
+"""The files on disk, over the current vectors. They are the last commit's and the current ones."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,23 +180,70 @@ class ClientStates:
             raise RunError(f"cannot read the clients' saved state in {path}: {error}") from error
 
 
-def _path(folder: str, number: int) -> str:
+def _name(number: int) -> str:
     round, part = divmod(number, 1 << _PART_BITS)
-    return files.join(folder, _FOLDER, f"{round}-{part}.bin")
+    return f"{_FOLDER}/{round}-{part}.bin"
 
 
-def unreferenced(state: Tensors, folder: str) -> list[str]:
-    """The files that neither this state nor a later one can need: delete them once it is safe.
+def _path(folder: str, number: int) -> str:
+    return files.join(folder, _name(number))
+
+
+def _index(state: Tensors) -> _Index | None:
+    return _Index.of(state) if PREFIX + "round" in state else None
+
+
+def is_state_file(name: str) -> bool:
+    """Whether a path within a run's folder is one of these files."""
+    return name.startswith(_FOLDER)
+
+
+def referenced(state: Tensors) -> list[str]:
+    """The files that a state names, as paths within the run's folder."""
+    index = _index(state)
+    return [_name(number) for number in index.files.tolist()] if index else []
+
+
+def unreferenced(state: Tensors, folder: str, committed: Collection[str] = ()) -> list[str]:
+    """The files that neither this state nor a later one needs, other than those `committed`.
 
     Files of later rounds are left alone, since those rounds may be running.
     """
-    if PREFIX + "round" not in state:
+    index = _index(state)
+    if index is None:
         return []
-    index = _Index.of(state)
-    needed = {_path(folder, int(number)) for number in index.files}
-    unneeded = []
+    needed, unneeded = {*referenced(state), *committed}, []
     for info in files.walk(files.join(folder, _FOLDER)):
         name = re.search(rf"{_FOLDER}/(?P<round>\d+)-\d+\.bin$", info.path)
-        if name and int(name["round"]) <= index.round and info.path not in needed:
+        if name and int(name["round"]) <= index.round and name[0] not in needed:
             unneeded.append(info.path)
     return unneeded
+
+
+def rows_since(state: Tensors, round: int) -> int:
+    """The rows, current or stale, in those of a state's files that were written after a round."""
+    index = _index(state)
+    return int(index.rows[index.files >> _PART_BITS > round].sum()) if index else 0
+
+
+def deletion_is_due(state: Tensors) -> bool:
+    """Looking for stale files takes a listing, so it waits for about an eighth of new rows."""
+    index = _index(state)
+    if index is None:
+        return False
+    written = rows_since(state, int(index.round) - 1)
+    return int(index.round) % max(1, len(index.clients) // (8 * max(written, 1))) == 0
+
+
+def commit_is_due(state: Tensors, committed_round: int, committed_rows: int) -> bool:
+    """Whether the next round could pass the bound on the disk. A commit frees the last one's files.
+
+    `committed_rows` are the rows in the files of that last commit.
+    """
+    index = _index(state)
+    if index is None:
+        return False
+    live = len(index.clients)
+    next_round = max(rows_since(state, int(index.round) - 1), live // 4)
+    on_disk = committed_rows + rows_since(state, committed_round)
+    return on_disk + next_round > _MAX_DISK_RATIO * live

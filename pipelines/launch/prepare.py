@@ -17,15 +17,16 @@ from fedbeam.core.contracts import names
 from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
 from fedbeam.core.programs import runtime
-from fedbeam.core.results import ownership
-from fedbeam.core.results.record import PENDING, Record
+from fedbeam.core.results import integrity, ownership
+from fedbeam.core.results.integrity import Inspection
+from fedbeam.core.results.record import PENDING, Record, RunRecord
 from fedbeam.core.rounds.job import Job
-from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import identity, yaml_proto
 from fedbeam.core.task.bundling import code_references
 from fedbeam.pipelines.launch import preflight, store_building
 from fedbeam.pipelines.launch.earlier_stores import EarlierStores
+from fedbeam.pipelines.launch.input_copies import InputCopies
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 from fedbeam.protos.task_pb2 import Task
 
@@ -44,39 +45,45 @@ def prepared(
 ) -> Iterator[Job | None]:
     """Yields a Job that owns the folder, or None where the run there is already finished.
 
-    Stores are kept in the folder, unless the task or `stores` names another.
+    Stores and copies of the inputs are kept in the folder, unless `stores` names another.
     """
-    task = resolved.settings
+    task, home = resolved.settings, stores or folder
     if runner.dataflow:
         runner.dataflow.check_task(task)
         runner.dataflow.join()
     with ownership.exclusive(folder):
         record = ownership.open_record(folder)
+        record.verify()
         resumes = record.fields.get("round", 0) > 0
-        earlier = EarlierStores(record, stores or folder, task.data.store)
+        earlier = EarlierStores(record, home, task.data.store)
         if not task.HasField("seed"):
             task.seed = record.fields.get("seed", secrets.randbits(32))
         now: dict[str, Any] = {"task": identity.task_identity(task)}
         if resumes:
             _refuse_changes(record, "task", now)
             _refuse_fewer_rounds(record, task)
-        store, test_store = _stores(resolved, stores or folder, runner, resumes)
+        store, test_store = _stores(resolved, home, runner, resumes)
         held = {"data": store, "evaluation": test_store}  # Held, they stay on disk.
         now["rules"] = earlier.check(held)
         now["data"] = {
             name: identity.data_identity(each.source) for name, each in held.items() if each
         }
+        inspection = None
         if resumes:
             _refuse_changes(record, "data", now)
-            if _is_finished(record, task) and not even_finished:
-                record.publish()
+            inspection = integrity.inspect(record)
+            if _is_finished(record, task) and not (inspection.needs_repair or even_finished):
+                # `Run.model` finds this process's objects by the references in the task.
+                if (given := yaml_proto.to_mapping(task)) != record.fields["task"]:
+                    record.save(task=given, module_folders=user_code.folders)
                 yield None
                 return
-            _log.info("Resuming after round %d", record.fields["round"])
-        if runner.dataflow:
-            runner.dataflow.stage_inputs(task)
+            _log.info("Resuming after round %d", (record.fields | inspection.changes)["round"])
+        copies = InputCopies(task, home)
+        if changes := list(identity.differences(now["task"], identity.task_identity(copies.task))):
+            raise InputError(f"while the run was starting, {changes[0]}: start it again")
         job = Job(
-            resolved,
+            dataclasses.replace(resolved, settings=copies.task),
             folder,
             launch=uuid.uuid4().hex,
             store=store.path,
@@ -86,12 +93,15 @@ def prepared(
             sweep=sweep,
         )
         try:
-            # A resumed run keeps the encoder that it began with, unless that names users' code.
-            if resolved.kind is TaskKind.KERAS and (task.model.preprocess or not resumes):
-                _write_encoder(job, store, test_store, runner)
-            simulation = job.simulation()
-            preflight.check_metric_names(simulation)
-            _claim(record, job, simulation, now, resumes)
+            with copies.naming_originals():
+                if inspection:
+                    position = _repair(job, inspection, store, runner)
+                else:
+                    position = _begin(job, store, test_store, runner)
+                simulation = job.simulation()
+                preflight.check_metric_names(simulation)
+            position["first_model"] = copies.model
+            _claim(record, task, job, now, position)
             yield dataclasses.replace(
                 job, notes=simulation.computation.notes, last_round=simulation.last_round
             )
@@ -142,6 +152,43 @@ def _stores(
     return store, test_store
 
 
+def _begin(job: Job, store: Store, test_store: Store | None, runner: BeamRunner) -> RunRecord:
+    """Fits a new run's encoder. Returns the part of its record that says how far it has got."""
+    written = []
+    if job.task.kind is TaskKind.KERAS:
+        _write_encoder(job, store, test_store, runner)
+        written.append(names.ENCODER_FILE)
+    return {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "round": 0,
+        "checkpoints": [],
+        "interim": False,
+        "contributed": False,
+        "stopped": "",
+        "checksums": files.checksums(job.folder, written),
+    }
+
+
+def _repair(job: Job, inspection: Inspection, store: Store, runner: BeamRunner) -> RunRecord:
+    """Rebuilds what the rounds themselves will not. Returns the changes to the record."""
+    for name, fault in inspection.damage.items():
+        path = files.join(job.folder, name)
+        if name == names.ENCODER_FILE:
+            _write_encoder(job, store, None, runner)
+            if files.checksum(path) != inspection.changes["checksums"][name]:
+                files.delete(path)
+                raise InputError(
+                    f"{path} is {fault}, and fitting it again does not give the same: restore it, "
+                    "or choose another output folder"
+                )
+            _log.warning("%s was %s, and has been fitted again", path, fault)
+        elif integrity.is_product(name):
+            _log.warning("%s is %s, and will be written again", path, fault)
+            if fault == "damaged":  # It may be the user's own edit.
+                files.move(path, files.join(job.folder, "damaged", name))
+    return inspection.changes
+
+
 def _write_encoder(job: Job, store: Store, test_store: Store | None, runner: BeamRunner) -> None:
     runtime.load_tensorflow(job.task.settings.options)
     from fedbeam.pipelines.launch.fitting import fit_encoder
@@ -149,6 +196,9 @@ def _write_encoder(job: Job, store: Store, test_store: Store | None, runner: Bea
     encoder = fit_encoder(job.task.settings, store, job.clients().training, runner)
     if test_store:
         preflight.check_test_set(encoder, test_store, job.code, runner)
+    # An object's reference differs in each process. The file has its name, and stays the same.
+    if user_code.is_object(preprocess := job.task.settings.model.preprocess):
+        encoder = encoder.replace(preprocess, preprocess.rpartition("#")[0])
     files.write(files.join(job.folder, names.ENCODER_FILE), encoder.encode())
 
 
@@ -160,22 +210,14 @@ def _code(task: Task, runner: BeamRunner) -> user_code.Bundle:
     return user_code.Bundle.of([*references, *user_code.keras_registry()])
 
 
-def _claim(
-    record: Record, job: Job, simulation: Simulation, now: dict[str, Any], resumes: bool
-) -> None:
+def _claim(record: Record, task: Task, job: Job, now: dict[str, Any], position: RunRecord) -> None:
     """Names this launch in run.json, which shuts out any other, and clears what they left."""
+    simulation = job.simulation()
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     versions["python"] = platform.python_version()
-    if resumes and (changes := list(identity.differences(record.fields["versions"], versions))):
+    changes = list(identity.differences(record.fields.get("versions"), versions))
+    if changes and record.fields.get("round"):
         _log.warning("The last bits may differ from an unbroken run's: %s", "; ".join(changes))
-    start: dict[str, Any] = {
-        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "round": 0,
-        "checkpoints": [],
-        "interim": False,
-        "contributed": False,
-        "stopped": "",
-    }
     privacy = None
     if assumptions := simulation.computation.privacy_assumptions:
         privacy = {"assumptions": assumptions}
@@ -183,21 +225,23 @@ def _claim(
         _log.info("%s", ledger.assumptions)
         keys = ("noise_multiplier", "delta", "assumptions")
         privacy = {key: getattr(ledger, key) for key in keys}
-    record.save(
-        status="running",
-        message="",
-        **({} if resumes else start),
-        seed=job.task.settings.seed,
-        task=yaml_proto.to_mapping(job.task.settings),
-        versions=versions,
-        store=job.store,
-        test_store=job.test_store,
-        module_folders=user_code.folders,
-        notes=simulation.computation.notes,
-        privacy=privacy,
-        thresholds=[],
-        launch=job.launch,
-        identity=now,
-    )
+    launch: RunRecord = {
+        "status": "running",
+        "message": "",
+        "model_round": 0,
+        "seed": task.seed,
+        "task": yaml_proto.to_mapping(task),
+        "versions": versions,
+        "store": job.store,
+        "test_store": job.test_store,
+        "module_folders": user_code.folders,
+        "notes": simulation.computation.notes,
+        "privacy": privacy,
+        "thresholds": [],
+        "launch": job.launch,
+        "identity": now,
+    }
+    record.save(**(launch | position))
     record.publish()
+    record.save(commit={})  # Its deletions must not meet the files that the rounds write anew.
     files.delete_folder(files.join(job.folder, PENDING))

@@ -57,7 +57,7 @@ def _baseline(threshold: Threshold) -> float:
         judged = baseline.record["thresholds"]
         values = {v["metric"]: v["value"] for v in judged if v.get("precision", _FULL) == precision}
     if not isinstance(value := values.get(threshold.metric), int | float):
-        wanted = repr(threshold.metric) + f" in {precision}" * bool(precision)
+        wanted = f"{threshold.metric!r} in {precision}" if precision else repr(threshold.metric)
         raise InputError(f"the baseline {threshold.baseline} has no value of {wanted}")
     return value
 

@@ -80,7 +80,7 @@ def _run_rounds(job: Job, runner: BeamRunner) -> None:
             if record.fields["round"] == done and record.fields["status"] != "failed":
                 raise RunError(f"the runner ended its job without running round {done + 1}")
             if where == "fan_out":
-                driver.drop_stale_files(job, driver.committed_state(job))
+                driver.drop_stale_files(job, driver.committed_state(job).server)
             progress.poll()
 
 

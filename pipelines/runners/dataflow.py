@@ -11,7 +11,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, SetupOptions
 
-from fedbeam.core import files, user_code
+from fedbeam.core import files
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.internals import beam_api
 from fedbeam.core.task import identity, yaml_proto
@@ -57,17 +57,6 @@ class Dataflow:
                         f"{key}: Dataflow's workers cannot read {path}; copy the data to a "
                         f"bucket, and add --set {key}=gs://..."
                     )
-
-    def stage_inputs(self, task: Task) -> None:
-        """Uploads the small local files that workers read, and points the task at the copies."""
-        for key, message, field in yaml_proto.walk(task):
-            path = getattr(message, field.name)
-            is_input = yaml_proto.rule_of(field).input and not identity.is_data(key)
-            if is_input and not files.is_remote(path) and not user_code.is_object(path):
-                content = files.read(files.match(path)[0].path)
-                digest, name = hashlib.sha256(content).hexdigest()[:16], path.rpartition("/")[2]
-                setattr(message, field.name, files.join(self._output, "inputs", digest, name))
-                files.write(getattr(message, field.name), content)
 
     def join(self) -> None:
         """Waits for the job that an earlier launcher left at work on the folder, if any."""

@@ -130,7 +130,9 @@ def test_repeated_steps_change_nothing(task, unbroken, tmp_path):
     with open_job(task, tmp_path) as job:
         step = driver.start(job, until=6)
         while step.exchange:
-            overdue = dataclasses.replace(step, committed_at=0)  # This copy commits every round.
+            overdue = dataclasses.replace(
+                step, committed=step.committed._replace(time=0)
+            )  # This copy commits every round.
             driver.advance(job, overdue, run_exchange(job, step))
             step = driver.advance(job, step, run_exchange(job, step))
     tiny.assert_same_run(Run(tmp_path), unbroken)

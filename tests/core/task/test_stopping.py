@@ -22,5 +22,5 @@ def test_a_metric_improves_in_its_own_direction(metric, best):
     task = resolve(load_task({"training": {"early_stopping": {"metric": metric}}}))
     progress = Progress()
     for value in 2, 1, 3:
-        progress = stopping.watch(task, progress, {metric: value})
+        progress = stopping.watch(task, progress, {"round": 1, metric: value})
     assert progress.best == best

@@ -37,7 +37,8 @@ def test_a_visit_counter_survives_retries_and_abandoned_rounds(folder):
     assert_array_equal(states.read(last, np.array([9, 7, 5, 0])), [[0, 0], [2, 7], [1, 5], [1, 0]])
     assert_array_equal(states.read(first, np.array([7])), [[1, 7]])
     assert unreferenced(first, folder) == []  # The later files may belong to running rounds.
-    assert [os.path.basename(path) for path in unreferenced(last, folder)] == ["3-0.bin"]
+    # Round 3 was abandoned, and the one row of 1-0.bin that is still in use has been repacked.
+    assert list(map(os.path.basename, unreferenced(last, folder))) == ["1-0.bin", "3-0.bin"]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -56,7 +57,7 @@ def test_matches_an_array_while_the_disk_stays_bounded(folder, seed):
             files.delete(path)
         expected = np.stack([visits, np.arange(60) * (visits > 0)], 1)
         assert_array_equal(states.read(state, np.arange(60)), expected)
-        assert sum(info.size for info in files.walk(folder)) <= 4 * 8 * np.count_nonzero(visits)
+        assert sum(info.size for info in files.walk(folder)) <= 1.5 * 8 * np.count_nonzero(visits)
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 9)])

@@ -1,0 +1,145 @@
+"""Checks a run's folder before a resume, and finds the round that it can safely go on from.
+
+run.json has a checksum of itself and of each file that a commit has published. A seed gives one
+answer, so whatever came after an intact checkpoint can be computed again.
+"""
+
+import dataclasses
+import logging
+import re
+
+from fedbeam.core import files
+from fedbeam.core.contracts import names, tables
+from fedbeam.core.contracts.round_state import RoundState
+from fedbeam.core.errors import InputError
+from fedbeam.core.results import round_checkpoints
+from fedbeam.core.results.record import Record, RunRecord
+from fedbeam.core.training import client_state
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    damage: dict[str, str]
+    """For each file that is not as it was written: "missing" or "damaged"."""
+    changes: RunRecord
+    """What the resuming launch must save in run.json."""
+
+    @property
+    def needs_repair(self) -> bool:
+        """Whether even a finished run has work to do."""
+        return "round" in self.changes or any(
+            name == names.ENCODER_FILE or is_product(name) for name in self.damage
+        )
+
+
+def is_product(name: str) -> bool:
+    """Whether a file is written from the last checkpoint when the run finishes."""
+    return name.partition("/")[0] in names.PRODUCTS
+
+
+def product_files(folder: str) -> list[str]:
+    paths = [files.join(folder, name) for name in names.PRODUCTS]
+    found = [path for path in paths if files.stat(path)]
+    found += [part for path in paths for part in tables.parts(path)]
+    return [_relative(path, folder) for path in found]
+
+
+def inspect(record: Record) -> Inspection:
+    """Raises InputError where no checkpoint is left to go on from."""
+    record.publish()
+    expected = record.fields.get("checksums") or _first_checksums(record)
+    found = files.checksums(record.folder, expected)
+    damage = {
+        name: "missing" if found[name] is None else "damaged"
+        for name in expected
+        if found[name] is None or found[name] != expected[name]
+    }
+    checkpoints = record.fields["checkpoints"]
+    state = _latest_intact_state(record, expected, damage)
+    changes: RunRecord = {}
+    later = []
+    if state.round < checkpoints[-1]:
+        later = [name for name in expected if (_round_of(name) or 0) > state.round]
+        _log.warning("%s: going back to round %d", _describe(record, damage), state.round)
+        changes = {
+            "round": state.round,
+            "checkpoints": [round for round in checkpoints if round <= state.round],
+            "interim": False,
+            "kept_as_best": 0,
+            "contributed": state.progress.contributed,
+            "stopped": state.progress.stopped,
+            "commit": {"delete": later},
+        }
+    dropped = {*later, *filter(is_product, expected)}
+    changes["checksums"] = {name: expected[name] for name in expected if name not in dropped}
+    return Inspection(damage, changes)
+
+
+def _latest_intact_state(
+    record: Record, expected: dict[str, str | None], damage: dict[str, str]
+) -> RoundState:
+    intact = expected.keys() - damage.keys()
+    first_lost_row = min(
+        (_round_of(name) or 0 for name in damage if name.startswith(names.ROW_TABLES)), default=None
+    )
+    for round in reversed(record.fields["checkpoints"]):
+        # The tables can be cut only between two of their files.
+        ends_a_part = round == record.fields["round"] or names.part("rounds", round + 1) in expected
+        has_its_rows = first_lost_row is None or round < first_lost_row
+        if not (ends_a_part and has_its_rows and round_checkpoints.name_of(round) in intact):
+            continue
+        state = round_checkpoints.read_round(record.folder, round)
+        needed = client_state.referenced(state.server)
+        if state.progress.best_round:
+            needed.append(round_checkpoints.name_of(state.progress.best_round))
+        if intact.issuperset(needed):
+            return state
+    raise InputError(
+        f"{_describe(record, damage)}, and no checkpoint from before that is left: restore the "
+        "file, or choose another output folder"
+    )
+
+
+def _first_checksums(record: Record) -> dict[str, str | None]:
+    """For a run of a release that kept none. None marks a file that should be there and is not."""
+    folder, last = record.folder, record.fields["round"]
+    wanted = list(map(round_checkpoints.name_of, record.fields["checkpoints"]))
+    next_round = 1
+    while next_round <= last:  # Each file of rounds/ says where the next begins.
+        part = names.part("rounds", next_round)
+        wanted += [part, names.part("clients", next_round)]
+        try:
+            rows = tables.read_part(files.join(folder, part))
+        except (OSError, ValueError):
+            return files.checksums(folder, wanted) | {part: None}
+        next_round += max(rows.num_rows, 1)
+    wanted += [_relative(path, folder) for path in tables.parts(files.join(folder, "evaluation"))]
+    if "model" in record.fields["task"]:
+        wanted.append(names.ENCODER_FILE)
+    if files.stat(files.join(folder, round_checkpoints.name_of(last))):
+        wanted += client_state.referenced(round_checkpoints.read_round(folder, last).server)
+    if record.fields["status"] == "finished":
+        wanted += product_files(folder)
+        if "analytics" in record.fields["task"]:
+            wanted.append(names.answer_file("result"))
+        elif not product_files(folder):
+            wanted.append(names.MODEL_FILE)
+    return files.checksums(folder, wanted)
+
+
+def _round_of(name: str) -> int | None:
+    """A checkpoint's round, or the first round in a file of a table. None for any other file."""
+    found = re.fullmatch(r"\w+/(?:part|round)-(\d{8})\.parquet", name)
+    return int(found[1]) if found else None
+
+
+def _describe(record: Record, damage: dict[str, str]) -> str:
+    name, *others = sorted(damage, key=is_product)
+    more = f" (and {len(others)} more of the run's files)" if others else ""
+    return f"{files.join(record.folder, name)} is {damage[name]}{more}"
+
+
+def _relative(path: str, folder: str) -> str:
+    return path.removeprefix(folder).lstrip("/")
