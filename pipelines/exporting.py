@@ -12,6 +12,7 @@ from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.contracts.names import ENCODER_FILE, MODEL_FILE
 from fedbeam.core.contracts.resolved_task import EvaluationSet
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.processes import guest
@@ -79,7 +80,7 @@ def _export(run: Run, folder: str, round: int | None, precision: str, examples: 
     encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
     task = resolve(run.task)
     test_set = run.store(test=True) if task.evaluation_set is EvaluationSet.TEST_FILES else None
-    clients, seed = split_clients(task, run.store(), test_set), task.settings.seed
+    clients, seed = split_clients(task, run.store(), test_set), whole_seed(task.settings)
     sample = samples.scoring_sample(clients, encoder, examples, seed)
     precisions = PRECISIONS if precision == "all" else (precision,)
     calibration = samples.calibration_sample(clients, encoder, seed) if "int8" in precisions else {}

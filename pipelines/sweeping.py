@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pyarrow as pa
 from fedbeam.core import files
 from fedbeam.core.contracts.names import SWEEP_FILE
 from fedbeam.core.contracts.resolved_task import ResolvedTask
+from fedbeam.core.contracts.seeds import draw_seed, whole_seed
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.processes import guest
 from fedbeam.core.report.comparison import SweepResult
@@ -62,12 +62,12 @@ def sweep(
 
 def _first_seed(task: Task, folder: str) -> int:
     """The task's seed; or else the one that the sweep began with; or else a new one."""
-    path, drawn = files.join(folder, SWEEP_FILE), secrets.randbits(32)
+    path, drawn = files.join(folder, SWEEP_FILE), draw_seed()
     if files.stat(path):
         drawn = json.loads(files.read(path))["seed"]
     elif ownership.open_record(folder).fields or files.walk(files.join(folder, "comparison")):
         raise InputError(f"{folder} holds other results: choose another output folder")
-    return task.seed if task.HasField("seed") else drawn
+    return whole_seed(task) if task.HasField("seed") else drawn
 
 
 def _sweep(

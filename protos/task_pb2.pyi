@@ -18,8 +18,9 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Task(_message.Message):
-    __slots__ = ("seed", "data", "model", "plan", "analytics", "training", "evaluation", "aggregation", "privacy", "fleet", "execution", "options", "thresholds", "sweep")
+    __slots__ = ("seed", "seed_high", "data", "model", "plan", "analytics", "training", "evaluation", "aggregation", "privacy", "fleet", "execution", "options", "thresholds", "sweep")
     SEED_FIELD_NUMBER: _ClassVar[int]
+    SEED_HIGH_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +35,7 @@ class Task(_message.Message):
     THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
     SWEEP_FIELD_NUMBER: _ClassVar[int]
     seed: int
+    seed_high: int
     data: _task_data_pb2.Data
     model: _task_model_pb2.Model
     plan: _task_plan_pb2.PlanSource
@@ -47,19 +49,21 @@ class Task(_message.Message):
     options: _dataset_options_pb2.Options
     thresholds: _containers.RepeatedCompositeFieldContainer[Threshold]
     sweep: Sweep
-    def __init__(self, seed: _Optional[int] = ..., data: _Optional[_Union[_task_data_pb2.Data, _Mapping]] = ..., model: _Optional[_Union[_task_model_pb2.Model, _Mapping]] = ..., plan: _Optional[_Union[_task_plan_pb2.PlanSource, _Mapping]] = ..., analytics: _Optional[_Union[_task_analytics_pb2.Analytics, _Mapping]] = ..., training: _Optional[_Union[_task_training_pb2.Training, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., aggregation: _Optional[_Union[_task_aggregation_pb2.Aggregation, _Mapping]] = ..., privacy: _Optional[_Union[_task_privacy_pb2.Privacy, _Mapping]] = ..., fleet: _Optional[_Union[_task_fleet_pb2.Fleet, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., options: _Optional[_Union[_dataset_options_pb2.Options, _Mapping]] = ..., thresholds: _Optional[_Iterable[_Union[Threshold, _Mapping]]] = ..., sweep: _Optional[_Union[Sweep, _Mapping]] = ...) -> None: ...
+    def __init__(self, seed: _Optional[int] = ..., seed_high: _Optional[int] = ..., data: _Optional[_Union[_task_data_pb2.Data, _Mapping]] = ..., model: _Optional[_Union[_task_model_pb2.Model, _Mapping]] = ..., plan: _Optional[_Union[_task_plan_pb2.PlanSource, _Mapping]] = ..., analytics: _Optional[_Union[_task_analytics_pb2.Analytics, _Mapping]] = ..., training: _Optional[_Union[_task_training_pb2.Training, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., aggregation: _Optional[_Union[_task_aggregation_pb2.Aggregation, _Mapping]] = ..., privacy: _Optional[_Union[_task_privacy_pb2.Privacy, _Mapping]] = ..., fleet: _Optional[_Union[_task_fleet_pb2.Fleet, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., options: _Optional[_Union[_dataset_options_pb2.Options, _Mapping]] = ..., thresholds: _Optional[_Iterable[_Union[Threshold, _Mapping]]] = ..., sweep: _Optional[_Union[Sweep, _Mapping]] = ...) -> None: ...
 
 class Sweep(_message.Message):
-    __slots__ = ("grid", "settings", "repeats", "seeds")
+    __slots__ = ("grid", "settings", "repeats", "seeds", "seeds_high")
     GRID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
     SEEDS_FIELD_NUMBER: _ClassVar[int]
+    SEEDS_HIGH_FIELD_NUMBER: _ClassVar[int]
     grid: _struct_pb2.Struct
     settings: _containers.RepeatedCompositeFieldContainer[_struct_pb2.Struct]
     repeats: int
     seeds: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, grid: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., settings: _Optional[_Iterable[_Union[_struct_pb2.Struct, _Mapping]]] = ..., repeats: _Optional[int] = ..., seeds: _Optional[_Iterable[int]] = ...) -> None: ...
+    seeds_high: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, grid: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., settings: _Optional[_Iterable[_Union[_struct_pb2.Struct, _Mapping]]] = ..., repeats: _Optional[int] = ..., seeds: _Optional[_Iterable[int]] = ..., seeds_high: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Evaluation(_message.Message):
     __slots__ = ("every", "files", "held_out_clients", "fine_tune_epochs", "fine_tune_share", "plan")

@@ -75,7 +75,7 @@ def tables(message: Descriptor, comments: dict[str, str], seen: set[str]) -> Ite
     if comments[message.full_name]:
         lines.append(comments[message.full_name] + "\n")
     lines += ["| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
-    for field in message.fields:
+    for field in yaml_proto.keys_of(message).values():
         section = section_of(field)
         meaning = comments[field.full_name] or (comments[section.full_name] if section else "")
         lines.append(f"| `{field.name}` | {kind_of(field)} | {default_of(field)} | {meaning} |")

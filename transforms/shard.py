@@ -10,6 +10,7 @@ import apache_beam as beam
 
 from fedbeam.core import files, user_code
 from fedbeam.core.contracts.resolved_task import ResolvedTask
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.stores import folders
 from fedbeam.core.stores.recipe import Recipe, for_task
 from fedbeam.core.stores.sharding import building, pieces, planning, shuffling, surveying
@@ -30,7 +31,7 @@ def recipe_of(task: ResolvedTask, folder: str) -> Recipe:
         selectors = validation.selectors(settings)
     distribute = settings.options.distribute_options
     tested = data_keys.files_kept_from_training(settings)
-    return for_task(settings.data, distribute, settings.seed, folder, selectors, tested)
+    return for_task(settings.data, distribute, whole_seed(settings), folder, selectors, tested)
 
 
 class Shard(beam.PTransform):

@@ -9,6 +9,7 @@ from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Tensors, Workload
 from fedbeam.core.contracts.outcomes import NO_STATUS, Outcomes
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.sampling.fleet.devices import Devices
 from fedbeam.core.sampling.fleet.race import Fate, simulate_timing
 from fedbeam.core.sampling.history import ClientHistory, History, tokens
@@ -85,7 +86,7 @@ class Scheduler:
 
     def select(self, state: Tensors, round: int) -> Cohort:
         """Draws a round's cohort, and works out who will report in time."""
-        fleet, seed = self.task.fleet, self.task.seed
+        fleet, seed = self.task.fleet, whole_seed(self.task)
         pause = fleet.pause_seconds if round > 1 else 0
         pool = self._pool(state, round, float(state["clock"]) + pause)
         rng = randomness.stream(seed, "sample", round)

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedbeam.core import randomness
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.stages.stage import Measurements, Scaling, Sender
 from fedbeam.protos.task_pb2 import Task
 
@@ -13,7 +14,7 @@ def attackers(task: Task, keys: np.ndarray) -> np.ndarray:
     marked = np.zeros(len(keys), bool)
     count = int(task.aggregation.attack.share * len(keys) + 0.5)
     if count:
-        draws = randomness.client_bits(keys, task.seed, "attack")
+        draws = randomness.client_bits(keys, whole_seed(task), "attack")
         marked[np.argpartition(draws, count - 1)[:count]] = True
     return marked
 

@@ -5,6 +5,7 @@ import numpy as np
 from fedbeam.core import randomness
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.contracts.resolved_task import ClientSplit, EvaluationSet, ResolvedTask
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 
 
@@ -35,7 +36,7 @@ def _draw_held_out(task: ResolvedTask, population: Population) -> np.ndarray:
         raise InputError(
             f"evaluation.held_out_clients: {share} of {total} clients leaves none to train"
         )
-    draws = randomness.client_bits(population.keys, task.settings.seed, "held out")
+    draws = randomness.client_bits(population.keys, whole_seed(task.settings), "held out")
     is_held_out = np.zeros(total, bool)
     is_held_out[np.argpartition(draws, count)[:count]] = True
     return is_held_out

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from fedbeam.core import files
+from fedbeam.core.contracts.seeds import listed_seeds
 from fedbeam.core.errors import InputError
 from fedbeam.core.task import yaml_proto
 from fedbeam.protos.task_pb2 import Sweep
@@ -28,8 +29,11 @@ class Trial:
 
     @property
     def name(self) -> str:
-        """Its folder's name, which stays the same when a sweep gains other trials."""
-        return f"{digest(self.setting)}-seed-{self.seed}"
+        """Its folder's name, which stays the same when a sweep gains other trials.
+
+        A long seed, such as a drawn one, may be a secret, and stands in the name as a digest.
+        """
+        return f"{digest(self.setting)}-seed-{digest(self.seed) if self.seed >> 64 else self.seed}"
 
     def folder_in(self, sweep_folder: str) -> str:
         return files.join(sweep_folder, "trials", self.name)
@@ -57,7 +61,7 @@ def expand(sweep: Sweep, first_seed: int) -> list[Trial]:
             raise InputError("sweep: give seeds as sweep.seeds or sweep.repeats")
     if sweep.seeds and sweep.HasField("repeats"):
         raise InputError("sweep: give either seeds or repeats")
-    seeds = sweep.seeds or range(first_seed, first_seed + sweep.repeats)
+    seeds = listed_seeds(sweep) or range(first_seed, first_seed + sweep.repeats)
     count = len(listed) * math.prod(map(len, grid.values())) * len(seeds)
     if count > MAX_TRIALS:
         raise InputError(f"the sweep has {count:,} trials, and the limit is {MAX_TRIALS:,}")

@@ -1,6 +1,7 @@
 """Maps YAML onto proto messages and back, enforcing the rules declared beside each field."""
 
 import datetime
+import functools
 import numbers
 import operator
 import os
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf import json_format
-from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 from ruamel.yaml import YAML, YAMLError
 
@@ -70,6 +71,13 @@ def rule_of(field: FieldDescriptor) -> rules_pb2.Rule:
     return options.Extensions[rules_pb2.rule]
 
 
+@functools.cache
+def keys_of(section: Descriptor) -> Mapping[str, FieldDescriptor]:
+    """A message's fields by name, without those that hold another field's high bits."""
+    hidden = {rule_of(field).high_bits for field in section.fields}
+    return {field.name: field for field in section.fields if field.name not in hidden}
+
+
 def is_map(field: FieldDescriptor) -> bool:
     return bool(field.message_type and field.message_type.GetOptions().map_entry)
 
@@ -82,7 +90,7 @@ def is_section(field: FieldDescriptor) -> bool:
 
 
 def _fields_below(field: Any) -> Mapping[str, FieldDescriptor]:
-    return field.message_type.fields_by_name
+    return keys_of(field.message_type)
 
 
 def _below(key: str, name: object) -> str:
@@ -96,7 +104,7 @@ def fill(message: Any, mapping: Any, key: str = "") -> None:
     if message.DESCRIPTOR.full_name in _FREE_FORM:
         _fill_free_form(message, mapping, key)
         return
-    fields = message.DESCRIPTOR.fields_by_name
+    fields = keys_of(message.DESCRIPTOR)
     if isinstance(mapping, str) and "name" in fields and rule_of(fields["name"]).choices:
         mapping = {"name": mapping}  # As in Keras, `adam` is Adam with its defaults.
     if not isinstance(mapping, Mapping):
@@ -118,9 +126,9 @@ def fill(message: Any, mapping: Any, key: str = "") -> None:
             raise InputError(f"{_below(key, name)} is required")
 
 
-def _hint(message: Message, name: str) -> str:
+def _hint(message: Any, name: str) -> str:
     """The nearest key, looking one level down too, for a key that lost its indentation."""
-    fields: Any = message.DESCRIPTOR.fields
+    fields = keys_of(message.DESCRIPTOR).values()
     for field in fields:
         if is_section(field) and not field.is_repeated and name in _fields_below(field):
             return f"did you mean '{field.name}.{name}'?"
@@ -156,7 +164,9 @@ def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) 
     target = getattr(message, field.name)
     if rule_of(field).code and field.message_type:
         value = held_objects.with_references(value)
-    if is_map(field):
+    if rule_of(field).high_bits:
+        _fill_wide(message, field, value, key)
+    elif is_map(field):
         if not isinstance(value, Mapping):
             raise InputError(f"{key} must be a mapping; found {_show(value)}")
         entry = _fields_below(field)["value"]
@@ -180,6 +190,28 @@ def _fill_field(message: Message, field: FieldDescriptor, value: Any, key: str) 
         fill(target, value, key)
     else:
         setattr(message, field.name, _scalar(field, rule_of(field), value, key))
+
+
+def _fill_wide(message: Message, field: FieldDescriptor, value: Any, key: str) -> None:
+    """Splits numbers of 128 bits between a field and the one that holds its high bits."""
+    rule = rule_of(field)
+    listed = field.is_repeated and isinstance(value, list | tuple | range)
+    given = [_number(field, rule, item, key) for item in (value if listed else [value])]
+    parts = {field.name: [int(number) % 2**64 for number in given]}
+    if any(number >= 2**64 for number in given):
+        parts[rule.high_bits] = [int(number) >> 64 for number in given]
+    for name, part in parts.items():
+        if field.is_repeated:
+            getattr(message, name).extend(part)
+        else:
+            setattr(message, name, part[0])
+
+
+def _wide_values(message: Any, field: FieldDescriptor) -> list[int]:
+    """The inverse of `_fill_wide`."""
+    high_field = message.DESCRIPTOR.fields_by_name[rule_of(field).high_bits]
+    highs = dict(enumerate(values_of(message, high_field)))
+    return [highs.get(i, 0) << 64 | low for i, low in enumerate(values_of(message, field))]
 
 
 def _scalar(field: FieldDescriptor, rule: rules_pb2.Rule, value: Any, key: str) -> Any:
@@ -216,7 +248,7 @@ def _number(field: FieldDescriptor, rule: rules_pb2.Rule, value: Any, key: str) 
         field.CPPTYPE_INT32: range(-(2**31), 2**31),
         field.CPPTYPE_UINT32: range(2**32),
         field.CPPTYPE_INT64: range(-(2**63), 2**63),
-        field.CPPTYPE_UINT64: range(2**64),
+        field.CPPTYPE_UINT64: range(2**128 if rule.high_bits else 2**64),
     }.get(field.cpp_type)
     number: Any = value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -231,6 +263,8 @@ def _number(field: FieldDescriptor, rule: rules_pb2.Rule, value: Any, key: str) 
         return float(number)
     if int(number) not in whole:
         raise InputError(f"{key} must lie between {whole[0]} and {whole[-1]}; found {value}")
+    if number >= 2**64 and not isinstance(value, numbers.Integral):
+        raise InputError(f"{key} has been rounded to {value}: give all of its digits")
     return int(number)
 
 
@@ -252,8 +286,11 @@ def to_mapping(message: Message) -> Any:
         return value.decode() if isinstance(value, bytes) else value
 
     mapping: dict[str, Any] = {}
-    for field, value in message.ListFields():
-        if is_map(field):
+    for field, value in _given_keys(message):
+        if rule_of(field).high_bits:
+            whole = _wide_values(message, field)
+            mapping[field.name] = whole if field.is_repeated else whole[0]
+        elif is_map(field):
             entry = _fields_below(field)["value"]
             mapping[field.name] = {name: plain(entry, value[name]) for name in sorted(value)}
         elif field.is_repeated:
@@ -263,11 +300,16 @@ def to_mapping(message: Message) -> Any:
     return mapping
 
 
+def _given_keys(message: Any) -> list[tuple[FieldDescriptor, Any]]:
+    keys = keys_of(message.DESCRIPTOR)
+    return [(field, value) for field, value in message.ListFields() if field.name in keys]
+
+
 def walk(
     message: Message, key: str = "", skip_free: bool = False
 ) -> Iterator[tuple[str, Message, FieldDescriptor]]:
     """Every key that is set, other than sections: its dotted name, its message and its field."""
-    for field, value in message.ListFields():
+    for field, value in _given_keys(message):
         name = _below(key, field.name)
         if skip_free and rule_of(field).free:
             continue

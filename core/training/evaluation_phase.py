@@ -8,6 +8,7 @@ from fedbeam.core import randomness
 from fedbeam.core.contracts.arrays import offsets_of
 from fedbeam.core.contracts.computation import Conclusion, RunContext, Tensors
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.programs.batches import Batches, Batching
 from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.training import paths
@@ -64,7 +65,7 @@ class EvaluationPhase(KerasPhase):
         task, split_seeds, shuffle_seeds = self._task, None, None
         if task.training.shuffle:
             keys = self._population.keys[clients.clients]
-            split_seeds = randomness.client_bits(keys, task.seed, "fine-tuning")
+            split_seeds = randomness.client_bits(keys, whole_seed(task), "fine-tuning")
             shuffle_seeds = clients.shuffle_seeds
         order = self._scoring.batches(starts, counts, split_seeds).rows
         wanted = np.rint(counts * task.evaluation.fine_tune_share)

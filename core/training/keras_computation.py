@@ -11,6 +11,7 @@ from fedbeam.core import files
 from fedbeam.core.contracts.computation import Computation, RunContext, Tensors, Workload
 from fedbeam.core.contracts.names import MODEL_FILE
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features import byte_inputs
 from fedbeam.core.models.features.encoder import Encoder
@@ -44,7 +45,7 @@ def build(context: RunContext) -> Computation:
     """Traces the programs, so a model that does not fit its task fails here, as an InputError."""
     task = context.task
     encoder = Encoder.from_json(context.encoder)
-    model = load_model(task.model, encoder, task.seed)
+    model = load_model(task.model, encoder, whole_seed(task))
     if choice.optimizes(task.options):
         hoist_products(model)
         allow_padding(model)
@@ -113,7 +114,9 @@ def build(context: RunContext) -> Computation:
 
 def model_at(task: Task, state: Tensors, encoder: str = "") -> keras.Model:
     """The task's model with a state's weights. An unbuilt model needs the fitted `encoder`."""
-    model = load_model(task.model, Encoder.from_json(encoder) if encoder else None, task.seed)
+    model = load_model(
+        task.model, Encoder.from_json(encoder) if encoder else None, whole_seed(task)
+    )
     names = weights.state_names(state)
     model.set_weights([state[names[weights.key(i)]] for i in range(len(names))])
     return model

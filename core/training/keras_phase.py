@@ -12,6 +12,7 @@ from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Block, BlockResult, RunContext, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.programs import blocks
 from fedbeam.core.programs.batches import Batches
 from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs
@@ -191,7 +192,7 @@ class KerasPhase(abc.ABC):
         """The block's clients at the positions `chosen`."""
         clients = block.clients[chosen]
         keys = self._population.keys[clients]
-        seeds = randomness.client_bits(keys, self._task.seed, self.name, block.round)
+        seeds = randomness.client_bits(keys, whole_seed(self._task), self.name, block.round)
         return BlockClients(block, clients, examples.starts[chosen], examples.counts[chosen], seeds)
 
     def _block_inputs(
@@ -248,7 +249,7 @@ def _graph_fingerprint(task: Task) -> bytes:
     It is the task without the keys that reach a graph only as its inputs, or never.
     """
     task = Task.FromString(task.SerializeToString())
-    _clear(task, "seed", "data", "execution")
+    _clear(task, "seed", "seed_high", "data", "execution")
     _clear(task.training, "rounds", "server_optimizer", "early_stopping")
     _clear(task.training.client_optimizer, "learning_rate", "schedule")
     _clear(task.privacy, "noise_multiplier", "target_epsilon", "max_epsilon", "delta")

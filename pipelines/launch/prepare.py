@@ -7,13 +7,12 @@ import importlib.metadata
 import itertools
 import logging
 import platform
-import secrets
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from fedbeam.core import files, user_code
-from fedbeam.core.contracts import names
+from fedbeam.core.contracts import names, seeds
 from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
 from fedbeam.core.programs import runtime
@@ -57,7 +56,7 @@ def prepared(
         resumes = record.fields.get("round", 0) > 0
         earlier = EarlierStores(record, home, task.data.store)
         if not task.HasField("seed"):
-            task.seed = record.fields.get("seed", secrets.randbits(32))
+            seeds.set_seed(task, record.fields.get("seed", seeds.draw_seed()))
         now: dict[str, Any] = {"task": identity.task_identity(task)}
         if resumes:
             _refuse_changes(record, "task", now)
@@ -229,7 +228,7 @@ def _claim(record: Record, task: Task, job: Job, now: dict[str, Any], position: 
         "status": "running",
         "message": "",
         "model_round": 0,
-        "seed": task.seed,
+        "seed": seeds.whole_seed(task),
         "task": yaml_proto.to_mapping(task),
         "versions": versions,
         "store": job.store,

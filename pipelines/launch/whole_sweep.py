@@ -10,6 +10,7 @@ from fedbeam.core import files
 from fedbeam.core.contracts import tables, trial_cache
 from fedbeam.core.contracts.names import SWEEP_FILE
 from fedbeam.core.contracts.resolved_task import ResolvedTask
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 from fedbeam.core.processes import interrupts
 from fedbeam.core.report import comparison
@@ -76,7 +77,7 @@ def _prepare(
     task = resolved.settings
     is_random = data_keys.has_random_partition(task.data)
     sharding = [yaml_proto.to_mapping(m) for m in (task.data, task.options.distribute_options)]
-    key = digest([sharding, list(task.evaluation.files), task.seed if is_random else False])
+    key = digest([sharding, list(task.evaluation.files), whole_seed(task) if is_random else False])
     if is_random and task.data.files:
         task.data.ClearField("store")  # One store cannot hold the partitions of several seeds.
     where, stores = trial.folder_in(folder), files.join(folder, "stores", key)

@@ -65,6 +65,9 @@ def test_a_drawn_seed_is_recorded_and_kept(task, tmp_path):
     seed = simulate(task, tmp_path / "a", ["seed=null", "training.rounds=3"]).record["seed"]
     resumed = simulate(task, tmp_path / "a", ["seed=null"])
     tiny.assert_same_run(resumed, simulate(task, tmp_path / "b", {"seed": seed}))
+    assert 2**96 < seed == resumed.record["task"]["seed"]
+    low_bits = simulate(task, tmp_path / "c", {"seed": seed % 2**64})
+    assert low_bits.clients["client_id"] != resumed.clients["client_id"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Workload
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 from fedbeam.core.sampling.fleet.availability import DailyWindows
 from fedbeam.core.sampling.fleet.trace import read_trace, traced_columns
@@ -65,7 +66,7 @@ def _drawn_columns(fleet: Fleet, keys: np.ndarray, seed: int) -> dict[str, np.nd
 def build_devices(task: Task, population: Population, workload: Workload) -> Devices:
     """A client's device depends on its id and the seed, not on who else is in the population."""
     fleet = task.fleet
-    columns = _drawn_columns(fleet, population.keys, task.seed)
+    columns = _drawn_columns(fleet, population.keys, whole_seed(task))
     if fleet.trace:
         traced = traced_columns(task, population)
         if both := sorted(columns.keys() & traced.keys()):

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from fedbeam.core import files, randomness
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
 from fedbeam.core.stores.readers import finding, formats, text_types
@@ -114,7 +115,7 @@ def _ids(column: pa.ChunkedArray, place: str) -> pa.ChunkedArray:
 
 def traced_columns(task: Task, population: Population) -> dict[str, np.ndarray]:
     """Each client's row: the one with its id or, where the table has no ids, one at random."""
-    table, path, seed = read_trace(task), task.fleet.trace, task.seed
+    table, path, seed = read_trace(task), task.fleet.trace, whole_seed(task)
     if ID in table.column_names:
         rows = pc.index_in(population.ids.cast(pa.string()), table[ID])
         if rows.null_count:
