@@ -37,7 +37,7 @@ def load_model(config: Model, encoder: Encoder | None = None, seed: int = 0) -> 
         (snapshot.keras_defaults if snapshot else _FIRST_DEFAULTS).apply()
     with _seeded(seed):
         model = _restore(snapshot, custom) if snapshot else read_model(config.keras, custom)
-        if encoder and not model.built:
+        if encoder and not model.built and has_call(model):
             symbolic_outputs(model, encoder)
     adapters.draw_zeroed_factors(model, seed)
     return model
@@ -115,6 +115,11 @@ def saved_encoder(path: str, preprocess: str | Callable[..., Any] | None = None)
         )
     reference = preprocess if isinstance(preprocess, str) else user_code.register(preprocess)
     return dataclasses.replace(encoder, preprocess=reference)
+
+
+def has_call(model: keras.Model) -> bool:
+    """False for a subclass that only trains its parts, as a VAE may in its own `train_step`."""
+    return type(model).call is not keras.Model.call
 
 
 def symbolic_outputs(model: keras.Model, encoder: Encoder) -> Any:

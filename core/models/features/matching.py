@@ -20,7 +20,7 @@ from fedbeam.core.models.features import (
 from fedbeam.core.models.features.column_specs import ColumnSpec, assign_scale_starts
 from fedbeam.core.models.features.encoder import Encoder, Feed, Structure
 from fedbeam.core.models.features.summaries import Summaries, Summary, SummaryRequest
-from fedbeam.core.models.loading import load_model, starting_encoder
+from fedbeam.core.models.loading import has_call, load_model, starting_encoder
 from fedbeam.core.models.losses import LabelForm, check_losses, check_trainable, forms_for
 from fedbeam.core.models.signature import ModelTensor
 from fedbeam.protos.task_pb2 import Task
@@ -153,9 +153,11 @@ class Matching:
             self._model, Encoder(feeds, self._structure), self._inputs
         )
         without_ids = Encoder(feeds, self._structure)
-        outputs, output_structure = signature.output_tensors(self._model, without_ids)
+        outputs: list[ModelTensor] = []
+        if self._selected.labels or has_call(self._model):
+            outputs, output_structure = signature.output_tensors(self._model, without_ids)
         sizes = signature.embedding_sizes(self._model, without_ids)
-        feeds = [self._with_ids(feed, sizes[feed.name], outputs[0], summaries) for feed in feeds]
+        feeds = [self._with_ids(feed, sizes[feed.name], outputs, summaries) for feed in feeds]
         without_labels = Encoder(feeds, self._structure)
         names = [output.name for output in outputs] if self._selected.labels else []
         forms = forms_for(self._config, self._model, without_labels, names)
@@ -182,7 +184,11 @@ class Matching:
         return inputs.input_feed(tensor, specs, fields)
 
     def _with_ids(
-        self, feed: Feed, embedding_sizes: np.ndarray, output: ModelTensor, summaries: Summaries
+        self,
+        feed: Feed,
+        embedding_sizes: np.ndarray,
+        outputs: list[ModelTensor],
+        summaries: Summaries,
     ) -> Feed:
         """Fits each field's ids to the Embeddings that it reaches, and to a next-token output."""
         fields, start = [], 0
@@ -192,8 +198,8 @@ class Matching:
             if field.method == "number":
                 # One bound serves the whole column, so it has none if only a part of it is ids.
                 limits = [max(limits)] if all(limits) else []
-            if field.column == self._next_token and output.shape:
-                limits.append(output.shape[-1])
+            if field.column == self._next_token and outputs[0].shape:
+                limits.append(outputs[0].shape[-1])
             if field.method != "one_hot":
                 summary = summaries.get(field.column, Summary())
                 model_ids = min((limit for limit in limits if limit), default=0)

@@ -53,6 +53,21 @@ def test_a_model_with_its_own_loss_needs_no_label_and_no_loss(tmp_path):
     assert output_losses(config, model, labelled) == [None]
 
 
+class PartsOnly(keras.Model):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.part = keras.Sequential([keras.Input((1,)), L.Dense(1)])
+
+    def train_step(self, x):
+        return {"loss": keras.ops.mean(self.part(x))}
+
+
+def test_a_model_with_its_own_step_needs_no_call(tmp_path):
+    encoder = fit(tmp_path, {"x": [1.0]}, model := PartsOnly(), label=None, loss=None)
+    copy = load_model(make_task(model).model, encoder)
+    assert copy.part.get_weights()[0] == model.part.get_weights()[0]
+
+
 def test_a_regulariser_does_not_hide_a_forgotten_label(tmp_path):
     model = keras.Sequential([keras.Input((1,)), L.Dense(1, kernel_regularizer="l2")])
     with pytest.raises(InputError, match="needs either `label`"):
