@@ -126,18 +126,14 @@ def device_metrics(run: Run, precision: str) -> dict[str, float]:
 
 
 def _model(run: Run, state: Tensors, encoder: str) -> Any:
-    """The run's own copy of the model serves where it can, as the task's file may be gone."""
+    """The task's object if it is at hand, or else the run's own file: the task's may be gone."""
     from fedbeam.core.training.keras_computation import model_at
 
-    with_copy, final = run.task, files.join(run.folder, MODEL_FILE)
-    with_copy.model.keras = final if files.stat(final) else run.record.get("first_model", final)
-    if files.exists(with_copy.model.keras):
-        try:
-            return model_at(with_copy, state, encoder)
-        except InputError:  # A Python object brings its custom layers along, and a file does not.
-            if not user_code.is_object(run.task.model.keras):
-                raise
-    return model_at(run.task, state, encoder)
+    task, final = run.task, files.join(run.folder, MODEL_FILE)
+    copy = final if files.stat(final) else run.record.get("first_model", final)
+    if not user_code.is_at_hand(task.model.keras) and files.exists(copy):
+        task.model.keras = copy
+    return model_at(task, state, encoder)
 
 
 def _summary(row: dict[str, Any]) -> str:

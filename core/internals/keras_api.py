@@ -87,6 +87,8 @@ def read_hdf5_model(file: h5py.File, custom_objects: dict[str, Any]) -> Any:
     return legacy_h5_format.load_model_from_hdf5(file, custom_objects, safe_mode=True)
 
 
-def read_model(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool) -> Any:
+def read_model(
+    file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool, compile: bool = True
+) -> Any:
     """The object, usually a model, in an open .keras file."""
-    return saving_lib.load_model(file, custom_objects, safe_mode=safe_mode)
+    return saving_lib.load_model(file, custom_objects, compile, safe_mode)

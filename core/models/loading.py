@@ -21,6 +21,7 @@ from fedbeam.core.models.model_files import ADAPTERS_ENTRY, ENCODER_ENTRY, read_
 from fedbeam.core.processes import owned
 from fedbeam.core.task import adapters, model_snapshot
 from fedbeam.core.task.model_snapshot import KerasDefaults, ModelSnapshot
+from fedbeam.core.task.unsaved import can_save_compiled
 from fedbeam.protos.task_model_pb2 import Model
 
 _FIRST_DEFAULTS = KerasDefaults.current()
@@ -84,9 +85,16 @@ def _custom_objects(config: Model) -> dict[str, Any]:
 
 
 def save_model(model: keras.Model, encoder: Encoder, path: str) -> None:
-    """Writes a .keras file that stock Keras loads, with the preprocessing inside it."""
+    """Writes a .keras file that stock Keras loads, with the preprocessing inside it.
+
+    It is written uncompiled if its loss or a metric would not load as it is.
+    """
     with files.writing(path) as draft:
-        keras.saving.save_model(model, draft)
+        was_compiled, model.compiled = model.compiled, model.compiled and can_save_compiled(model)
+        try:
+            keras.saving.save_model(model, draft)
+        finally:
+            model.compiled = was_compiled
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(ENCODER_ENTRY, encoder.to_json())
             if with_lora := adapters.find(model):
@@ -151,11 +159,12 @@ def _seeded(seed: int) -> Iterator[None]:
 
 def _restore(snapshot: ModelSnapshot, custom_objects: dict[str, Any]) -> keras.Model:
     """A new copy of a model object. The archive is the user's own, so a lambda in it may run."""
+    custom = snapshot.custom_objects | custom_objects
+    compiles = not snapshot.unsaved.compile_arguments
     try:
         archive = io.BytesIO(snapshot.archive)
-        custom = snapshot.custom_objects | custom_objects
-        model = model_files.from_archive(archive, custom, safe_mode=False)
+        model = model_files.from_archive(archive, custom, safe_mode=False, compile=compiles)
     except Exception as error:
         raise model_snapshot.cannot_copy(error) from error
-    snapshot.unsaved.give_to(model)
+    snapshot.unsaved.give_to(model, custom)
     return model

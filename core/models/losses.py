@@ -49,12 +49,12 @@ def output_losses(config: Model, model: keras.Model, encoder: Encoder) -> list[L
 
     It is None for an output that has none, as where the model computes its own.
     """
-    return _losses(config, model, encoder, _target_names(encoder))
+    return _losses(config, model, encoder, target_names(encoder))
 
 
 def label_forms(config: Model, model: keras.Model, encoder: Encoder) -> list[LabelForm]:
     """One for each of `encoder.targets`."""
-    return forms_for(config, model, encoder, _target_names(encoder))
+    return forms_for(config, model, encoder, target_names(encoder))
 
 
 def forms_for(
@@ -86,7 +86,8 @@ def check_trainable(
     raise InputError(f"{needs_label}, as it has no add_loss, compute_loss or train_step of its own")
 
 
-def _target_names(encoder: Encoder) -> list[str]:
+def target_names(encoder: Encoder) -> list[str]:
+    """The names of the outputs that have a label."""
     return [target.name.removeprefix("y/") for target in encoder.targets]
 
 

@@ -62,7 +62,9 @@ def read_entry(path: str, name: str) -> bytes | None:
             return archive.read(name) if name in archive.namelist() else None
 
 
-def from_archive(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool) -> Any:
+def from_archive(
+    file: IO[bytes], custom_objects: dict[str, Any], safe_mode: bool, compile: bool = True
+) -> Any:
     """The object, usually a model, in an open .keras file."""
     if user_code.keras_registry():
         with zipfile.ZipFile(file) as archive:
@@ -70,7 +72,7 @@ def from_archive(file: IO[bytes], custom_objects: dict[str, Any], safe_mode: boo
     file.seek(0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        return keras_api.read_model(file, custom_objects, safe_mode=safe_mode)
+        return keras_api.read_model(file, custom_objects, safe_mode, compile)
 
 
 def _from_hdf5(content: h5py.File, custom_objects: dict[str, Any]) -> Any:

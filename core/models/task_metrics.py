@@ -1,6 +1,5 @@
 """A task's `model.metrics` as Python values, with the objects that it was given."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import keras
 from fedbeam.core import user_code
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features.selection import to_python
+from fedbeam.core.processes import copying
 from fedbeam.core.task import held_objects
 from fedbeam.core.task.code_digest import unnumbered
 from fedbeam.protos.task_model_pb2 import Model
@@ -40,7 +40,7 @@ def task_metrics(config: Model, outputs: Sequence[str]) -> list[Any]:
 
 def copy_metric(metric: keras.Metric) -> keras.Metric:
     """A blank copy with all the metric's attributes, whether or not its config has them."""
-    copy = pickle.loads(user_code.dumps(metric, _KEY))
+    copy = copying.loads(user_code.dumps(metric, _KEY))
     copy.reset_state()
     return copy
 

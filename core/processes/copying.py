@@ -112,6 +112,9 @@ class _Pickler(cloudpickle.Pickler):
         if keras and isinstance(value, keras.Loss | keras.Metric):
             # Keras would pickle its config, which may lack a subclass's settings.
             return object.__new__, (type(value),), vars(value)
+        for plain in (list, dict, set):  # Keras's own kinds of these do not unpickle.
+            if isinstance(value, plain) and type(value).__module__.startswith("keras."):
+                return plain, (plain(value),)
         return super().reducer_override(value)
 
 

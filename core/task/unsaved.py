@@ -42,12 +42,16 @@ class Unsaved:
     weights: list[_WeightState]
     adapters: list[adapters.Adapter]
     adapter_values: list[np.ndarray]
-    scoring: dict[str, Any]
-    """The arguments of `compile` that hold the user's own objects, which may have no config."""
+    compile_arguments: dict[str, Any]
+    """Empty unless they hold losses or metrics of the user's classes, which may have no config.
+    The archive is then to be read uncompiled."""
 
     @classmethod
     def of(cls, model: keras.Model) -> "Unsaved":
-        compiled = keras_api.compile_arguments(model)
+        compiled = {}
+        if _own_scorers(model):
+            compiled = dict(keras_api.compile_arguments(model))
+            compiled["optimizer"] = keras.saving.serialize_keras_object(compiled["optimizer"])
         return cls(
             _layer_settings(model),
             [
@@ -60,10 +64,10 @@ class Unsaved:
             ],
             adapters.find(model),
             [weight.numpy() for weight in adapters.weights_of(model)],
-            {name: compiled[name] for name in _SCORING if _has_own_object(compiled.get(name))},
+            compiled,
         )
 
-    def give_to(self, copy: keras.Model) -> None:
+    def give_to(self, copy: keras.Model, custom_objects: dict[str, Any]) -> None:
         """Raises InputError if the copy, which was read from an archive, still differs."""
         adapters.enable(copy, self.adapters)
         if lost := self.settings - _layer_settings(copy):
@@ -82,8 +86,10 @@ class Unsaved:
         for weight, kept in zip(copy.weights, self.weights, strict=True):
             weight.trainable = kept.trainable
             weight.regularizer, weight.constraint = kept.regularizer, kept.constraint
-        if self.scoring:
-            keras.Model.compile(copy, **keras_api.compile_arguments(copy) | self.scoring)
+        if arguments := dict(self.compile_arguments):
+            config = arguments["optimizer"]
+            arguments["optimizer"] = keras.saving.deserialize_keras_object(config, custom_objects)
+            copy.compile(**arguments)
 
     def _check_weights(self, copy: keras.Model) -> None:
         if len(copy.weights) != len(self.weights):
@@ -102,9 +108,22 @@ def is_keras(code: Any) -> bool:
     return (code.__module__ or "").startswith("keras.")
 
 
-def _has_own_object(argument: Any) -> bool:
-    objects = (x for x in keras.tree.flatten(argument) if isinstance(x, keras.Loss | keras.Metric))
-    return not all(is_keras(type(each)) for each in objects)
+def can_save_compiled(model: keras.Model) -> bool:
+    """Whether loading would give back the compiled losses and metrics of the user's classes."""
+    try:
+        pairs = ((each, each.from_config(each.get_config())) for each in _own_scorers(model))
+        return all(_plain_attributes(each) == _plain_attributes(copy) for each, copy in pairs)
+    except Exception:
+        return False
+
+
+def _own_scorers(model: keras.Model) -> list[keras.Loss | keras.Metric]:
+    given = keras.tree.flatten([keras_api.compile_arguments(model).get(name) for name in _SCORING])
+    return [x for x in given if isinstance(x, keras.Loss | keras.Metric) and not is_keras(type(x))]
+
+
+def _plain_attributes(scorer: keras.Loss | keras.Metric) -> dict[str, Any]:
+    return {name: x for name, x in vars(scorer).items() if isinstance(x, int | float | str)}
 
 
 def _checksum(weight: keras.Variable) -> int:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.losses import check_trainable, target_names
 from fedbeam.core.programs.program import Values
 from fedbeam.core.tflite.conversion import Converter
 from fedbeam.core.tflite.interpreter import (
@@ -45,6 +46,7 @@ class ExportScorer:
         self, config: Model, model: keras.Model, encoder: Encoder, converter: Converter
     ) -> None:
         self._model, self._encoder, self._converter = model, encoder, converter
+        check_trainable(config, model, encoder, target_names(encoder))
         self._objective = Objective(config, model, encoder)
         self._score = tf.function(self._score_batch, autograph=False)
 

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fedbeam
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.loading import load_model
+from fedbeam.core.models.task_metrics import copy_metric
 from fedbeam.core.task.bundling import bundle_code
 from tests.core.models.features.helpers import make_task
 
@@ -128,9 +129,28 @@ class Power(keras.Loss):
         return keras.ops.mean(keras.ops.abs(y - scores) ** self.power, -1)
 
 
-def test_a_compiled_loss_with_no_config_keeps_its_settings():
-    (model := own()).compile("sgd", Power(3))
-    assert load_model(make_task(model).model).loss.power == 3
+class Cubic(Power):
+    def __init__(self):
+        super().__init__(3)
+
+
+@pytest.mark.parametrize("loss", [Power(3), Cubic()])
+def test_a_compiled_loss_with_no_config_keeps_its_settings(tmp_path, loss):
+    (model := own()).compile(keras.optimizers.Adam(0.5), loss)
+    assert float(load_model(make_task(model).model).optimizer.learning_rate) == 0.5
+    run = simulate(tmp_path, model, loss=None)
+    assert run.metrics["loss"] == pytest.approx(np.mean(np.abs(model(X) - Y) ** 3), rel=1e-4)
+    [row] = fedbeam.export(run, tmp_path / "phone").to_pylist()
+    assert row["tflite_loss"] == pytest.approx(np.mean(np.abs(run.model(X) - Y) ** 3), rel=1e-4)
+
+
+def test_a_copy_of_a_metric_scores_as_it_does():
+    classes = {"num_classes": 2}
+    arguments = {"IoU": classes | {"target_class_ids": [0]}, "MeanIoU": classes}
+    for name in ("AUC", "Precision", "F1Score", "R2Score", "IoU", "MeanIoU", "BinaryAccuracy"):
+        metric = getattr(keras.metrics, name)(**arguments.get(name, {}))
+        labels, scores = np.float32(X[:, :2] > 1), np.float32(X[:, 2:] > 1)
+        assert_array_equal(copy_metric(metric)(labels, scores), metric(labels, scores))
 
 
 class Scaled(keras.Layer):
