@@ -86,8 +86,8 @@ class Shard(beam.PTransform):
         )
         plans = beam.pvalue.AsDict(
             surveys
-            | "ByCollection" >> beam.GroupBy(lambda survey: repr(survey.piece.collection))
-            | "Plan" >> beam.Map(_plan, recipe)
+            | "Together" >> beam.GroupBy(lambda _: 0)
+            | "Plan" >> beam.FlatMap(_plan, recipe)
         )
         parts = (
             surveys
@@ -131,10 +131,9 @@ def _split(share: pieces.InputSplit, recipe: Recipe, scratch: str) -> Iterator[A
 
 
 def _plan(
-    group: tuple[str, Iterable[surveying.PieceSurvey]], recipe: Recipe
-) -> tuple[CollectionKey, planning.Routing]:
-    listed = list(group[1])
-    return listed[0].piece.collection, planning.plan(listed, recipe)
+    group: tuple[int, Iterable[surveying.PieceSurvey]], recipe: Recipe
+) -> Iterator[tuple[CollectionKey, planning.Routing]]:
+    yield from planning.plan_all(group[1], recipe).items()
 
 
 def _scatter(

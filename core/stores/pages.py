@@ -63,9 +63,10 @@ def write(
     with target as draft, open(draft, "wb", buffering=1 << 20) as file:
         offset = file.write(table.schema.serialize())
         for first, last in itertools.pairwise(np.asarray(bounds).tolist()):
-            content = batch.slice(first, last - first).serialize().to_pybytes()
+            # The checksum takes a NumPy view, which needs no copy, but not Arrow's own buffer.
+            content = np.frombuffer(batch.slice(first, last - first).serialize(), np.uint8)
             pages.append(Page(path, offset, len(content), google_crc32c.value(content)))
-            offset += file.write(content)
+            offset += file.write(content.data)
         file.write(_END_OF_STREAM)
     return pages
 

@@ -159,7 +159,7 @@ def _is_leaf(listed: Sequence[finding.File], data: Data) -> bool:
         if not leaf.starts_alike(copy):
             return False
     with text_files.utf8_copy(smallest.path, data) as (_, copy, _):
-        return leaf.parse(copy) is not None
+        return leaf.parse(copy, smallest.path) is not None
 
 
 def _settings(data: Data) -> Data:

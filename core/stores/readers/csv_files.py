@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.contracts import arrays
@@ -68,9 +69,10 @@ def read_csv(path: str, data: Data, head: bool = False) -> Iterator[pa.Table]:
             if not (guard.saw_quotes and re.search("sniffing|quote", cause)):
                 raise InputError(f"cannot read {path}: {cause}") from error
             where = "" if "sniffing" in cause else f" ({cause})"
+            other = "" if guard.separator else "; if its separator is unusual, data.separator"
             raise InputError(
                 f"{path} is cut short within quotes, or has a stray quote{where}. {_QUOTE_REMEDY}; "
-                "if a backslash escapes them, data.escape to backslash"
+                f"if a backslash escapes them, data.escape to backslash{other}"
             ) from error
 
 
@@ -94,10 +96,18 @@ class _Guard:
         if not self._quote or self._quote not in lines:
             return lines
         self.saw_quotes = True
-        for pattern, guarded in self._edits:
+        for pattern, guarded in self._edits if self._has_space_at_quote(lines) else ():
             lines, count = pattern.subn(guarded, lines)
             self.was_used |= bool(count)
         return lines
+
+    def _has_space_at_quote(self, lines: str) -> bool:
+        """A quick test. Read as int8, every byte of any UTF-8 white space is at most 32."""
+        data = np.frombuffer(lines.encode(), np.int8)
+        quotes = np.flatnonzero(data == ord(self._quote))
+        beside = data.take(np.concatenate([quotes - 1, quotes + 1]), mode="clip")
+        spaces = beside[(beside <= ord(" ")) & (beside != ord("\n"))]
+        return bool(spaces.tobytes().strip(b"\t" if self.separator == "\t" else b""))
 
     def _compile(self) -> list[tuple[re.Pattern[str], str]]:
         if self.separator == " ":

@@ -61,10 +61,13 @@ def examples(
         if uneven.any():
             row = int(uneven.argmax())
             found = [column[row].as_py() for column in cells if column[row].is_valid]
+            number = rows_read + is_data[: row + 1].sum()
+            is_short = number == 1 and len(found) > last + 1 and not data.columns
+            remedy = ". If the header lacks names, as R's does, give all in data.columns"
             raise InputError(
-                f"{path}: row {rows_read + is_data[: row + 1].sum():,} has {len(found)} fields and "
+                f"{path}: row {number:,} has {len(found)} fields and "
                 f"{'data.columns' if data.columns else 'the header'} has {last + 1}: "
-                f"{separator.join(found)[:80]!r}"
+                f"{separator.join(found)[:80]!r}{remedy if is_short else ''}"
             )
         for index in verbatim:
             cells[index] = _unguarded(batch[index]) if guarded else batch[index]
@@ -99,14 +102,23 @@ def _find_header(
         # The file may have those names as its header after all, or lack only that of the index.
         given = [schemas.fold_name(name) for name in data.columns]
         own = [schemas.fold_name(name) for name in first.values()]
-        is_header = own == given or (len(given) > 1 and own == given[1:])
+        if sorted(own) == sorted(given):
+            return first, top + 1
+        is_header = len(given) > 1 and own == given[1:]
         return dict(enumerate(data.columns)), top + is_header
-    row = _header_row(filled[:, : top + _HEADER_WITHIN_ROWS])
-    header = _names_in_row(cells, row)
-    below = [column[row + 1 : row + _HEADER_WITHIN_ROWS].to_pylist() for column in cells]
+
+    def below(row: int) -> list[list[str | None]]:
+        return [column[row + 1 : row + _HEADER_WITHIN_ROWS].to_pylist() for column in cells]
+
+    fullest = _header_row(filled[:, : top + _HEADER_WITHIN_ROWS])
     if len(cells) == 1 and not data.separator:
-        _refuse_unsplit(header.get(0, ""), below[0], path)
-    if not header or _holds_values(header, below, data):
+        _refuse_unsplit(cells[0][fullest].as_py(), below(fullest)[0], path)
+    # If the first full row is an example, the header is a line above that leaves names out.
+    for row in fullest, *np.flatnonzero(is_data[:fullest])[-1:].tolist():
+        header = _names_in_row(cells, row)
+        if header and not _holds_values(header, below(row), data):
+            break
+    else:
         raise InputError(
             f"{path} seems to have no header, as it begins with the values "
             f"{', '.join(header.values())[:80]!r}: name its columns in data.columns"

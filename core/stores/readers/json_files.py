@@ -24,6 +24,7 @@ _JSON_SURVEY = (
     "sample_size = -1, field_appearance_threshold = 0, "
     f"map_inference_threshold = -1, maximum_depth = {MAX_JSON_DEPTH}"
 )
+_ORIENT = 'If pandas wrote it, write it again with orient="records"'
 _OWN_TYPES = ("bigint", "double", "boolean")
 """What JSON itself can say of a value. DuckDB's other types are guesses from one file's strings."""
 
@@ -37,15 +38,16 @@ def read_json(path: str, data: Data) -> Iterator[pa.Table]:
     with text_files.utf8_copy(path, data) as (connection, copy, size):
         if not size:
             return
-        if content := leaf.parse(copy):
+        if content := leaf.parse(copy, path):
             yield from leaf.tables(content, path)
             return
         as_text = set(map(schemas.fold_name, [data.partition.column, *data.types]))
         untyped: dict[str, str] = {}
-        columns = {
-            name: _type_to_read(connection.sqltype(kind), name, as_text, untyped)
-            for name, kind in _json_columns(connection, copy, path).items()
-        }
+        found = _json_columns(connection, copy, path)
+        kinds = {name: connection.sqltype(kind) for name, kind in found.items()}
+        if _is_pandas_frame(kinds) and _count(connection, copy) == 1:
+            raise InputError(f"{path} is one JSON object, not one for each example. {_ORIENT}")
+        columns = {name: _type_to_read(kinds[name], name, as_text, untyped) for name in kinds}
         rows = connection.sql(
             f"FROM read_json(?, columns = ?, {_JSON_OPTIONS})", params=[copy, columns]
         )
@@ -61,6 +63,21 @@ def read_json(path: str, data: Data) -> Iterator[pa.Table]:
                 for name in table.column_names
             ]
             yield pa.table(values, schema=pa.schema(fields))
+
+
+def _is_pandas_frame(kinds: dict[str, Any]) -> bool:
+    """Whether objects with these keys are what `to_json` writes in an orient other than records."""
+    if set(kinds) - {"index"} in ({"columns", "data"}, {"schema", "data"}):
+        return True
+    if any(kind.id != "struct" for kind in kinds.values()):
+        return False
+    inner = {tuple(key for key, _ in kind.children) for kind in kinds.values()}
+    return len(inner) == 1 and any(all(map(str.isdecimal, keys)) for keys in (kinds, *inner))
+
+
+def _count(connection: "DuckDBPyConnection", copy: str) -> int:
+    query = f"SELECT count(*) FROM read_json_objects(?, maximum_object_size = {MAX_LINE_BYTES})"
+    return connection.execute(query, [copy]).fetchall()[0][0]
 
 
 def _without_empty_objects(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -99,7 +116,9 @@ def _json_columns(connection: "DuckDBPyConnection", copy: str, path: str) -> dic
             [r'"[^"\\]*"\s*:', copy],
         ).fetchall()
         if keys > MAX_JSON_KEYS:
-            raise InputError(f"{path} has more different keys than the limit of {MAX_JSON_KEYS:,}")
+            raise InputError(
+                f"{path} has more different keys than the limit of {MAX_JSON_KEYS:,}. {_ORIENT}"
+            )
         query = f"DESCRIBE FROM read_json(?, {_JSON_OPTIONS}, {_JSON_SURVEY})"
         found = {name: kind for name, kind, *_ in connection.execute(query, [copy]).fetchall()}
     except duckdb.Error:

@@ -27,15 +27,19 @@ def starts_alike(copy: str) -> bool:
         return bool(_START.match(file.read(1000)))
 
 
-def parse(copy: str) -> dict[str, Any] | None:
-    """Returns the content of a local UTF-8 file, or None if it is not LEAF's."""
+def parse(copy: str, path: str) -> dict[str, Any] | None:
+    """Returns the content of `copy`, a local UTF-8 copy of `path`, or None if it is not LEAF's."""
     if not starts_alike(copy):
         return None
     with open(copy, encoding="utf-8") as file:
         try:
             content = json.load(file)
-        except (ValueError, RecursionError):  # JSON Lines, whose reader names any fault.
-            return None
+        except json.JSONDecodeError as error:
+            if error.msg == "Extra data":  # JSON Lines.
+                return None
+            raise InputError(f"{path} is cut short, or is not JSON: {error}") from error
+        except RecursionError:
+            raise InputError(f"{path} is nested too deeply") from None
     is_leaf = isinstance(content.get("users"), list) and isinstance(content.get("user_data"), dict)
     return content if is_leaf else None
 

@@ -91,7 +91,8 @@ def cause_of(error: Exception, copy: str, path: str) -> str:
     """The gist of an error of DuckDB's, without its advice about options that users do not have."""
     lines = re.split(r"\n\s*(?:Possible|LINE|Try |The search)", str(error))[0].splitlines()
     cause = " ".join(line[:200] for line in lines[:4]).replace(copy, path)
-    return re.sub(r"^(Invalid Input|Binder) Error: | Try auto-detecting.*", "", cause)
+    cause = re.sub(r"^(Invalid Input|Binder|Not implemented) Error: ", "", cause)
+    return re.sub(r" Try auto-detecting.*|, try ignore_errors.*", "", cause)
 
 
 def _codec(start: bytes, path: str) -> str | None:

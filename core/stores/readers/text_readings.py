@@ -39,6 +39,9 @@ LOOKS_TYPED = (
 CODE = rf"^(0\d+|\d{{{_INT64_DIGITS},}})$"
 """Digits that name something: a postcode with a leading zero, or a very long id."""
 
+ABRIDGED = r"^\[[-+\d\s.,e\[\]]*\s\.\.\.[-+\d\s.,e\[\]]*\]$"
+"""A long array as NumPy prints it, with dots in place of most of its numbers."""
+
 ReadingKind = Literal["boolean", "integer", "number", "date", "timestamp", "list"]
 Convention = Literal["", "point", "comma", "day_first", "month_first", "serial"]
 

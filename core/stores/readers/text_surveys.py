@@ -22,6 +22,7 @@ class Clue(enum.Enum):
     POINT_OR_COMMA = text_readings.AMBIGUOUS_NUMBER
     COMMA = ","
     YEAR_LAST = text_readings.AMBIGUOUS_DATE
+    ABRIDGED = text_readings.ABRIDGED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,8 @@ def survey(table: pa.Table, name: str, locate: Callable[[int], str], done: int =
         clues = [Clue.YEAR_LAST]
     elif found.typed_values:
         clues = [Clue.POINT_OR_COMMA, Clue.COMMA, Clue.CODE]
+    elif not kinds and (arrays.bytes_of(column)[0][:1] == ord("[")).any():
+        clues = [Clue.ABRIDGED]
     for clue in clues:
         if (row := cells.first(clue.value)) is not None:
             found.clues[clue] = cell(row)

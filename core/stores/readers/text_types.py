@@ -235,6 +235,12 @@ def _decide(
         misfit = column.misfits[furthest]
         if kind:
             raise InputError(f"data.types.{name} is {kind}, but the column holds {misfit}")
+        if abridged := column.clues.get(Clue.ABRIDGED):
+            return TypeDecision(
+                text,
+                ambiguity=f"column {name!r}: {abridged} is an array that NumPy printed with most "
+                "of its numbers left out: save the table as Parquet, or the arrays as lists",
+            )
         mostly_text = 2 * column.typed_values + column.json_values <= column.values
         if mostly_text or Clue.CODE in column.clues:
             return TypeDecision(text)

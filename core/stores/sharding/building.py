@@ -1,6 +1,7 @@
 """All steps of sharding on one process's threads: for a small input, or a runner of one worker."""
 
 import collections
+import itertools
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fedbeam.core.stores.recipe import Recipe
@@ -27,7 +28,7 @@ def build(edition: str, recipe: Recipe, scratch: str) -> str:
     pool = ThreadPoolExecutor(min(cores(), _MAX_THREADS), "shard")
     try:
         surveys, summaries = _read(recipe, scratch, pool)
-        plans = {key: planning.plan(found, recipe) for key, found in surveys.items()}
+        plans = planning.plan_all(itertools.chain(*surveys.values()), recipe)
         parts = [
             part
             for key, plan in plans.items()

@@ -16,6 +16,7 @@ from fedbeam.core.stores import ids, schemas
 from fedbeam.core.stores.readers import example_parsing, text_surveys, text_types
 from fedbeam.core.stores.recipe import TEST_PIECE, Recipe
 from fedbeam.core.stores.sharding import labels, partitions, surveying
+from fedbeam.core.stores.sharding.pieces import CollectionKey
 from fedbeam.core.stores.sharding.surveying import PieceSurvey
 from fedbeam.core.task.checks.data_keys import RANDOM_PARTITIONS
 
@@ -103,13 +104,33 @@ class Routing:
         return ids.numbered(rows % (recipe.clients if recipe.scheme == "DATA" else 1))
 
 
-def plan(surveys: Iterable[PieceSurvey], recipe: Recipe) -> Routing:
-    """Plans a collection from its pieces' surveys, which may come in any order, and repeat."""
-    by_position = {survey.piece.position: survey for survey in surveys}
-    positions = sorted(by_position)
-    ordered = [by_position[position] for position in positions]
+def plan_all(surveys: Iterable[PieceSurvey], recipe: Recipe) -> dict[CollectionKey, Routing]:
+    """Plans each collection from its pieces' surveys, which may come in any order, and repeat.
+
+    Collections that have the same columns have their text typed together.
+    """
+    by_position: dict[CollectionKey, dict[tuple[int, int], PieceSurvey]] = {}
+    for survey in surveys:
+        by_position.setdefault(survey.piece.collection, {})[survey.piece.position] = survey
+    keys = sorted(by_position, key=repr)
+    ordered = {key: [by_position[key][at] for at in sorted(by_position[key])] for key in keys}
+    columns = {
+        key: {schemas.fold_name(name) for survey in ordered[key] for name in survey.schema.names}
+        for key in keys
+    }
+    plans = {}
+    for key in keys:
+        alike = [
+            each for other in keys if columns[other] == columns[key] for each in ordered[other]
+        ]
+        plans[key] = _plan(ordered[key], alike, recipe)
+    return plans
+
+
+def _plan(ordered: list[PieceSurvey], alike: list[PieceSurvey], recipe: Recipe) -> Routing:
+    positions = [survey.piece.position for survey in ordered]
     records = RECORD in ordered[0].schema.names
-    schema, decisions = (_features(ordered), {}) if records else _columns(ordered, recipe)
+    schema, decisions = (_features(ordered), {}) if records else _columns(ordered, alike, recipe)
     starts = list(itertools.accumulate((survey.piece.rows for survey in ordered), initial=0))
 
     names, classes = _classes(ordered, recipe, decisions)
@@ -170,10 +191,10 @@ def _features(surveys: list[PieceSurvey]) -> pa.Schema:
 
 
 def _columns(
-    surveys: list[PieceSurvey], recipe: Recipe
+    surveys: list[PieceSurvey], alike: list[PieceSurvey], recipe: Recipe
 ) -> tuple[pa.Schema, dict[str, text_types.TypeDecision]]:
     cells: dict[str, text_surveys.ColumnSurvey] = collections.defaultdict(text_surveys.ColumnSurvey)
-    for survey in surveys:
+    for survey in alike:
         names = schemas.respell(list(survey.cells), list(cells))
         for name, column in zip(names, survey.cells.values(), strict=True):
             cells[name].add(column)

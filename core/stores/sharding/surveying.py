@@ -76,9 +76,11 @@ def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
                 cells.add(text_surveys.survey(table, name, piece.locate, rows_read))
         for name in json_typed:
             cells = found.cells.setdefault(name, text_surveys.ColumnSurvey())
-            values, _ = arrays.leaves(arrays.whole(table[name]))
+            values = table[name]
+            cells.listed = arrays.is_list(values.type)
+            if cells.listed:
+                values, _ = arrays.leaves(arrays.whole(values))
             cells.json_values += len(values) - values.null_count
-            cells.listed = arrays.is_list(table[name].type)
         if recipe.scheme in ("column", "named"):
             step = max(1, piece.rows // _SAMPLES)
             sampled = table.take(np.arange(0, table.num_rows, step))

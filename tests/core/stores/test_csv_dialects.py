@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -35,8 +36,9 @@ def test_a_file_without_a_header_is_refused_until_its_columns_are_named(tmp_path
 
 def test_named_columns_keep_a_sparse_first_row_and_skip_their_own_header(tmp_path):
     expected = {"id": [1, 2], "x": [None, 5], "y": [None, 6]}
-    for header in "", "id,x,y\n", "ID,X,Y\n", ",x,y\n":
+    for header in "", "id,x,y\n", ",x,y\n":
         assert read(tmp_path, header + "1,,\n2,5,6\n", columns=list(expected)) == expected
+    assert read(tmp_path, "y,id,x\n,1,\n6,2,5\n", columns=list(expected)) == expected
     for names in ["a"], ["a", "b", "c"]:
         with pytest.raises(InputError, match=f"2 fields and data.columns has {len(names)}"):
             read(tmp_path, "1,2\n", columns=names)
@@ -86,6 +88,20 @@ def test_bare_quotes_swallow_no_rows(tmp_path, separator, texts):
     with pytest.raises(InputError, match=r"data\.quote to none"):
         read(tmp_path, content)
     assert read(tmp_path, content, quote="none")["text"] == texts
+
+
+def test_a_header_that_leaves_names_out_is_not_taken_for_a_title(tmp_path):
+    assert read(tmp_path, "id,,,y\n1,0,0,5\n2,0,0,6\n") == {"id": [1, 2], "y": [5, 6]}
+    as_r_writes = '"id"\t"y"\n"1"\t"a"\t5\n'
+    with pytest.raises(InputError, match=r"row 1 has 3 fields .* give all in data\.columns"):
+        read(tmp_path, as_r_writes)
+    found = read(tmp_path, as_r_writes, columns=["row", "id", "y"])
+    assert found == {"row": [1], "id": ["a"], "y": [5]}
+
+
+def test_an_array_that_numpy_abridged_is_not_taken_for_text(tmp_path):
+    with pytest.raises(InputError, match=r"column 'x': .*row 1.* NumPy printed"):
+        read(tmp_path, f'n,x\n1,"{np.linspace(-1, 1, 2000)}"\n')
 
 
 def test_quotes_of_each_kind_are_read(tmp_path):

@@ -237,3 +237,19 @@ def test_two_spellings_of_a_number_are_one_label(tmp_path):
     path = write(tmp_path / "a.csv", "y\n1\n1.0\n2\n2.0\n")
     store = build(tmp_path, path, {"labels": {"clients": 2, "label": "y", "per_client": 1}})
     assert sorted(by_client(store, "y").values()) == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        {"x": {"0": 5, "1": 6}, "y": {"0": 1, "1": 0}},
+        {"0": {"x": 5, "y": 1}, "1": {"x": 6, "y": 0}},
+        {"columns": ["x"], "index": [0, 1], "data": [[5], [6]]},
+        {"schema": {"fields": []}, "data": [{"x": 5}, {"x": 6}]},
+    ],
+)
+def test_a_whole_pandas_frame_is_not_taken_for_one_example(tmp_path, frame):
+    with pytest.raises(InputError, match='orient="records"'):
+        build(tmp_path, write(tmp_path / "a.json", json.dumps(frame)), {"by_file": True})
+    lines = write(tmp_path / "a.json", f"{json.dumps(frame)}\n" * 2)
+    assert build(tmp_path, lines, {"by_file": True}).counts.tolist() == [2]

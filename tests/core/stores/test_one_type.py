@@ -6,6 +6,7 @@ import json
 import pytest
 
 from fedbeam.core.errors import InputError
+from fedbeam.core.stores.store import Store
 from fedbeam.core.task.reading import load_task
 from fedbeam.core.task.resolving import resolve
 from fedbeam.pipelines.launch.store_building import ensure_store, ensure_test_store
@@ -127,3 +128,10 @@ def test_a_stray_word_in_one_shard_of_numbers_is_a_doubt(tmp_path):
     write(tmp_path / "1.jsonl", lines({"v": "oops"}))
     with pytest.raises(InputError, match=r"'oops' \(.*1\.jsonl, row 1"):
         columns(build(tmp_path, tmp_path / "*.jsonl", USER))
+
+
+def test_collections_with_the_same_columns_are_typed_together(tmp_path):
+    contents = {"train": cells("0.5"), "test": cells("2"), "other": "user,v,w\nu,x,1\n"}
+    named = [{"uri": n, "files": str(write(tmp_path / f"{n}.csv", c))} for n, c in contents.items()]
+    path = build(tmp_path, None, USER, collections=named).path
+    assert repr([columns(Store(path, n))["v"] for n in range(3)]) == "[[0.5], [2.0], ['x']]"
