@@ -35,7 +35,7 @@ class PartEntry(TypedDict):
 
     name: str
     size: int
-    crc32c: NotRequired[str]
+    crc32c: NotRequired[str | None]
 
 
 class CollectionEntry(TypedDict):
@@ -49,7 +49,7 @@ class CollectionEntry(TypedDict):
     examples: int
     digest: str
     index: str
-    index_crc32c: NotRequired[str]
+    index_crc32c: NotRequired[str | None]
     parts: list[PartEntry]
     conventions: NotRequired[dict[str, Any]]
 

@@ -1,11 +1,9 @@
 """Whether a store's files are as they were written, and whether two stores hold the same."""
 
-import base64
 import functools
 import itertools
 import os
 
-import google_crc32c
 import numpy as np
 import pyarrow as pa
 
@@ -15,19 +13,6 @@ from fedbeam.core.errors import FedbeamError
 from fedbeam.core.stores.store import Store
 
 _BYTES_AT_ONCE = 32 << 20
-
-
-def checksum(path: str) -> str:
-    """A file's CRC-32C. GCS already knows it."""
-    if files.is_remote(path):
-        with files.cloud_errors(path):
-            (blob := files.blob(path)).reload()
-        return base64.b64decode(blob.crc32c).hex()
-    total = google_crc32c.Checksum()
-    with files.open_read(path) as file:
-        while block := file.read(1 << 20):
-            total.update(block)
-    return total.digest().hex()
 
 
 def damage(store: Store) -> str | None:
@@ -49,9 +34,9 @@ def damage(store: Store) -> str | None:
 
 
 @functools.lru_cache(maxsize=8192)
-def _remembered_checksum(info: files.FileInfo, changed: int) -> str:
+def _remembered_checksum(info: files.FileInfo, changed: int) -> str | None:
     """The trials of a sweep share a store, and need not each read it through."""
-    return checksum(info.path)
+    return files.checksum(info.path)
 
 
 def _unreadable(store: Store) -> str | None:

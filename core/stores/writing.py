@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from fedbeam.core import files
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
-from fedbeam.core.stores import folders, ids, pages, schemas, store_checks
+from fedbeam.core.stores import folders, ids, pages, schemas
 from fedbeam.core.stores.readers import example_parsing
 from fedbeam.core.stores.store import PLACE, Store
 
@@ -33,7 +33,7 @@ class Part:
 
     name: str
     size: int
-    checksum: str
+    checksum: str | None
     index: pa.Table
 
 
@@ -79,7 +79,7 @@ def write_part(edition: str, table: pa.Table, clients: pa.Array, counts: np.ndar
         "row": starts[:-1] - rows[page],
     }
     path, size = written[0].path, int(offset[-1] + length[-1])
-    return Part(os.path.basename(path), size, store_checks.checksum(path), pa.table(index))
+    return Part(os.path.basename(path), size, files.checksum(path), pa.table(index))
 
 
 def commit(
@@ -144,7 +144,7 @@ def _write_index(
             np.stack([keys.view(np.int64), columns["count"], columns["checksum"]])
         ),
         "index": name,
-        "index_crc32c": store_checks.checksum(files.join(edition, name)),
+        "index_crc32c": files.checksum(files.join(edition, name)),
         "parts": [
             {"name": part.name, "size": part.size, "crc32c": part.checksum}
             for part in contents.parts

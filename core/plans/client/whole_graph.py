@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Tensors
-from fedbeam.core.errors import InputError
+from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.lifting.lift import lift
 from fedbeam.core.plans import outline
 from fedbeam.core.plans.client import routing
@@ -97,6 +97,8 @@ class Client:
         except GraphError as error:
             if counter.failure is None:
                 raise _tensorflow_error(_ITERATOR_PREFIX.sub("", str(error))) from error
+            if isinstance(counter.failure, RunError):  # A damaged store is no fault of the client.
+                raise counter.failure from None
             status = FLRunnerResult.EXAMPLE_ITERATOR_ERROR
             if isinstance(counter.failure, datasets.CANCELLED):
                 status = FLRunnerResult.ERROR_STATUS_UNSPECIFIED

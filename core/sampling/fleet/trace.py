@@ -12,7 +12,7 @@ from fedbeam.core.contracts.population import Population
 from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
-from fedbeam.core.stores.readers import finding, formats, text_types
+from fedbeam.core.stores.readers import finding, formats, text_conversion, text_types
 from fedbeam.protos.task_data_pb2 import Data
 from fedbeam.protos.task_pb2 import Task
 
@@ -49,7 +49,7 @@ def _read(file: finding.File, decimal: str | None, encoding: str) -> pa.Table:
         raise InputError(f"{place} has no rows")
     table = _known_columns(pa.concat_tables(batches), place)
     decisions = text_types.decide_table(table, place, data, [ID])
-    table = text_types.apply(table, decisions)
+    table = text_conversion.apply(table, decisions)
     columns = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name in decisions and (ambiguity := decisions[name].ambiguity):

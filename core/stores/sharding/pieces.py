@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fedbeam.core import files
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.errors import InputError
-from fedbeam.core.stores import pages, providers, schemas, store_checks
+from fedbeam.core.stores import pages, providers, schemas
 from fedbeam.core.stores.readers import draining, finding, formats, parquet_files
 from fedbeam.core.stores.recipe import Recipe
 
@@ -125,9 +126,12 @@ def read_pieces(
         yield from _provider_pieces(input_split.first, recipe.provider, writer)
     for number, file in enumerate(input_split.files, input_split.first):
         try:
-            writer.summary.checksums[file.path] = store_checks.checksum(file.path)
+            checksum = files.checksum(file.path)
         except OSError as error:
             raise InputError(f"cannot read {file.path}: {error.strerror}") from error
+        if checksum is None:
+            raise InputError(f"cannot read {file.path}: it is no longer there")
+        writer.summary.checksums[file.path] = checksum
         if file.format == "parquet" and file.size > PIECE_BYTES // 32:
             yield from writer.flush()
             yield from _row_group_pieces(CollectionKey(input_split.uri), number, file)

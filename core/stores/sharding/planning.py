@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.stores import ids, schemas
-from fedbeam.core.stores.readers import example_parsing, text_surveys, text_types
+from fedbeam.core.stores.readers import example_parsing, text_conversion, text_surveys, text_types
 from fedbeam.core.stores.recipe import TEST_PIECE, Recipe
 from fedbeam.core.stores.sharding import labels, partitions, surveying
 from fedbeam.core.stores.sharding.pieces import CollectionKey
@@ -33,7 +33,7 @@ class Routing:
     schema: pa.Schema
     records: bool
     """Whether the rows are serialized records, and not a table."""
-    decisions: dict[str, text_types.TypeDecision]
+    decisions: dict[str, text_conversion.TypeDecision]
     rows: int
     splitters: pa.Array
     """The least client id of each part but the first."""
@@ -65,7 +65,7 @@ class Routing:
         for table in piece.tables():
             given = table
             if not self.records:
-                typed = text_types.apply(table, self.decisions, survey.blank_columns)
+                typed = text_conversion.apply(table, self.decisions, survey.blank_columns)
                 table = schemas.conform(typed, self.schema, piece.spans[0].file.path)
             # An id's text must not depend on its file's unit of time, or number of decimals.
             keyed = table if self.recipe.scheme == "column" else given
@@ -160,7 +160,7 @@ def _plan(ordered: list[PieceSurvey], alike: list[PieceSurvey], recipe: Recipe) 
 
 
 def _classes(
-    surveys: list[PieceSurvey], recipe: Recipe, decisions: dict[str, text_types.TypeDecision]
+    surveys: list[PieceSurvey], recipe: Recipe, decisions: dict[str, text_conversion.TypeDecision]
 ) -> tuple[pa.Array, np.ndarray]:
     """The different labels as text, and the class of each."""
     counted = collections.Counter[str]()
@@ -192,7 +192,7 @@ def _features(surveys: list[PieceSurvey]) -> pa.Schema:
 
 def _columns(
     surveys: list[PieceSurvey], alike: list[PieceSurvey], recipe: Recipe
-) -> tuple[pa.Schema, dict[str, text_types.TypeDecision]]:
+) -> tuple[pa.Schema, dict[str, text_conversion.TypeDecision]]:
     cells: dict[str, text_surveys.ColumnSurvey] = collections.defaultdict(text_surveys.ColumnSurvey)
     for survey in alike:
         names = schemas.respell(list(survey.cells), list(cells))
@@ -204,7 +204,7 @@ def _columns(
     by_path: dict[str, pa.Schema] = {}
     for survey in surveys:
         path = survey.piece.spans[0].file.path
-        own = text_types.decided_schema(survey.schema, decisions, survey.blank_columns)
+        own = text_conversion.decided_schema(survey.schema, decisions, survey.blank_columns)
         known = by_path.get(path, own)
         by_path[path] = own if known == own else pa.unify_schemas([known, own])
     sparse = all(survey.piece.spans[0].file.format == "jsonl" for survey in surveys)
@@ -214,7 +214,7 @@ def _columns(
             schemas.find_column(schema, name, "data.types")
     if recipe.training:
         schema = _with_mismatches(schema, recipe.training, next(iter(by_path)))
-    return text_types.with_ambiguities(schema, decisions), decisions
+    return text_conversion.with_ambiguities(schema, decisions), decisions
 
 
 def _with_mismatches(schema: pa.Schema, training: text_types.TrainingTypes, path: str) -> pa.Schema:

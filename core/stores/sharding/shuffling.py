@@ -38,7 +38,7 @@ class WrittenPart:
     number: int
     name: str
     size: int
-    checksum: str
+    checksum: str | None
     index: pages.Page
     index_schema: pa.Schema
 

@@ -13,7 +13,12 @@ from fedbeam.core.contracts import arrays
 from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.errors import InputError
 from fedbeam.core.stores import schemas
-from fedbeam.core.stores.readers import example_parsing, parquet_files, text_surveys, text_types
+from fedbeam.core.stores.readers import (
+    example_parsing,
+    parquet_files,
+    text_conversion,
+    text_surveys,
+)
 from fedbeam.core.stores.recipe import Recipe
 from fedbeam.core.stores.sharding import partitions
 from fedbeam.core.stores.sharding.pieces import Piece
@@ -58,7 +63,7 @@ def survey(piece: Piece, recipe: Recipe) -> PieceSurvey:
     records, needed = RECORD in found.schema.names, set(untyped)
     json_typed = []
     if piece.spans[0].file.format == "jsonl":
-        json_typed = [field.name for field in found.schema if text_types.is_json_value(field)]
+        json_typed = [field.name for field in found.schema if text_conversion.is_json_value(field)]
         needed.update(json_typed)
     if recipe.column and not records:
         needed.add(_key_column(found.schema, recipe, piece))

@@ -1,6 +1,7 @@
 """The lowered path against tf.data itself, and both against NumPy."""
 
 import logging
+import pathlib
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from examples.plan.tiny_plan import FEATURES, parse, step, train, v1
-from fedbeam.core.errors import InputError
+from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.plans.graph.seeding import Stream
 from fedbeam.core.plans.lowered.input_pipeline import DatasetOp, InputPipeline
 from fedbeam.core.task.options.tf_data import to_tf_data
@@ -331,3 +332,12 @@ def test_a_deeper_model_agrees_and_an_index_out_of_range_fails_its_client(bench,
     built, conclusion, outcomes = both(bench, plan, store, options={})
     assert column(built, outcomes, outcomes.succeeded) == {"fine": True, "out of range": False}
     assert np.abs(conclusion.aggregate["delta"]).min() > 0
+
+
+@pytest.mark.parametrize("options", [{}, WHOLE])
+def test_a_store_that_is_damaged_during_a_run_stops_it(bench, options):
+    store = bench.store()
+    built = bench.build(make_plan(), store, options)
+    next(pathlib.Path(store.path).glob("*.arrows")).unlink()
+    with pytest.raises(RunError, match="missing or damaged"):
+        play(built)
