@@ -5,8 +5,10 @@ import dis
 import functools
 import hashlib
 import inspect
+import linecache
 import re
 import sys
+import tokenize
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -142,9 +144,15 @@ def _array_digest(array: np.ndarray) -> str:
 
 def _source(code: CodeType) -> str:
     """Empty if there is none. A lambda has none of its own, only the line that it stands in."""
-    with contextlib.suppress(OSError, SyntaxError):
-        return "" if code.co_name == "<lambda>" else inspect.getsource(code)
-    return ""
+    if code.co_name == "<lambda>":
+        return ""
+    # `inspect.getsource` would first go through every loaded module, which takes 0.2 s.
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    try:
+        return "".join(inspect.getblock(lines))
+    except (SyntaxError, tokenize.TokenError):  # The file has been edited since it was imported.
+        return ""
 
 
 def _bytecode(code: CodeType) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from fedbeam.core.models.features.encoder import Encoder, Feed
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.stores.column_values import leaf_type
 from fedbeam.core.stores.schemas import find_column
 

@@ -10,7 +10,7 @@ import numpy as np
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features import images
 from fedbeam.core.models.features.column_specs import ColumnSpec
-from fedbeam.core.models.features.encoder import Feed
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.core.models.features.summaries import Summary
 from fedbeam.core.models.signature import ModelTensor

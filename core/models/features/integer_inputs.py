@@ -10,7 +10,8 @@ import pyarrow as pa
 from fedbeam.core.models import trial_calls
 from fedbeam.core.models.features import inputs
 from fedbeam.core.models.features.column_specs import ColumnSpec
-from fedbeam.core.models.features.encoder import Encoder, Feed
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.core.models.signature import ModelTensor
 from fedbeam.core.stores.column_values import leaf_type

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features import selection
 from fedbeam.core.models.features.column_specs import ColumnSpec
-from fedbeam.core.models.features.encoder import Feed
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.summaries import Summary
 from fedbeam.core.models.signature import ModelTensor
 from fedbeam.core.task.checks.model_keys import class_weights

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features import inputs
 from fedbeam.core.models.features.column_specs import ColumnSpec
-from fedbeam.core.models.features.encoder import Feed
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.core.models.features.summaries import Summaries, Summary
 from fedbeam.core.models.losses import LabelForm, LabelKind

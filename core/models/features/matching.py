@@ -18,7 +18,8 @@ from fedbeam.core.models.features import (
     warm_start,
 )
 from fedbeam.core.models.features.column_specs import ColumnSpec, assign_scale_starts
-from fedbeam.core.models.features.encoder import Encoder, Feed, Structure
+from fedbeam.core.models.features.encoder import Encoder, Structure
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.summaries import Summaries, Summary, SummaryRequest
 from fedbeam.core.models.loading import has_call, load_model, starting_encoder
 from fedbeam.core.models.losses import LabelForm, check_losses, check_trainable, forms_for

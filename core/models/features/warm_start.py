@@ -7,7 +7,7 @@ import numpy as np
 
 from fedbeam.core.errors import InputError
 from fedbeam.core.models.features.column_specs import ColumnSpec
-from fedbeam.core.models.features.encoder import Feed
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.core.stores import column_values
 from fedbeam.core.stores.schemas import fold_name

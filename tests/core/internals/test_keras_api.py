@@ -2,6 +2,7 @@
 
 import io
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -105,3 +106,17 @@ def test_safe_mode_refuses_code_in_a_file():
     keras_api.write_model(model, file)
     with pytest.raises(ValueError, match="safe_mode"):
         keras_api.read_model(file, {}, safe_mode=True)
+
+
+def test_a_softmax_notes_its_logits_and_a_plain_model_has_the_functional_call():
+    x = keras.ops.ones((1, 2))
+    assert keras_api.has_noted_logits(keras.activations.softmax(x))
+    assert not keras_api.has_noted_logits(x)
+    assert type(keras_api.functional_model(two_layers())).call is keras_api.FUNCTIONAL_CALL
+
+
+def test_an_hdf5_file_is_read(tmp_path):
+    (model := two_layers()).save(tmp_path / "m.h5")
+    with h5py.File(tmp_path / "m.h5") as file:
+        copy = keras_api.read_hdf5_model(file, {})
+    np.testing.assert_array_equal(copy.get_weights()[0], model.get_weights()[0])

@@ -8,7 +8,8 @@ import pytest
 from keras import layers
 
 from fedbeam.core.models.features.byte_inputs import as_bytes
-from fedbeam.core.models.features.encoder import Encoder, Feed
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.core.stores.writing import write_store
 from tests.core.training.rig import HELD_OUT, Rig, assert_close, sequential, table

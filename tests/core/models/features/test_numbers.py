@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.models.features.encoder import Encoder, Feed
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.pipelines.launch.fitting import check_columns
 from tests.core.models.features.helpers import dense, embedding, encode, fit, make_task

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from fedbeam.core.errors import InputError
-from fedbeam.core.models.features.encoder import Encoder, Feed
+from fedbeam.core.models.features.encoder import Encoder
+from fedbeam.core.models.features.feeds import Feed
 from fedbeam.core.models.features.fields import Field
 from fedbeam.core.stores import column_values
 from fedbeam.pipelines.launch.fitting import check_columns
