@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Optimizer(_message.Message):
-    __slots__ = ("name", "learning_rate", "momentum", "nesterov", "beta_1", "beta_2", "epsilon", "weight_decay", "l2", "form", "initial_accumulator_value", "amsgrad", "schedule")
+    __slots__ = ("name", "learning_rate", "momentum", "nesterov", "beta_1", "beta_2", "epsilon", "weight_decay", "l2", "form", "initial_accumulator_value", "amsgrad", "schedule", "clipnorm", "global_clipnorm", "clipvalue")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,9 @@ class Optimizer(_message.Message):
     INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
     AMSGRAD_FIELD_NUMBER: _ClassVar[int]
     SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    CLIPNORM_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_CLIPNORM_FIELD_NUMBER: _ClassVar[int]
+    CLIPVALUE_FIELD_NUMBER: _ClassVar[int]
     name: str
     learning_rate: float
     momentum: float
@@ -35,7 +38,10 @@ class Optimizer(_message.Message):
     initial_accumulator_value: float
     amsgrad: bool
     schedule: Schedule
-    def __init__(self, name: _Optional[str] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., nesterov: _Optional[bool] = ..., beta_1: _Optional[float] = ..., beta_2: _Optional[float] = ..., epsilon: _Optional[float] = ..., weight_decay: _Optional[float] = ..., l2: _Optional[float] = ..., form: _Optional[str] = ..., initial_accumulator_value: _Optional[float] = ..., amsgrad: _Optional[bool] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
+    clipnorm: float
+    global_clipnorm: float
+    clipvalue: float
+    def __init__(self, name: _Optional[str] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., nesterov: _Optional[bool] = ..., beta_1: _Optional[float] = ..., beta_2: _Optional[float] = ..., epsilon: _Optional[float] = ..., weight_decay: _Optional[float] = ..., l2: _Optional[float] = ..., form: _Optional[str] = ..., initial_accumulator_value: _Optional[float] = ..., amsgrad: _Optional[bool] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ..., clipnorm: _Optional[float] = ..., global_clipnorm: _Optional[float] = ..., clipvalue: _Optional[float] = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ("name", "warmup_rounds", "decay_rounds", "decay_rate", "staircase", "alpha", "boundaries")

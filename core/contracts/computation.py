@@ -119,3 +119,5 @@ class RunContext:
     """What the run chose when it began; empty while it is first built."""
     trial_cache: TrialCache = dataclasses.field(default_factory=TrialCache)
     """In a sweep, shared with other trials that have the same stores and encoder."""
+    gives_client_optimizer: bool = True
+    """Whether the task had `training.client_optimizer` before its defaults were filled in."""

@@ -1,16 +1,17 @@
 """The private interfaces of Keras that fedbeam uses."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import h5py
 import keras
 import tensorflow as tf
-from keras.src.backend.common import masking
+from keras.src.backend.common import global_state, masking
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses import LossFunctionWrapper
 from keras.src.models import Functional
-from keras.src.random.seed_generator import global_seed_generator
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR, global_seed_generator
 from keras.src.saving import saving_lib
 from keras.src.utils import naming
 
@@ -70,6 +71,34 @@ def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
 def global_seed_state() -> keras.Variable:
     """The state that `keras.random` draws from, and advances, when it is given no seed."""
     return global_seed_generator().state
+
+
+@contextlib.contextmanager
+def drawing_from(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Within this, and on this thread, `keras.random` draws from it when it is given no seed."""
+    before = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
+    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, before)
+
+
+def set_compiled_metrics(model: keras.Model, metrics: keras.Metric) -> None:
+    """Has `compute_metrics` hand all the labels, outputs and sample weights to this one metric."""
+    object.__setattr__(model, "_compile_metrics", metrics)  # Or it would be tracked twice.
+
+
+def metric_values(
+    metric: keras.metrics.MeanMetricWrapper, labels: tf.Tensor, outputs: tf.Tensor
+) -> tf.Tensor:
+    """The values that the metric takes the mean of."""
+    return metric._fn(labels, outputs, **metric._fn_kwargs)
+
+
+def clip_gradients(optimizer: keras.Optimizer, gradients: list[Any]) -> list[Any]:
+    """Applies the optimizer's `clipnorm`, `global_clipnorm` or `clipvalue`."""
+    return optimizer._clip_gradients(gradients)
 
 
 def snake_case(name: str) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -54,6 +54,11 @@ class BlockOutputs:
     """A row for every client: zeros for one that failed. Empty if all failed."""
     errors: dict[int, str]
     """TensorFlow's message for each client that failed, by position in the block."""
+
+
+class Runner(Protocol):
+    def run(self, block: BlockInputs) -> BlockOutputs:
+        """Safe to call from several threads. A client that fails is left out."""
 
 
 class BlockArguments(NamedTuple):
@@ -110,7 +115,7 @@ class BlockRunner:
         errors = self._find_failures(block, np.arange(len(block)))
         healthy = np.setdiff1d(np.arange(len(block)), list(errors))
         total, rows = self._run_all(block.take(healthy))
-        return BlockOutputs(total, _scatter_rows(rows, healthy, len(block)), errors)
+        return BlockOutputs(total, scatter_rows(rows, healthy, len(block)), errors)
 
     def _run_all(self, block: BlockInputs) -> tuple[Nest, Tensors]:
         """The total and the clients' rows. Raises if any client fails."""
@@ -201,7 +206,9 @@ class BlockRunner:
             return plain_step()
 
         def compiled_step() -> Nest:
-            next_state, indices_valid = traced(state, batch)
+            # Given `batch` itself, TensorFlow's optimiser takes it to be full in both branches.
+            full = {name: tf.reshape(batch[name], spec.shape) for name, spec in full_batch.items()}
+            next_state, indices_valid = traced(state, full)
             tf.raw_ops.Assert(condition=indices_valid, data=[indices_valid])
             return graphs.shaped_like(state, next_state)
 
@@ -217,7 +224,7 @@ def _arguments(block: BlockInputs) -> BlockArguments:
     )
 
 
-def _scatter_rows(rows: Tensors, clients: np.ndarray, count: int) -> Tensors:
+def scatter_rows(rows: Tensors, clients: np.ndarray, count: int) -> Tensors:
     """Puts some clients' rows at their positions among `count` rows of zeros."""
     table = {}
     for name, values in rows.items():

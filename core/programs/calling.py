@@ -14,8 +14,8 @@ from fedbeam.core.processes import allocator
 from fedbeam.core.programs import runtime
 from fedbeam.core.programs.program import Nest
 
-# Neither Keras nor a plan's importer may be traced from two threads at once.
-_tracing = threading.RLock()
+TRACING = threading.RLock()
+"""Neither Keras nor a plan's importer may be traced from two threads at once."""
 
 _LARGEST_CONSTANT = 10 << 20
 """In bytes: TensorFlow folds nothing larger."""
@@ -49,7 +49,7 @@ class Traced:
 
     def trace(self, fixed: Nest, varying: Nest) -> ConcreteFunction:
         """The concrete function, traced on the first call. Its arguments and results are flat."""
-        with _tracing:
+        with TRACING:
             if self._traced is None:
                 signature = [_spec(array, any_length=False) for array in _leaves(fixed)]
                 signature += [_spec(array, any_length=True) for array in _leaves(varying)]
@@ -71,7 +71,7 @@ class Traced:
             call = self._idle_callables.pop()
             is_new = False
         except IndexError:
-            with _tracing:
+            with TRACING:
                 call = _open(self.trace(fixed, varying), self._optimize)
             is_new = True
         inputs = [np.asarray(array) for array in _leaves((fixed, varying))]

@@ -67,6 +67,19 @@ def called_functions(
     return [tensorflow_api.function_def(graph, name) for name in names]
 
 
+def all_nodes(graph: tf.Graph) -> list[tf.compat.v1.NodeDef]:
+    """Those of the graph, and of every function that it calls."""
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    return [*definition.node, *inner]
+
+
+def unseeded_draws(graph: tf.Graph) -> list[str]:
+    """The operations that draw from a generator with a state of its own, as `tf.random`'s do."""
+    draws = ("Random", "Truncated", "Parameterized", "Multinomial")
+    return [node.name for node in all_nodes(graph) if node.op.startswith(draws)]
+
+
 def flops(graph: tf.Graph) -> float:
     """Roughly the arithmetic of a graph whose shapes are static. Loops are not entered."""
     total = 0

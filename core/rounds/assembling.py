@@ -46,6 +46,7 @@ def build_simulation(
         encoder=encoder,
         held_out=clients.held_out,
         notes=notes,
+        gives_client_optimizer=task.settings.training.HasField("client_optimizer"),
         trial_cache=trial_cache.cache_for(trial, encoder) if trial else trial_cache.TrialCache(),
     )
     computation = build_computation(context)

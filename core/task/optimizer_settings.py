@@ -12,12 +12,16 @@ from fedbeam.protos.task_training_pb2 import Training
 
 Side = Literal["client", "server"]
 
+CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
+"""The keys that clip a client's gradients. As in Keras, at most one is set."""
+
+_CLIENT = ("l2", *CLIPPING)
 _COMMON = ("name", "learning_rate", "weight_decay", "schedule")
 _SGD = ("momentum", "nesterov")
 _ADAM = ("beta_1", "beta_2", "epsilon")
 _ADAPTIVE = ("epsilon", "form", "initial_accumulator_value")
 _KEYS = {
-    "client": {"sgd": (*_SGD, "l2"), "adam": (*_ADAM, "l2"), "adamw": (*_ADAM, "l2")},
+    "client": {"sgd": (*_SGD, *_CLIENT), "adam": (*_ADAM, *_CLIENT), "adamw": (*_ADAM, *_CLIENT)},
     "server": {
         "sgd": _SGD,
         "adam": (*_ADAM, *_ADAPTIVE, "amsgrad"),
@@ -40,6 +44,8 @@ def _check(config: Optimizer, side: Side) -> None:
     refuse_others(config, path, _COMMON + _KEYS[side][name], f"on the {side}'s {name}")
     if config.nesterov and not config.momentum:
         raise InputError(f"{path}.nesterov has no effect without momentum: set {path}.momentum")
+    if len(clips := [key for key in CLIPPING if config.HasField(key)]) > 1:
+        raise InputError(f"{path} has {' and '.join(clips)}: keep only one of them")
     check_schedule(config.schedule, f"{path}.schedule")
 
 

@@ -7,16 +7,13 @@ import numpy as np
 from fedbeam.core import randomness
 from fedbeam.core.contracts.arrays import offsets_of
 from fedbeam.core.contracts.computation import Conclusion, RunContext, Tensors
-from fedbeam.core.contracts.population import Population
 from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.programs.batches import Batches, Batching
-from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.training import paths
 from fedbeam.core.training.keras_phase import BlockClients, BlockSums, KerasPhase
 from fedbeam.core.training.keras_programs import ScoringProgram
-from fedbeam.core.training.local import LocalTraining
 from fedbeam.core.training.local_state import PerClient
-from fedbeam.core.training.probing import ModelFacts
+from fedbeam.core.training.phase_setup import PhaseSetup
 
 _MAX_BATCH_FLOPS = 3e8
 """A larger batch is no faster, and its activations leave the cache."""
@@ -27,29 +24,17 @@ class EvaluationPhase(KerasPhase):
     name = "evaluation"
     non_finite_cause = "its loss is not finite"
 
-    def __init__(
-        self,
-        context: RunContext,
-        population: Population,
-        cache: ExampleCache,
-        local: LocalTraining,
-        facts: ModelFacts,
-    ) -> None:
-        training, epochs = context.task.training, context.task.evaluation.fine_tune_epochs
-        self._tuning: Batching | None = None
-        if epochs:
-            self._tuning = Batching(training.batch_size, epochs)
-            self._scoring = Batching(training.batch_size)
+    def __init__(self, context: RunContext, setup: PhaseSetup) -> None:
+        epochs, counts = context.task.evaluation.fine_tune_epochs, setup.population.counts
+        self._tuning = Batching(setup.batch_size, epochs) if epochs else None
+        if epochs or not setup.rows.is_mean:  # The score then depends on the batch's size.
+            self._scoring = Batching(setup.batch_size)
         else:
-            size = min(
-                _MAX_BATCH_FLOPS / (1 + facts.flops), population.counts.mean(), _MAX_BATCH_SIZE
-            )
+            size = min(_MAX_BATCH_FLOPS / (1 + setup.flops), counts.mean(), _MAX_BATCH_SIZE)
             self._scoring = Batching(1 + int(size))
-        flops = facts.flops * (1 + paths.TRAINING_PASSES * epochs)
-        can_pad = facts.can_pad and not local.sparse_tables
-        costs = paths.CostModel(self._scoring, population.counts, flops, can_pad)
-        program = ScoringProgram(local, fine_tunes=bool(epochs))
-        super().__init__(context, population, cache, local, program, costs, facts.columns)
+        flops = setup.flops * (1 + paths.TRAINING_PASSES * epochs)
+        costs = paths.CostModel(self._scoring, counts, flops, setup.why_not_pad)
+        super().__init__(context, setup, lambda local: ScoringProgram(local, bool(epochs)), costs)
 
     def conclude(self, state: Tensors, total: BlockSums | None, round: int) -> Conclusion:
         return Conclusion(state, self._scores(total))

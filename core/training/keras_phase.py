@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from google.protobuf.message import Message
@@ -11,24 +12,28 @@ from google.protobuf.message import Message
 from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Block, BlockResult, RunContext, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
-from fedbeam.core.contracts.population import Population
 from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.programs import blocks
 from fedbeam.core.programs.batches import Batches
-from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs
-from fedbeam.core.programs.calling import Traced
-from fedbeam.core.stores.cache import ExampleCache
+from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, Runner
 from fedbeam.core.stores.examples import Examples
+from fedbeam.core.task.options import budgets
 from fedbeam.core.task.schedules import learning_rate
-from fedbeam.core.training import paths
+from fedbeam.core.training import paths, samples
 from fedbeam.core.training.client_state import Written
-from fedbeam.core.training.keras_programs import COLUMNS, KerasProgram, KerasTotal
-from fedbeam.core.training.local import LEARNING_RATE, LocalTraining
+from fedbeam.core.training.keras_programs import COLUMNS, KerasProgram, KerasTotal, Local
+from fedbeam.core.training.local import LEARNING_RATE
 from fedbeam.core.training.local_state import PerClient
+from fedbeam.core.training.path_check import Contender, PathCheck
+from fedbeam.core.training.phase_setup import PhaseSetup
+from fedbeam.core.training.stock.scoreboard import Updates
+from fedbeam.core.training.stock.stock_training import UPDATES, StockRunner, StockTraining
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_pb2 import Task
 
 _MERGED_BYTES_PER_SECOND = 1e9
+_MAX_EARLY_THREADS = 2
+"""So many compile while a path is checked. A small round has no more blocks."""
 _TIMED_CLIENTS = 16
 """How many clients each path is timed on, where the options ask for the fastest."""
 
@@ -47,6 +52,8 @@ class BlockSums:
     """How many values are in each of those sums."""
     stacked_uploads: list[np.ndarray] = dataclasses.field(default_factory=list)
     """If the aggregator stacks: for each block in order, a row for each client."""
+    metric_updates: list[Updates] = dataclasses.field(default_factory=list)
+    """For each client in order: what it gave to the metrics whose variables are not sums."""
     control_change: np.ndarray | None = None
     """Under SCAFFOLD: what to add to the server's control variate."""
     control_files: list[Written] = dataclasses.field(default_factory=list)
@@ -79,33 +86,70 @@ class KerasPhase(abc.ABC):
     """Labels its random streams and its notes."""
     non_finite_cause: str
     """What `clients/` says of a client whose numbers are not finite."""
+    _takes_one_step = False
+    """Under FedSGD, where stock Keras takes all of a client's examples as one batch."""
 
     def __init__(
         self,
         context: RunContext,
-        population: Population,
-        cache: ExampleCache,
-        local: LocalTraining,
-        program: KerasProgram,
+        setup: PhaseSetup,
+        make_program: Callable[[Local], KerasProgram],
         costs: paths.CostModel,
-        metrics: list[str],
     ) -> None:
         """Traces the program and chooses its path, unless an earlier trial of a sweep has."""
-        self._task, self._population, self._cache = context.task, population, cache
-        self._layout, self._costs, self._metrics = local.layout, costs, metrics
-        self._specs = local.objective.encoder.specs
-        self._report = Traced(lambda tally, _: local.objective.report(tally), optimize=False)
-        download = self.broadcast(self.initial_state(), 1)
-        recorded_path = context.notes.get(self.name, {}).get("path")
+        self._task, self._population, self._cache = context.task, setup.population, setup.cache
+        self._local, self._layout, self._costs = setup.local, setup.local.layout, costs
+        self._metrics, self._specs = setup.columns, setup.specs
+        self._program = program = make_program(setup.local)
+        if isinstance(setup.local, StockTraining):
+            runner = StockRunner(setup.local, program)
+            self.path = paths.ExecutionPath(paths.KERAS, setup.why_keras, runner)
+            return
+        download, options = self.broadcast(self.initial_state(), 1), context.task.options
+        recorded = context.notes.get(self.name, {})
 
         def trace() -> tuple[KerasProgram, paths.ExecutionPath]:
             empty = self._empty_block(download)
-            timed = functools.partial(self._timed_block, download)
-            options = context.task.options
-            return program, paths.choose_path(program, costs, options, recorded_path, empty, timed)
+            suitable = paths.suitable_paths(program, costs, options, empty, recorded.get("path"))
+            if not recorded:
+                return program, self._checked_path(suitable, setup, make_program, download)
+            path = next(suitable)
+            if path.name == recorded["path"]:
+                path = dataclasses.replace(path, reason=recorded.get("reason", ""))
+            return program, path
 
-        key = (self.name, recorded_path, _graph_fingerprint(context.task))
+        key = (self.name, recorded.get("path"), _graph_fingerprint(context.task))
         self._program, self.path = context.trial_cache.get(key, trace)
+
+    def _checked_path(
+        self,
+        suitable: Iterator[paths.ExecutionPath],
+        setup: PhaseSetup,
+        make_program: Callable[[Local], KerasProgram],
+        download: Tensors,
+    ) -> paths.ExecutionPath:
+        """The first that agrees with stock Keras. Raises NeedsKeras if none does."""
+        options, stock = self._task.options, setup.make_reference()
+        runner = StockRunner(stock, make_program(stock), traces=False)
+        clients = np.flatnonzero(self._population.counts)
+        cohort = clients[: math.ceil(len(clients) * self._costs.cohort_share)]
+        check = PathCheck(
+            Contender(runner, lambda: stock.columns),
+            functools.partial(self._sample_blocks, download),
+            # Keras weighs a batch's loss by its examples, and the fast paths by its labels.
+            {name for name in self._metrics if setup.rows.is_masked and name.endswith("loss")},
+            threads=max(min(budgets.threads(options), len(cohort), _MAX_EARLY_THREADS), 1),
+        )
+
+        def difference(runner: Runner) -> str | None:
+            return check.difference(Contender(runner, lambda: self._metrics))
+
+        timed = functools.partial(self._timed_block, download)
+        path = paths.choose_path(suitable, difference, options, timed)
+        if check.not_compared:
+            reasons = [path.reason, f"it was not compared with Keras, as {check.not_compared}"]
+            return dataclasses.replace(path, reason="; ".join(filter(None, reasons)))
+        return path
 
     def initial_state(self) -> Tensors:
         return self._layout.initial_state()
@@ -159,6 +203,7 @@ class KerasPhase(abc.ABC):
         if not succeeded[eligible].all():
             clients = self._block_clients(block, examples, np.flatnonzero(succeeded))
             rows = {name: values[succeeded[eligible]] for name, values in rows.items()}
+        sums.metric_updates = [updates for updates in rows.get(UPDATES, []) if updates]
         self._add_rows(sums, download, clients, rows)
         return BlockResult(sums, outcomes)
 
@@ -169,6 +214,7 @@ class KerasPhase(abc.ABC):
         left.tally += right.tally
         left.column_sums += right.column_sums
         left.column_counts += right.column_counts
+        left.metric_updates += right.metric_updates
         left.stacked_uploads += right.stacked_uploads
         if left.control_change is not None and right.control_change is not None:
             left.control_change += right.control_change
@@ -183,7 +229,7 @@ class KerasPhase(abc.ABC):
         """Each metric over all the examples, and its mean over the clients. Empty for no client."""
         if total is None:
             return {}
-        pooled = self._report(total.tally, ())
+        pooled = self._local.pooled(total.tally, total.metric_updates)
         client_means = (total.column_sums / total.column_counts)[: len(self._metrics)]
         values = [*(pooled[name] for name in self._metrics), *client_means]
         return dict(zip(self.columns, map(float, values), strict=True))
@@ -209,6 +255,18 @@ class KerasPhase(abc.ABC):
         examples = Examples(arrays, nobody, nobody, {})
         clients = self._block_clients(Block(1, 0, nobody), examples, nobody)
         return self._block_inputs(download, clients, examples)
+
+    def _sample_blocks(self, download: Tensors) -> Iterator[BlockInputs]:
+        """For each of a few real clients: a block with a full batch and a partial one."""
+        full, partial = self._costs.batch_size, (self._costs.padded_sizes[0] + 1) // 2
+        for client, examples in samples.sample_clients(self._population, self._cache):
+            clients = self._block_clients(Block(1, 0, client), examples, np.arange(1))
+            block = self._block_inputs(download, clients, examples)
+            sizes = [[full], [partial]] if self._takes_one_step else [[full, partial]]
+            block = block.take(np.zeros(len(sizes), int))
+            if "tuning_steps" in block.per_client:
+                block.per_client["tuning_steps"][:] = 1
+            yield dataclasses.replace(block, batches=samples.sample_batches(examples, sizes))
 
     def _timed_block(self, download: Tensors) -> BlockInputs:
         """A block of a few real clients."""

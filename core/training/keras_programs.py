@@ -12,6 +12,7 @@ from fedbeam.core.stages.aggregator import Aggregator
 from fedbeam.core.stages.stage import Sender, l2_norm
 from fedbeam.core.training.local import LocalTraining
 from fedbeam.core.training.local_state import LocalState, PerClient
+from fedbeam.core.training.stock.stock_training import StockTraining
 
 AGGREGATOR = "aggregator/"
 """The prefix of the aggregator's state, in the round's state and in the download."""
@@ -25,6 +26,9 @@ FLAT_UPLOAD = "flat"
 """The upload as one vector: in a client's row if the aggregator stacks, and else in the total."""
 
 T = TypeVar("T")
+
+Local = LocalTraining | StockTraining
+"""Takes a client's steps. StockTraining's runner does so itself, and never traces them here."""
 
 
 class KerasTotal(NamedTuple):
@@ -56,15 +60,15 @@ class TrainingProgram:
     is ever built. Uploads that the aggregator stacks leave in the clients' rows.
     """
 
-    def __init__(self, local: LocalTraining, aggregator: Aggregator) -> None:
+    def __init__(self, local: Local, aggregator: Aggregator) -> None:
         self._local, self._layout, self._aggregator = local, local.layout, aggregator
         self.measurements: list[str] = []
 
     def start(self, inputs: ClientInputs) -> LocalState:
-        return self._local.start(inputs)
+        return _traceable(self._local).start(inputs)
 
     def step(self, inputs: ClientInputs, state: LocalState, batch: Values) -> LocalState:
-        return self._local.step(inputs, state, batch)
+        return _traceable(self._local).step(inputs, state, batch)
 
     def finish(self, inputs: ClientInputs, state: LocalState) -> tuple[_ClientUpload, Values]:
         local, layout, aggregator = self._local, self._layout, self._aggregator
@@ -92,10 +96,10 @@ class TrainingProgram:
                 row[FLAT_UPLOAD] = upload
             else:
                 uploads[FLAT_UPLOAD] = upload
-        if "correction" in state:
+        if client.correction is not None:
             row[NEW_CONTROL] = layout.flat_tensor(local.mean_gradient(state), layout.trained)
         self.measurements = list(measured)
-        metrics = local.objective.report(state["tally"])
+        metrics = local.scores(state)
         if clashes := metrics.keys() & measured.keys():
             raise InputError(
                 f"aggregation: the measurement {min(clashes)!r} has the name of a metric"
@@ -156,24 +160,26 @@ class TrainingProgram:
 class ScoringProgram:
     """Scores the downloaded model. With `fine_tunes`, a client's first steps train it instead."""
 
-    def __init__(self, local: LocalTraining, fine_tunes: bool) -> None:
+    def __init__(self, local: Local, fine_tunes: bool) -> None:
         self._local, self._fine_tunes = local, fine_tunes
         self.measurements: list[str] = []
 
     def start(self, inputs: ClientInputs) -> LocalState:
         if self._fine_tunes:
-            return self._local.start(inputs)
+            return _traceable(self._local).start(inputs)
         steps, tally = tf.constant(0), _zero_tally(self._local)
         return LocalState(steps=steps, rows={}, weights={}, slots={}, tally=tally)
 
     def step(self, inputs: ClientInputs, state: LocalState, batch: Values) -> LocalState:
+        local = _traceable(self._local)
+
         def score() -> LocalState:
-            tally = self._local.forward(inputs, state, batch, training=False).tally
+            tally = local.forward(inputs, state, batch, training=False).tally
             return state | {"tally": state["tally"] + tally, "steps": state["steps"] + 1}
 
         def fine_tune() -> LocalState:
             """A training step, whose batch does not count in the score."""
-            return self._local.step(inputs, state, batch) | {"tally": state["tally"]}
+            return local.step(inputs, state, batch) | {"tally": state["tally"]}
 
         if not self._fine_tunes:
             return score()
@@ -182,7 +188,7 @@ class ScoringProgram:
     def finish(self, inputs: ClientInputs, state: LocalState) -> tuple[tf.Tensor, Values]:
         tally = state["tally"]
         finite = tf.abs(tf.reduce_sum(tally)) < math.inf
-        row = {COLUMNS: _columns(finite, self._local.objective.report(tally))}
+        row = {COLUMNS: _columns(finite, self._local.scores(state))}
         return _zero_unless(finite, tally), row
 
     def zero(self, download: Values) -> KerasTotal:
@@ -197,12 +203,17 @@ def under_prefix(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
     return {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
 
 
+def _traceable(local: Local) -> LocalTraining:
+    assert isinstance(local, LocalTraining)
+    return local
+
+
 def _columns(finite: tf.Tensor, values: Values) -> tf.Tensor:
     return tf.stack([tf.cast(value, tf.float64) for value in (finite, *values.values())])
 
 
-def _zero_tally(local: LocalTraining) -> tf.Tensor:
-    return tf.zeros([local.objective.tally_size], tf.float64)
+def _zero_tally(local: Local) -> tf.Tensor:
+    return tf.zeros([local.tally_size], tf.float64)
 
 
 def _zero_unless(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from fedbeam.core import user_code
 from fedbeam.core.errors import FedbeamError, InputError
+from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.program import ClientInputs, Values
 from fedbeam.core.training import embeddings, optimizers
 from fedbeam.core.training.local_state import LocalState, PerClient
@@ -17,7 +20,7 @@ from fedbeam.protos.task_training_pb2 import Training
 LEARNING_RATE = "learning_rate"
 """The key, in the download, of the clients' rate in this round."""
 
-_STEP_KEY = "training.client_step"
+STEP_KEY = "training.client_step"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,15 +74,31 @@ class LocalTraining:
         self.objective, self.layout, self.sparse_tables = objective, layout, sparse_tables
         self._config = config
         self._flips_labels = flips_labels
+        self._report = Traced(lambda tally, _: objective.report(tally), optimize=False)
+        self._clipper = optimizers.clipper(config.client_optimizer)
+        self._unused: set[str] = set()
+        """The trainable weights that the loss does not depend on. Keras leaves them as they are."""
         self._custom_step: Callable[[Step], Sequence[tf.Tensor]] | None = None
         if config.client_step:
-            self._custom_step = user_code.load(config.client_step, _STEP_KEY)
+            self._custom_step = user_code.load(config.client_step, STEP_KEY)
+
+    @property
+    def tally_size(self) -> int:
+        return self.objective.tally_size
+
+    def scores(self, state: LocalState) -> Values:
+        """A client's loss and metrics."""
+        return self.objective.report(state["tally"])
+
+    def pooled(self, tally: np.ndarray, updates: Sequence[object]) -> dict[str, float]:
+        """The loss and the metrics of several clients together, from the sum of their tallies."""
+        return self._report(tally, ())
 
     def start(self, inputs: ClientInputs) -> LocalState:
         layout, optimizer = self.layout, self._config.client_optimizer
 
         def run_on_all_examples() -> None:
-            weights, seed = self._keras_weights(inputs, {}), _step_seed(inputs, 0)
+            weights, seed = self._keras_weights(inputs, {}), step_seed(PerClient.of(inputs).seed, 0)
             self.objective(weights, inputs.examples, seed, training=False)
 
         steps = tf.constant(0)
@@ -112,7 +131,7 @@ class LocalTraining:
         self, inputs: ClientInputs, state: LocalState, batch: Values, training: bool
     ) -> BatchResult:
         attacker = PerClient.of(inputs).attacker if training and self._flips_labels else None
-        seed = _step_seed(inputs, state["steps"])
+        seed = step_seed(PerClient.of(inputs).seed, state["steps"])
         with embeddings.using_rows(self.sparse_tables, state["rows"], state["weights"]):
             weights = self._keras_weights(inputs, state["weights"])
             return self.objective(weights, batch, seed, training, attacker)
@@ -129,8 +148,10 @@ class LocalTraining:
             nonlocal first_pass
             point = dict(zip(names, map(tf.identity, at), strict=True))
             result = self.forward(inputs, state | {"weights": weights | point}, batch, True)
-            found = tf.gradients(result.loss, list(point.values()), unconnected_gradients="zero")
-            of_loss = dict(zip(names, map(tf.convert_to_tensor, found), strict=True))
+            found = dict(zip(names, tf.gradients(result.loss, list(point.values())), strict=True))
+            self._unused = {name for name in names if found[name] is None}
+            found |= {name: tf.zeros_like(point[name]) for name in names if name in self._unused}
+            of_loss = {name: tf.convert_to_tensor(gradient) for name, gradient in found.items()}
             if first_pass is None:
                 first_pass = result
                 self._add_to_sums(next_state, result, of_loss)
@@ -138,7 +159,8 @@ class LocalTraining:
                 return [of_loss[name] + mu * (point[name] - initial[name]) for name in names]
             if "correction" in state:
                 return [of_loss[name] + state["correction"][name] for name in names]
-            return list(of_loss.values())
+            # Keras clips an embedding's gradient as the rows that it comes in.
+            return list((of_loss if self._custom_step else found).values())
 
         def apply(along: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             moved, next_state["slots"] = self._optimizer_step(inputs, state, along, state["steps"])
@@ -151,11 +173,11 @@ class LocalTraining:
             rate = tf.cast(inputs.download[LEARNING_RATE], self.layout.dtype)
             downloaded = [initial[name] for name in names]
             step = Step(trained, downloaded, rate, state["steps"], gradients, apply)
-            trained = _call_custom_step(self._custom_step, step)
+            trained = call_custom_step(self._custom_step, step)
         else:
             trained = apply(gradients(trained))
         if first_pass is None:
-            raise InputError(f"{_STEP_KEY} must call `step.gradients`")
+            raise InputError(f"{STEP_KEY} must call `step.gradients`")
         next_state["weights"] = weights | first_pass.assigned
         next_state["weights"].update(zip(names, trained, strict=True))
         return next_state
@@ -205,20 +227,25 @@ class LocalTraining:
     ) -> tuple[Values, dict[str, list[tf.Tensor]]]:
         """The next trained weights, and their slots."""
         optimizer, rate = self._config.client_optimizer, inputs.download[LEARNING_RATE]
-        weights, slots = {}, {}
-        for name, gradient in zip(self.layout.trained, gradients, strict=True):
-            weights[name], slots[name] = optimizers.apply(
-                optimizer, state["weights"][name], gradient, state["slots"][name], rate, step
+        layout = self.layout
+        weights = {name: state["weights"][name] for name in layout.trained}
+        by_name: dict[str, Any] = dict(zip(layout.trained, gradients, strict=True))
+        used = {name: by_name[name] for name in by_name if name not in self._unused}
+        slots = dict(state["slots"])
+        for name, gradient in optimizers.prepare(optimizer, self._clipper, weights, used).items():
+            moved, slots[name] = optimizers.apply(
+                optimizer, weights[name], gradient, slots[name], rate, step
             )
+            weights[name] = layout.constrain(name, moved)
         return weights, slots
 
 
-def _step_seed(inputs: ClientInputs, step: tf.Tensor | int) -> tf.Tensor:
+def step_seed(client_seed: tf.Tensor, step: tf.Tensor | int) -> tf.Tensor:
     """Keras adds 1 to a seed's second number at each draw, so steps are set well apart in it."""
-    return tf.cast(PerClient.of(inputs).seed, tf.int64) + tf.cast(step + 1, tf.int64) * [0, 4099]
+    return tf.cast(client_seed, tf.int64) + tf.cast(step + 1, tf.int64) * [0, 4099]
 
 
-def _call_custom_step(
+def call_custom_step(
     function: Callable[[Step], Sequence[tf.Tensor]], step: Step
 ) -> list[tf.Tensor]:
     """Turns a mistake in the user's function into a message that names it."""
@@ -229,5 +256,5 @@ def _call_custom_step(
     except FedbeamError:
         raise
     except Exception as error:
-        raise InputError(f"{_STEP_KEY}: {type(error).__name__}: {error}") from error
+        raise InputError(f"{STEP_KEY}: {type(error).__name__}: {error}") from error
     return weights

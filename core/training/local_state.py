@@ -48,6 +48,8 @@ class LocalState(TypedDict):
     """The optimizer's variables for each trained weight."""
     tally: tf.Tensor
     """The sums behind the loss and the metrics so far."""
+    scores: NotRequired[tf.Tensor]
+    """After the model's own steps: its loss and its metrics, as it reports them."""
     gradients: NotRequired[Values]
     """Under FedSGD and SCAFFOLD: the weighted sum of the steps' gradients."""
     gradient_weight: NotRequired[tf.Tensor]

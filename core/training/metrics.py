@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.errors import InputError, suggest, summarize
@@ -13,6 +12,8 @@ from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.losses import LabelKind, label_forms
 from fedbeam.core.models.task_metrics import copy_metric, task_metrics
+from fedbeam.core.training.loss_terms import Labelled, spread
+from fedbeam.core.training.metric_sums import is_kerass_own, keeps_sums
 from fedbeam.protos.task_model_pb2 import Model
 
 _ACCURACIES = {
@@ -34,39 +35,51 @@ class Metric:
     metric: keras.Metric
     sigmoid: bool = False
     """The output is a logit, and the metric's default threshold is for a probability."""
+    weighted: bool = False
+    """It takes the sample weights, as those of Keras's `weighted_metrics` do."""
 
-    def build(self, labels: tf.TensorSpec, outputs: tf.TensorSpec) -> None:
-        """Shows the metric a batch, since some make their variables only then.
+    def build(self, given: Labelled) -> bool:
+        """Shows the metric a batch of these shapes, since some make their variables only then.
 
-        Refuses one whose state is not a sum, since that could not be merged over clients.
+        Says whether they are sums, which can be added up over clients.
         """
-        if isinstance(self.metric, keras.metrics.Mean):
-            return
-        y_true, y_pred = tf.ones(labels.shape, labels.dtype), tf.ones(outputs.shape, outputs.dtype)
-        if not labels.dtype.is_floating:
-            y_true = tf.zeros_like(y_true)  # Class 0 is the one that always exists.
-        self.update(y_true, y_pred, None)
-        self.metric.reset_state()
-        states = []
-        for _ in range(3):
-            states.append([variable.numpy() for variable in self.metric.variables])
-            self.update(y_true, y_pred, None)
-        self.metric.reset_state()
-        for empty, once, twice in zip(*states, strict=True):
-            if not np.allclose(twice - once, once - empty, equal_nan=True):
-                raise InputError(
-                    f"model.metrics: the variables of {self.column} are not sums over examples, "
-                    "so they cannot be added up over clients"
-                )
+        if isinstance(self.metric, keras.metrics.Mean) and is_kerass_own(self.metric):
+            return True
 
-    def update(self, labels: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor | None) -> None:
+        def ones(like: tf.Tensor) -> tf.Tensor:
+            return tf.ones([length or 2 for length in like.shape], like.dtype)
+
+        labels = ones(given.labels)
+        if not labels.dtype.is_floating:
+            labels = tf.zeros_like(labels)  # Class 0 is the one that always exists.
+        made_up = Labelled(labels, ones(given.outputs), [], None)
+        self.update(made_up, None)
+        self.metric.reset_state()
+        return keeps_sums(self.metric, lambda: self.update(made_up, None))
+
+    def by_row(self, given: Labelled) -> list[tf.Tensor]:
+        """Tensors that must have a row for each example, if the metric is to ignore padding.
+
+        Keras's metrics give no weight to a row whose weight is 0. Another class may, or may not.
+        """
+        if not is_kerass_own(self.metric):
+            return [tf.reduce_sum(given.outputs)]
+        if isinstance(self.metric, keras.metrics.MeanMetricWrapper):
+            return [keras_api.metric_values(self.metric, given.labels, given.outputs)]
+        return [given.outputs]
+
+    def update(self, given: Labelled, unmasked: tf.Tensor | None) -> None:
+        """`unmasked` is 0 for the labels that do not count, and else 1."""
+        labels, outputs, weights = given.labels, given.outputs, unmasked
+        if self.weighted and given.sample_weights is not None:
+            weights = given.sample_weights
+            weights = weights if unmasked is None else unmasked * spread(weights, unmasked)
         by_element = type(self.metric).__module__.endswith("confusion_metrics")
         if weights is not None and by_element and weights.shape.rank < outputs.shape.rank:
             weights = weights[..., None]
+        scores = tf.sigmoid(outputs) if self.sigmoid else outputs
         try:
-            self.metric.update_state(
-                labels, tf.sigmoid(outputs) if self.sigmoid else outputs, weights
-            )
+            self.metric.update_state(labels, scores, sample_weight=weights)
         except (ValueError, TypeError, tf.errors.OpError) as error:
             raise InputError(
                 f"model.metrics: {self.column} does not fit labels of shape {labels.shape[1:]} and "
@@ -102,13 +115,16 @@ def find_metrics(config: Model, model: keras.Model, encoder: Encoder) -> list[Me
         kind = form.kind
         is_logit = kind is LabelKind.BINARY and form.logits
         of_output = [
-            _make_metric(given, kind)
+            (*_make_metric(given, kind), isinstance(given, dict) and bool(given.get("weighted")))
             for given in wanted
             if not isinstance(given, dict) or given.get("output", output) == output
         ]
-        if kind in _ACCURACIES and all(metric.name != "accuracy" for metric, _ in of_output):
-            of_output.insert(0, _make_metric("accuracy", kind))
-        for metric, default_threshold in of_output:
+        if kind in _ACCURACIES and all(metric.name != "accuracy" for metric, *_ in of_output):
+            of_output.insert(0, (*_make_metric("accuracy", kind), False))
+        unweighted = {metric.name for metric, _, weighted in of_output if not weighted}
+        for metric, default_threshold, weighted in of_output:
+            if weighted and metric.name in unweighted:
+                metric.name = f"weighted_{metric.name}"
             column = f"{output}_{metric.name}" if len(outputs) > 1 else metric.name
             if column in found or metric.name == "loss":
                 raise InputError(
@@ -116,7 +132,7 @@ def find_metrics(config: Model, model: keras.Model, encoder: Encoder) -> list[Me
                 )
             has_threshold = type(metric).__module__.endswith(_THRESHOLDED)
             sigmoid = is_logit and has_threshold and default_threshold
-            found[column] = Metric(column, index, metric, sigmoid)
+            found[column] = Metric(column, index, metric, sigmoid, weighted)
     return list(found.values())
 
 
@@ -124,14 +140,16 @@ def _compiled_metrics(model: keras.Model, outputs: Sequence[str]) -> list[Any]:
     """The metrics given to `compile`, as entries of `model.metrics`."""
     config = keras_api.compile_arguments(model)
     wanted = []
-    for given in filter(None, (config.get("metrics"), config.get("weighted_metrics"))):
+    for argument in filter(config.get, ("metrics", "weighted_metrics")):
+        given, weighted = config[argument], argument == "weighted_metrics"
         if not isinstance(given, dict):
             if len(outputs) > 1 and len(given) == len(outputs):  # One entry for each output.
                 given = dict(zip(outputs, given, strict=True))
             else:
                 given = dict.fromkeys(outputs, given)
         for output, metrics in given.items():
-            wanted += [{"name": m, "output": output} for m in keras.tree.flatten(metrics) if m]
+            for metric in filter(None, keras.tree.flatten(metrics)):
+                wanted.append({"name": metric, "output": output, "weighted": weighted})
     return wanted
 
 
@@ -140,6 +158,7 @@ def _make_metric(given: Any, kind: LabelKind) -> tuple[keras.Metric, bool]:
     arguments = dict(given) if isinstance(given, dict) else {"name": given}
     name, column = arguments.pop("name", ""), arguments.pop("column", None)
     arguments.pop("output", None)
+    arguments.pop("weighted", None)
     if isinstance(name, keras.Metric):
         return copy_metric(name), False
     if callable(name):

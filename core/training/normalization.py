@@ -25,6 +25,11 @@ def allow_padding(model: keras.Model) -> None:
             layer.call = functools.partial(_call, layer)
 
 
+def ignores_padding(layer: keras.Layer) -> bool:
+    """Whether `allow_padding` has replaced the layer's `call`."""
+    return getattr(layer.call, "func", None) is _call
+
+
 @contextlib.contextmanager
 def ignoring_padding(row_mask: tf.Tensor | None) -> Iterator[None]:
     """Within this, such a layer takes its moments over the rows where `row_mask` is 1."""

@@ -1,7 +1,14 @@
 """The clients' optimizers, with Keras's arithmetic. Each client starts one afresh."""
 
+from typing import Any
+
+import keras
 import tensorflow as tf
 
+from fedbeam.core.internals import keras_api
+from fedbeam.core.programs.program import Values
+from fedbeam.core.task.optimizer_settings import CLIPPING
+from fedbeam.core.training.client_optimizer import keras_optimizer
 from fedbeam.protos.task_optimizer_pb2 import Optimizer
 
 
@@ -10,6 +17,26 @@ def slots(config: Optimizer, weight: tf.Tensor) -> list[tf.Tensor]:
     if config.name != "sgd":
         return [tf.zeros_like(weight), tf.zeros_like(weight)]
     return [tf.zeros_like(weight)] if config.momentum else []
+
+
+def clipper(config: Optimizer) -> keras.Optimizer | None:
+    """Keras's optimizer, to do the clipping if there is any. It cannot be made inside a graph."""
+    return keras_optimizer(config) if any(getattr(config, key) for key in CLIPPING) else None
+
+
+def prepare(
+    config: Optimizer, clipper: keras.Optimizer | None, weights: Values, gradients: dict[str, Any]
+) -> dict[str, Any]:
+    """Adds `l2` to the gradients, and then clips them."""
+    if config.l2:
+        gradients = {
+            name: tf.convert_to_tensor(gradient) + config.l2 * weights[name]
+            for name, gradient in gradients.items()
+        }
+    if clipper is None:
+        return gradients
+    clipped = keras_api.clip_gradients(clipper, list(gradients.values()))
+    return dict(zip(gradients, clipped, strict=True))
 
 
 def apply(
@@ -23,8 +50,6 @@ def apply(
     """The next weight and slots. `config` has its defaults filled in, and `step` counts from 0."""
     rate = tf.cast(rate, weight.dtype)
     gradient = tf.convert_to_tensor(gradient)
-    if config.l2:
-        gradient += config.l2 * weight
     if config.weight_decay:
         weight -= weight * (config.weight_decay * rate)
     if config.name == "sgd":

@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from fedbeam.core.programs.batches import Batching
-from fedbeam.core.programs.block_runner import BlockInputs, BlockRunner
+from fedbeam.core.programs.block_runner import BlockInputs, BlockRunner, Runner
 from fedbeam.core.programs.compiled import CompiledRunner
 from fedbeam.core.programs.program import ClientProgram
 from fedbeam.core.task.options import choice
+from fedbeam.core.training.objective import NeedsKeras
 from fedbeam.protos.dataset_options_pb2 import Options
 
 COMPILED_BLOCK = "compiled_block"
 COMPILED_STEP = "compiled_step"
+KERAS = "keras"
+_FAST_PATHS = (COMPILED_BLOCK, COMPILED_STEP, choice.PLAIN)
 
 TRAINING_PASSES = 3
 """A training step has the arithmetic of about this many forward passes."""
@@ -29,8 +32,6 @@ MAX_COMPILED_STEP_FLOPS = 5e7
 MIN_SAVED_SHARE = 0.1
 MIN_SAVED_SECONDS = 0.002
 
-ProgramRunner = BlockRunner | CompiledRunner
-
 
 @dataclasses.dataclass(frozen=True)
 class CostModel:
@@ -41,8 +42,8 @@ class CostModel:
     """The examples of every client that it may run for."""
     flops: float
     """For each example that it reads."""
-    can_pad: bool
-    """Whether the program gives the same result on a padded batch."""
+    why_not_pad: str | None = None
+    """None if the program gives the same result on a padded batch."""
     row_bytes: int = 0
     """The size of one client's row and per-client inputs."""
     cohort_share: float = 1.0
@@ -94,60 +95,84 @@ class ExecutionPath:
     name: str
     reason: str
     """Why a faster path is not taken, or that the paths were timed."""
-    runner: ProgramRunner
+    runner: Runner
 
 
 def choose_path(
+    candidates: Iterator[ExecutionPath],
+    difference: Callable[[Runner], str | None],
+    options: Options,
+    timed_block: Callable[[], BlockInputs],
+) -> ExecutionPath:
+    """Takes the first of the fast paths that agrees with Keras. Raises NeedsKeras if none does.
+
+    Args:
+        candidates: The paths that suit the program, fastest first.
+        difference: Says how a runner differs from stock Keras, if it does.
+        options: The task's. They may ask for the paths to be timed.
+        timed_block: Makes the inputs to time the paths on.
+    """
+    agreeing: dict[str, Runner] = {}
+    rejection = ""
+    for path in candidates:
+        if found := difference(path.runner):
+            rejection = f"on the path {path.name}, {found}"
+        elif _is_timed(options):
+            agreeing[path.name] = path.runner
+        else:
+            return dataclasses.replace(path, reason=rejection or path.reason)
+    if not agreeing:
+        raise NeedsKeras(rejection)
+    name = choice.choose(agreeing, options, None, lambda runner: runner.run(timed_block()))
+    return ExecutionPath(name, "it was timed as the fastest", agreeing[name])
+
+
+def suitable_paths(
     program: ClientProgram,
     costs: CostModel,
     options: Options,
-    recorded: str | None,
     empty_block: BlockInputs,
-    timed_block: Callable[[], BlockInputs],
-) -> ExecutionPath:
-    """Takes the first path that suits the program: compiled block, compiled step, then plain.
+    recorded: str | None = None,
+) -> Iterator[ExecutionPath]:
+    """Compiled block, compiled step and plain, as far as they suit. Each is traced in its turn.
 
     Args:
         program: What each client runs.
         costs: Its estimates.
-        options: The task's. They may forbid a path, or ask for the paths to be timed.
-        recorded: The path that a timing chose before this run was resumed.
+        options: The task's. They may forbid a path.
         empty_block: Inputs with the shapes to trace for.
-        timed_block: Makes the inputs to time the paths on.
+        recorded: The path that the run began on. Those before it are passed over.
     """
-    timed = options.optimization_options.map_vectorization.use_choose_fastest
-    runners: dict[str, ProgramRunner] = {}
+    allowed = _FAST_PATHS[_FAST_PATHS.index(recorded) :] if recorded else _FAST_PATHS
     reason = _why_not_pad(costs, options)
-    if not reason:
+    if COMPILED_BLOCK in allowed and not reason:
         compiled = CompiledRunner(program, costs.padded_sizes, costs.row_bytes)
-        reason = compiled.why_not_compiled(empty_block)
-        if not reason:
-            runners[COMPILED_BLOCK] = compiled
+        if not (reason := compiled.why_not_compiled(empty_block)):
+            yield ExecutionPath(COMPILED_BLOCK, "", compiled)
     step_is_short = costs.flops * costs.batch_size <= MAX_COMPILED_STEP_FLOPS
-    if choice.optimizes(options) and (timed or (step_is_short and not runners)):
+    step_pays = choice.optimizes(options) and (step_is_short or _is_timed(options))
+    if COMPILED_STEP in allowed and step_pays:
         stepwise = BlockRunner(program, costs.batch_size)
         if step_reason := stepwise.why_not_compiled(empty_block):
-            reason = step_reason
-            runners[choice.PLAIN] = stepwise  # It has traced the plain step instead.
-        else:
-            runners[COMPILED_STEP] = stepwise
-    plain = runners.setdefault(choice.PLAIN, BlockRunner(program))
-    if len(runners) == 1:
-        # This traces it, so that a mistake in a user's code shows now and not in a round.
-        plain.why_not_compiled(empty_block)
-    if timed:
-        name = choice.choose(runners, options, recorded, lambda runner: runner.run(timed_block()))
-        return ExecutionPath(name, "it was timed as the fastest", runners[name])
-    name = next(iter(runners))
-    return ExecutionPath(name, reason or "", runners[name])
+            yield ExecutionPath(choice.PLAIN, step_reason, stepwise)  # It has the plain step.
+            return
+        yield ExecutionPath(COMPILED_STEP, reason or "", stepwise)
+    plain = BlockRunner(program)
+    # This traces it, so that a mistake in a user's code shows now and not in a round.
+    plain.why_not_compiled(empty_block)
+    yield ExecutionPath(choice.PLAIN, reason or "", plain)
+
+
+def _is_timed(options: Options) -> bool:
+    return options.optimization_options.map_vectorization.use_choose_fastest
 
 
 def _why_not_pad(costs: CostModel, options: Options) -> str | None:
     """Why a compiled block, which pads its batches, is not worth tracing."""
     if forbidden := choice.unvectorized(options):
         return forbidden
-    if not costs.can_pad:
-        return "its batches cannot be padded"
+    if costs.why_not_pad:
+        return f"its batches cannot be padded: {costs.why_not_pad}"
     vectorization = options.optimization_options.map_vectorization
     if not (vectorization.use_choose_fastest or vectorization.enabled or costs.padding_pays()):
         return "its batches would be mostly padding"

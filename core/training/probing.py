@@ -1,4 +1,4 @@
-"""Tries a model on made-up batches, once, to learn how it can be run."""
+"""Traces a model, once, to learn whether the fast paths can run it and how."""
 
 import dataclasses
 
@@ -6,38 +6,42 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.internals import keras_api
 from fedbeam.core.programs import graphs
-from fedbeam.core.programs.block_runner import CLIENT_ERRORS
 from fedbeam.core.programs.calling import Traced
 from fedbeam.core.programs.program import ROW_MASK, Nest, Values
 from fedbeam.core.training.embeddings import EmbeddingTables
-from fedbeam.core.training.objective import Objective
+from fedbeam.core.training.objective import NeedsKeras, Objective
+from fedbeam.core.training.padding import RowFacts, examine_rows
 from fedbeam.core.training.weights import key
 
 _ROWS = 4
+_STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelFacts:
     assigned: list[str]
-    """The keys of the weights that a forward pass changes."""
+    """The keys of the weights that a forward pass in training changes."""
     flops: float
     """The arithmetic of one example's forward pass."""
-    can_pad: bool
-    """Whether a batch's padding has no effect. An activity regulariser, say, gives it one."""
+    rows: RowFacts
+    """In training."""
     tables: EmbeddingTables
     """The embeddings whose weight nothing else uses, and whose ids follow from the inputs alone."""
     columns: list[str]
     """The names of the loss and the metrics."""
 
 
-def probe_model(objective: Objective, training: bool) -> ModelFacts:
-    """A model that does not fit its labels, loss or metrics is an InputError."""
-    weights = {key(i): _nonzero_value(v) for i, v in enumerate(objective.model.weights)}
+def probe_model(objective: Objective) -> ModelFacts:
+    """Raises NeedsKeras for a model that the fast paths are not known to get right.
+
+    One that cannot be traced, or does not fit its labels, loss or metrics, is another InputError.
+    """
+    model, weights = objective.model, _weights(objective)
+    _refuse_by_structure(objective)
     # Tracing `forward` fills these in.
     weight_tensors: Values = {}
     assigned: list[str] = []
@@ -46,56 +50,78 @@ def probe_model(objective: Objective, training: bool) -> ModelFacts:
     def forward(arguments: tuple[Values, Values], _: Nest) -> Nest:
         nonlocal weight_tensors, assigned, columns
         weight_tensors, batch = arguments
-        result = objective(weight_tensors, batch, tf.zeros([2], tf.int64), training)
+        result = objective(weight_tensors, batch, tf.zeros([2], tf.int64), training=True)
         assigned, columns = list(result.assigned), list(objective.report(result.tally))
-        return result.loss, result.tally, result.assigned
+        return result.loss
 
-    traced = Traced(forward, optimize=False)
-    graph = traced.trace((weights, _batch(objective, 0)), ()).graph
-    _refuse_unseeded(graph)
+    graph = Traced(forward).trace((weights, _batch(objective)), ()).graph
+    if draws := graphs.unseeded_draws(graph):
+        raise NeedsKeras(f"{draws[0]} draws from tf.random")
+    if any(node.op.startswith(("Assign", "ResourceScatter")) for node in graphs.all_nodes(graph)):
+        raise NeedsKeras("a layer sets a variable of TensorFlow's")
+    for index, weight in enumerate(model.weights):
+        if weight.trainable and key(index) in assigned:
+            raise NeedsKeras(f"a layer sets its trainable weight {weight.path}")
+    rows = examine_rows(objective, weights, training=True)
+    tables = _separable_tables(model, weight_tensors)
+    return ModelFacts(assigned, _flops(model, graph), rows, tables, columns)
+
+
+def rows_in_evaluation(objective: Objective) -> RowFacts:
+    return examine_rows(objective, _weights(objective), training=False)
+
+
+def estimate_flops(objective: Objective) -> float:
+    """`ModelFacts.flops` for any model. One that cannot be traced counts each weight once."""
+
+    def forward(arguments: tuple[Values, Values], _: Nest) -> Nest:
+        return objective.forward(*arguments, tf.zeros([2], tf.int64), training=False).outputs
+
     try:
-        first, second = (traced((weights, _batch(objective, fill)), ()) for fill in (0, 1))
-        can_pad = all(map(np.array_equal, tf.nest.flatten(first), tf.nest.flatten(second)))
-    except CLIENT_ERRORS:  # Made-up values need not be valid.
-        can_pad = False
-    in_loops = sum(_recurrent_flops(layer) for layer in keras_api.all_layers(objective.model))
-    flops = graphs.flops(graph) / _ROWS + in_loops
-    tables = _separable_tables(objective.model, weight_tensors)
-    return ModelFacts(assigned, flops, can_pad, tables, columns)
+        traced = Traced(forward).trace((_weights(objective), _batch(objective)), ())
+    except InputError:
+        return 2 * objective.model.count_params()
+    return _flops(objective.model, traced.graph)
 
 
-def _nonzero_value(variable: keras.Variable) -> np.ndarray:
-    """A weight of all zeros would hide whatever passes through it."""
-    value = np.asarray(variable.numpy())
-    if value.dtype.kind != "f" or value.any():
-        return value
-    return np.asarray(randomness.stream(0, "survey").random(value.shape) / 10, value.dtype)
+def has_own(model: keras.Model, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
-def _batch(objective: Objective, fill: int) -> Tensors:
-    """Two examples, which are always the same, and two rows of padding.
+def _refuse_by_structure(objective: Objective) -> None:
+    for method in _STEP_METHODS:
+        if has_own(objective.model, method):
+            raise NeedsKeras(f"the model has its own {method}")
+    for layer in keras_api.all_layers(objective.model):
+        if getattr(layer, "stateful", False):
+            raise NeedsKeras(f"the layer {layer.name} is stateful")
+    for weight in objective.model.weights:
+        if weight.overwrite_with_gradient:
+            raise NeedsKeras(f"{weight.path} is overwritten with its gradient")
+    for term in objective.terms:
+        if type(term.loss).__call__ is not keras.Loss.__call__:
+            raise NeedsKeras(f"the loss {term.loss.name} has its own __call__")
+        if term.loss.reduction in ("none", None):
+            raise NeedsKeras(f"the loss {term.loss.name} has no reduction")
 
-    The padding lies below one half if `fill` is 0, and above if it is 1.
-    """
-    batch = {ROW_MASK: (np.arange(_ROWS) < 2).astype(np.float32)}
-    for name, (shape, dtype) in objective.encoder.specs.items():
-        values = randomness.stream(0, "survey", name).random((_ROWS, *shape))
-        values[2:] = (values[2:] + fill) / 2
-        if dtype.kind != "f":
-            values = values.round().astype(int)
-        if dtype.hasobject:
-            values = values.astype(bytes)
-        batch[name] = values.astype(dtype)
-    return batch
+
+def _weights(objective: Objective) -> Tensors:
+    """Arrays of the weights' shapes and types, which take no memory."""
+    return {
+        key(index): np.broadcast_to(np.zeros((), weight.value.dtype.as_numpy_dtype), weight.shape)
+        for index, weight in enumerate(objective.model.weights)
+    }
 
 
-def _refuse_unseeded(graph: tf.Graph) -> None:
-    for op in graph.get_operations():
-        if op.type.startswith(("Random", "Truncated", "Multinomial")) and op.op_def.is_stateful:
-            raise InputError(
-                f"model.keras: {op.name} draws from tf.random, so the seed would not fix the "
-                "answer: use keras.random"
-            )
+def _batch(objective: Objective) -> Tensors:
+    specs = objective.encoder.specs
+    batch = {name: np.zeros((_ROWS, *spec.shape), spec.dtype) for name, spec in specs.items()}
+    return batch | {ROW_MASK: np.ones(_ROWS, np.float32)}
+
+
+def _flops(model: keras.Model, graph: tf.Graph) -> float:
+    in_loops = sum(_recurrent_flops(layer) for layer in keras_api.all_layers(model))
+    return graphs.flops(graph) / _ROWS + in_loops
 
 
 def _recurrent_flops(layer: keras.Layer) -> float:
@@ -119,7 +145,8 @@ def _separable_tables(model: keras.Model, weights: Values) -> EmbeddingTables:
         name = names[id(layer.weights[0])]
         uses = [op for op in weights[name].consumers() if op.type != "Shape"]
         only_looked_up = all(op.type == "GatherV2" and layer.name in op.name for op in uses)
-        if not (uses and only_looked_up and layer.weights[0].trainable):
+        table = layer.weights[0]
+        if not (uses and only_looked_up and table.trainable) or table.constraint:
             continue
         ids = [op.inputs[1] for op in uses]
         upstream = graphs.live_ops(uses[0].graph.get_operations(), ids)

@@ -1,13 +1,13 @@
 """A round of training: the clients' updates, their aggregate, and the server's step."""
 
 import numpy as np
+import tensorflow as tf
 
 from fedbeam.core.contracts.computation import Conclusion, RunContext, Tensors
 from fedbeam.core.programs.batches import Batches, Batching
 from fedbeam.core.stages.aggregator import Aggregator, Totals
 from fedbeam.core.stages.attacks import attackers
 from fedbeam.core.stages.server_optimizers import ServerOptimizer
-from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.task.options import external_state
 from fedbeam.core.training import client_state, paths, weights
 from fedbeam.core.training.keras_phase import BlockClients, BlockSums, KerasPhase
@@ -18,10 +18,10 @@ from fedbeam.core.training.keras_programs import (
     TrainingProgram,
     under_prefix,
 )
-from fedbeam.core.training.local import LocalTraining
 from fedbeam.core.training.local_state import PerClient
-from fedbeam.core.training.probing import ModelFacts
+from fedbeam.core.training.phase_setup import PhaseSetup
 from fedbeam.core.training.stragglers import local_epochs
+from fedbeam.protos.task_pb2 import Task
 
 OPTIMIZER = "optimizer/"
 """The prefix of the server optimizer's slots in the round's state."""
@@ -33,15 +33,8 @@ class TrainingPhase(KerasPhase):
     name = "training"
     non_finite_cause = "its update or its loss is not finite"
 
-    def __init__(
-        self,
-        context: RunContext,
-        cache: ExampleCache,
-        local: LocalTraining,
-        aggregator: Aggregator,
-        facts: ModelFacts,
-    ) -> None:
-        task, population, layout = context.task, context.population, local.layout
+    def __init__(self, context: RunContext, setup: PhaseSetup, aggregator: Aggregator) -> None:
+        task, population, layout = context.task, context.population, setup.local.layout
         config = task.training
         self._aggregator = aggregator
         self._server = ServerOptimizer(config.server_optimizer)
@@ -49,18 +42,21 @@ class TrainingPhase(KerasPhase):
         self._controls: ControlVariates | None = None
         if config.algorithm == "scaffold":
             self._controls = ControlVariates(context, layout)
-        self.batching = Batching(config.batch_size, config.epochs, config.max_steps or None)
+        # FedSGD may be given one large batch in place of its `max_steps` smaller ones.
+        max_steps = config.max_steps if setup.batch_size == config.batch_size else 1
+        self.batching = Batching(setup.batch_size, config.epochs, max_steps or None)
+        self._takes_one_step = config.algorithm == "fedsgd"
         # The flat vectors that each client has to itself while its block runs.
         vectors = 1 if aggregator.stacks else 0
         if self._controls:
             vectors += 2  # Its correction, and its new control variate.
         row_bytes = vectors * layout.size * layout.dtype.itemsize
-        can_pad = facts.can_pad and not local.sparse_tables
-        counts, flops = population.counts, paths.TRAINING_PASSES * facts.flops
+        counts, flops = population.counts, paths.TRAINING_PASSES * setup.flops
         cohort_share = min(max(context.cohort_size, 1) / len(counts), 1)
-        costs = paths.CostModel(self.batching, counts, flops, can_pad, row_bytes, cohort_share)
-        program = TrainingProgram(local, aggregator)
-        super().__init__(context, population, cache, local, program, costs, facts.columns)
+        costs = paths.CostModel(
+            self.batching, counts, flops, setup.why_not_pad, row_bytes, cohort_share
+        )
+        super().__init__(context, setup, lambda local: TrainingProgram(local, aggregator), costs)
 
     def initial_state(self) -> Tensors:
         layout = self._layout
@@ -150,6 +146,9 @@ class TrainingPhase(KerasPhase):
             round,
         )
         new = layout.split(flat, layout.trained)
+        if not _only_averages(self._task):
+            for key, constraint in layout.constraints.items():
+                new[key] = constraint(tf.constant(new[key], old[key].dtype))
         for key, change in layout.split(update[layout.trained_size :], layout.statistics).items():
             moved = old[key] + change  # Noise may take a variance below 0.
             new[key] = np.maximum(moved, 0) if key in layout.variances else moved
@@ -178,6 +177,18 @@ class ControlVariates:
     def change(self, clients: np.ndarray, changes: np.ndarray) -> np.ndarray:
         """How the mean moves when these clients' variates do. No BLAS: its threads vary the sum."""
         return np.einsum("c,cw->w", self._shares[clients], changes)
+
+
+def _only_averages(task: Task) -> bool:
+    """Whether the server's next model is just a mean of the clients' models.
+
+    Those have each met their constraints, so the mean is left as it is. Any other step, or noise,
+    can take the model further out, and is followed by the constraints as a client's step is.
+    """
+    server = task.training.server_optimizer
+    is_plain = server.name == "sgd" and not (server.momentum or server.weight_decay)
+    is_whole = server.learning_rate == 1 and not server.schedule.ListFields()
+    return is_plain and is_whole and not (task.HasField("privacy") or task.aggregation.ListFields())
 
 
 def _with_prefix(prefix: str, tensors: Tensors) -> Tensors:

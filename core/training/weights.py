@@ -50,6 +50,7 @@ class Layout:
         statistics: The keys of the statistics.
         variances: Those of the statistics that must not fall below 0.
         uploaded: The trained weights and then the statistics.
+        constraints: The constraint of each trained weight that has one.
         changing: All that a client changes, which includes integers that it does not upload.
         shapes: The shape of every weight, in Keras's form.
         size: The values in `uploaded`.
@@ -62,6 +63,9 @@ class Layout:
         self._variables = variables = {key(i): weight for i, weight in enumerate(model.weights)}
         floats = [name for name in variables if keras.backend.is_float_dtype(variables[name].dtype)]
         self.trained = [name for name in floats if variables[name].trainable]
+        self.constraints = {
+            name: variables[name].constraint for name in self.trained if variables[name].constraint
+        }
         self.statistics = [name for name in floats if name in changing and name not in self.trained]
         self.uploaded = self.trained + self.statistics
         self.changing = list(dict.fromkeys([*self.uploaded, *changing]))
@@ -94,6 +98,13 @@ class Layout:
         if name not in self._transposed:
             return value
         return value.T if isinstance(value, np.ndarray) else tf.transpose(value)
+
+    def constrain(self, name: str, value: tf.Tensor) -> tf.Tensor:
+        """Applies a weight's constraint, if it has one, in the download's form."""
+        if name not in self.constraints:
+            return value
+        constrained = self.constraints[name](self.transpose_if_narrow(name, value))
+        return self.transpose_if_narrow(name, tf.cast(constrained, value.dtype))
 
     def flatten(self, arrays: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
         """Joins arrays in Keras's form into a flat vector."""

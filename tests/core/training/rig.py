@@ -18,6 +18,8 @@ from fedbeam.pipelines.launch.fitting import fit_encoder
 
 PLAIN = {"optimization_options": {"apply_default_optimizations": False}}
 STEPWISE = {"optimization_options": {"map_vectorization": {"enabled": False}}}
+ON_KERAS = {"training": {"path": "keras", "reason": "a test"}, "client_optimizer": "if compiled"}
+"""Notes that put a run on the last path."""
 HELD_OUT = {"held_out_clients": 0.5}
 
 _folders = itertools.count()
@@ -65,7 +67,7 @@ class Rig:
         self.round = 0
 
     @classmethod
-    def of(cls, folder, model, clients, noise_multiplier=0.0, **sections):
+    def of(cls, folder, model, clients, noise_multiplier=0.0, notes=None, **sections):
         """`clients` are tables or (x, y) pairs. Sections are merged over a small default task."""
         folder = folder / f"rig{next(_folders)}"
         tables = [c if isinstance(c, pa.Table) else table(x=c[0], y=c[1]) for c in clients]
@@ -80,12 +82,14 @@ class Rig:
             merged = defaults.get(name[:-1] if name == "model_" else name, {}) | section
             defaults[name.rstrip("_")] = {k: v for k, v in merged.items() if v is not None}
         task = load_task({"seed": 0, "data": {"store": str(folder / "store")}, **defaults})
+        given = task.training.HasField("client_optimizer")
         task = with_optimizer_defaults(checked(task).settings)
         encoder = fit_encoder(task, store, np.arange(len(tables)), None)
         tests = store if "evaluation" in sections else None
-        return cls(
-            RunContext(task, store, tests, str(folder), len(tables), noise_multiplier, encoder)
+        context = RunContext(
+            task, store, tests, str(folder), len(tables), noise_multiplier, encoder
         )
+        return cls(dataclasses.replace(context, gives_client_optimizer=given, notes=notes or {}))
 
     @property
     def path(self):

@@ -148,37 +148,12 @@ def test_attackers_train_on_mirrored_labels(tmp_path):
     assert_close(attacked.weights, honest.weights)
 
 
-class Unseeded(layers.Layer):
-    def call(self, x):
-        return x + tf.random.normal(tf.shape(x))
-
-
-class Largest(keras.Metric):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.peak = self.add_variable((), "zeros")
-
-    def update_state(self, y_true, y_pred, sample_weight=None):
-        self.peak.assign(tf.maximum(self.peak, tf.reduce_max(y_pred)))
-
-    def result(self):
-        return self.peak
-
-
-def with_largest():
-    model = softmax()
-    model.compile(loss="sparse_categorical_crossentropy", metrics=[Largest()])
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "config", "message"),
     [
         (softmax, {"metrics": ["acuracy"]}, "did you mean 'Accuracy'"),
         (softmax, {"metrics": ["f1_score"]}, "f1_score does not fit labels"),
         (softmax, {"metrics": ["mae", "mae"]}, "two columns would be named 'mae'"),
-        (with_largest, {}, "are not sums over examples"),
-        (lambda: sequential((20,), Unseeded(), layers.Dense(3)), {}, "use keras.random"),
         (lambda: sequential((20,), layers.Dense(3, trainable=False)), {}, "no trainable weights"),
     ],
 )

@@ -93,11 +93,11 @@ def test_short_batches_get_a_step_of_their_own(tmp_path, monkeypatch):
     ],
 )
 def test_the_short_step_is_the_one_that_saves_most(counts, flops, sizes):
-    assert paths.CostModel(Batching(10), np.array(counts), flops, True).padded_sizes == sizes
+    assert paths.CostModel(Batching(10), np.array(counts), flops).padded_sizes == sizes
 
 
 def test_a_small_cohort_does_not_pay_for_a_short_step():
-    costs = paths.CostModel(Batching(10), np.tile([1, 2, 2, 12, 9], 1000), 1e6, True)
+    costs = paths.CostModel(Batching(10), np.tile([1, 2, 2, 12, 9], 1000), 1e6)
     assert costs.padded_sizes == (2, 10)
     assert dataclasses.replace(costs, cohort_share=0.001).padded_sizes == (10,)
 

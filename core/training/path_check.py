@@ -1,0 +1,138 @@
+"""Compares what a fast path makes of a sample client with what stock Keras makes of it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from fedbeam.core import randomness
+from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.errors import InputError
+from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, Runner
+from fedbeam.core.training.keras_programs import COLUMNS, FLAT_UPLOAD
+from fedbeam.core.training.weights import PREFIX
+
+_TOLERANCE = 1e-3
+"""As a share of the size of Keras's result."""
+_SMALLEST_SCORE = 1e-3
+"""A smaller loss or metric counts as this large."""
+_UPDATE = "the update"
+_NUDGE = 8
+"""How far weights are moved to see what rounding does to Keras, in units of their last place."""
+
+
+class Contender(NamedTuple):
+    runner: Runner
+    columns: Callable[[], list[str]]
+    """The names of the loss and the metrics in its rows, once it has run."""
+
+
+class PathCheck:
+    """Stock Keras runs once, eagerly, while the first fast path compiles.
+
+    Attributes:
+        not_compared: Why the last check compared nothing, if so.
+    """
+
+    def __init__(
+        self,
+        reference: Contender,
+        samples: Callable[[], Iterator[BlockInputs]],
+        left_out: set[str],
+        threads: int,
+    ) -> None:
+        """Runs nothing until it is used.
+
+        Args:
+            reference: Stock Keras.
+            samples: Gives blocks to compare on, of which the first that can be run is used.
+            left_out: Columns that the two are known to define differently.
+            threads: How many will run blocks. Each compiles for itself, so all do that now, side
+                by side, rather than one now and the others in round 1.
+        """
+        self._reference, self._samples = reference, samples
+        self._left_out, self._threads = left_out, threads
+        self._expected: dict[tuple[int, int], Tensors | str] = {}
+        self.not_compared: str | None = None
+
+    def difference(self, contender: Contender) -> str | None:
+        """How the contender differs from Keras. None if it does not, or if Keras cannot tell."""
+        self.not_compared = "no sample client has examples"
+        for index, sample in enumerate(self._samples()):
+            with ThreadPoolExecutor(self._threads) as pool:
+                runs = [pool.submit(contender.runner.run, sample) for _ in range(self._threads)]
+                expected = self._keras(index, sample, 0)
+            found = _results(runs[0].result(), contender.columns())
+            if isinstance(expected, str):
+                self.not_compared = f"Keras fails on the sample: {expected}"
+                continue
+            self.not_compared = None
+            if isinstance(found, str):
+                return f"it fails where Keras does not: {found}"
+            return self._compare(found, expected, functools.partial(self._keras, index, sample))
+        return None
+
+    def _compare(
+        self, found: Tensors, expected: Tensors, nudged: Callable[[int], Tensors | str]
+    ) -> str | None:
+        for name in (name for name in found if name in expected and name not in self._left_out):
+            right = expected[name]
+            size = max(_norm(right), 0 if name == _UPDATE else _SMALLEST_SCORE)
+            gap = _distance(found[name], right)
+            if gap <= _TOLERANCE * size:
+                continue
+            # Some steps magnify rounding: Adam's on a gradient of about 0, or a ReLU's at its kink.
+            # So a gap is allowed if Keras strays about as far from itself.
+            others = [other for other in (nudged(1), nudged(-1)) if not isinstance(other, str)]
+            if gap > 4 * max((_distance(other[name], right) for other in others), default=0):
+                return f"{name} differs from Keras's by {gap / (size or 1):.2g} of its size"
+        return None
+
+    def _keras(self, index: int, sample: BlockInputs, direction: int) -> Tensors | str:
+        """Keras's results on a sample, with the weights nudged one way (1), the other or not."""
+        if (index, direction) not in self._expected:
+            if direction:
+                sample = dataclasses.replace(sample, download=_nudged(sample.download, direction))
+            try:
+                outputs = self._reference.runner.run(sample)
+                self._expected[index, direction] = _results(outputs, self._reference.columns())
+            except InputError as error:
+                self._expected[index, direction] = str(error)
+        return self._expected[index, direction]
+
+
+def _results(outputs: BlockOutputs, columns: list[str]) -> Tensors | str:
+    """The upload and each score, by name; or why a client failed."""
+    if outputs.errors:
+        return next(iter(outputs.errors.values()))
+    table = outputs.rows[COLUMNS]
+    if not table[:, 0].all():
+        return "its numbers are not finite"
+    uploads = [outputs.total.uploads[name] for name in sorted(outputs.total.uploads)]
+    uploads.append(outputs.rows.get(FLAT_UPLOAD, []))
+    update = np.concatenate([np.ravel(upload) for upload in uploads], dtype=np.float64)
+    return {_UPDATE: update} | dict(zip(columns, table[:, 1:].T, strict=False))
+
+
+def _nudged(download: Tensors, direction: int) -> Tensors:
+    nudged = dict(download)
+    for name, values in download.items():
+        if name.startswith(PREFIX) and values.dtype.kind == "f":
+            shares = randomness.stream(0, "nudge", name).uniform(-1, 1, values.shape)
+            change = direction * _NUDGE * np.finfo(values.dtype).eps * shares
+            nudged[name] = np.asarray(values * (1 + change), values.dtype)
+    return nudged
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    """A NaN, such as the precision of no predictions, equals only a NaN."""
+    if one.shape != other.shape or (np.isnan(one) != np.isnan(other)).any():
+        return np.inf
+    return _norm(one - other)
+
+
+def _norm(values: np.ndarray) -> float:
+    return float(np.sqrt(np.nansum(np.square(values))))

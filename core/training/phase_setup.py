@@ -1,0 +1,285 @@
+"""Puts together what training and evaluation run: for the fast paths, or for stock Keras."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fedbeam.core.contracts.computation import RunContext
+from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
+from fedbeam.core.errors import InputError
+from fedbeam.core.models.features import byte_inputs
+from fedbeam.core.models.features.encoder import ArraySpec, Encoder
+from fedbeam.core.models.loading import load_model
+from fedbeam.core.programs.block_runner import BlockInputs
+from fedbeam.core.stages.aggregator import Aggregator, build_aggregator
+from fedbeam.core.stores.cache import ExampleCache
+from fedbeam.core.task.options import choice
+from fedbeam.core.task.options.budgets import cache_bytes
+from fedbeam.core.training import probing, samples
+from fedbeam.core.training.client_optimizer import choose_optimizer
+from fedbeam.core.training.embeddings import EmbeddingTables
+from fedbeam.core.training.keras_programs import Local
+from fedbeam.core.training.local import LocalTraining
+from fedbeam.core.training.local_state import PerClient
+from fedbeam.core.training.normalization import allow_padding
+from fedbeam.core.training.objective import Objective
+from fedbeam.core.training.padding import RowFacts
+from fedbeam.core.training.recurrence import hoist_products
+from fedbeam.core.training.stock.replica import Recipe, Replica
+from fedbeam.core.training.stock.stock_training import StockTraining
+from fedbeam.core.training.weights import Layout
+from fedbeam.protos.task_pb2 import Task
+from fedbeam.protos.task_training_pb2 import Training
+
+_MIN_SPARSE_TABLE = 1 << 17
+"""In values."""
+_FLOPS_PER_DENSE_VALUE = 50
+"""A step spends as long on each value of a table that it trains whole as on this many flops."""
+
+
+class TaskParts:
+    """What every path is built from.
+
+    Attributes:
+        context: The run's, with the settings of a compiled optimizer in its task.
+        objective: Of a copy of the model with the fast paths' own layers in it.
+        caches: The examples of the training set, and those of the evaluation set if there is one.
+    """
+
+    def __init__(self, context: RunContext) -> None:
+        task, evaluated = context.task, context.evaluation_population
+        self._fitted = Encoder.from_json(context.encoder)
+        schemas = [each.schema for each in (context.population, evaluated) if each is not None]
+        self.encoder, self._divisors = byte_inputs.as_bytes(self._fitted, schemas)
+        self.context = context
+        self.objective = self.load()
+        if choice.optimizes(task.options):
+            hoist_products(self.objective.model)
+            allow_padding(self.objective.model)
+        if not self.objective.model.trainable_weights:
+            raise InputError("model.keras: the model has no trainable weights")
+        self.optimizer = choose_optimizer(context, self.objective.model)
+        task = Task.FromString(task.SerializeToString())
+        task.training.client_optimizer.CopyFrom(self.optimizer.settings)
+        self.context = dataclasses.replace(context, task=task)
+        if evaluated is None or evaluated is context.population:
+            self.caches = [self._cache(context.population, 1)] * 2
+        else:
+            self.caches = [self._cache(context.population, 0.75), self._cache(evaluated, 0.25)]
+
+    def load(self) -> Objective:
+        """Of a new copy of the model."""
+        task = self.context.task
+        model = load_model(task.model, self._fitted, whole_seed(task))
+        return Objective(task.model, model, self.encoder, self._divisors)
+
+    def recipe(self, training: bool) -> Recipe:
+        """For training, or else for evaluation."""
+        task = self.context.task
+        config = task.training if training else _fine_tuning_config(task.training)
+        flips = training and task.aggregation.attack.flip_labels
+        return Recipe(self.load, self.optimizer, config, flips, bool(task.model.metrics))
+
+    def _cache(self, population: Population, share: float) -> ExampleCache:
+        """A cache that takes `share` of the memory which the options allow."""
+        context, encoder = self.context, self.encoder
+        budget = int(cache_bytes(context.task.options) * share)
+        is_training_set = population is context.population
+        reads = context.task.training.rounds * context.cohort_size if is_training_set else 0
+        return context.trial_cache.get(
+            (is_training_set, budget),
+            lambda: ExampleCache(population, encoder.columns, encoder.encode, budget, reads),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class PhaseSetup:
+    """What training, or evaluation, is run with."""
+
+    population: Population
+    cache: ExampleCache
+    specs: dict[str, ArraySpec]
+    local: Local
+    recipe: Recipe
+    is_training: bool
+    batch_size: int
+    flops: float
+    """The arithmetic of one example's forward pass."""
+    rows: RowFacts
+    columns: list[str]
+    """The names of the loss and the metrics."""
+    why_keras: str = ""
+    """Why `local` is stock Keras, if it is."""
+
+    @property
+    def why_not_pad(self) -> str | None:
+        if self.local.sparse_tables:
+            return "a client trains only its own rows of an embedding"
+        return self.rows.why_not_pad
+
+    def make_reference(self) -> StockTraining:
+        """Stock Keras, to compare a fast path with."""
+        reference = StockTraining(self.recipe, self.is_training)
+        reference.layout = self.local.layout
+        return reference
+
+
+class Setups(NamedTuple):
+    training: PhaseSetup
+    evaluation: PhaseSetup | None
+    aggregator: Aggregator
+
+
+def fast_setups(parts: TaskParts, facts: probing.ModelFacts) -> Setups:
+    context, objective = parts.context, parts.objective
+    task = context.task
+    # A custom step is given the weights in Keras's own shapes.
+    transposes = choice.optimizes(task.options) and not task.training.client_step
+    layout = Layout(objective.model, facts.assigned, transposes)
+    aggregator = build_aggregator(context, layout.size, layout.dtype)
+    tables = _sparse_tables(task, facts) if aggregator.linear else {}
+    # The mean of the batches' gradients, by their labels, must be the gradient over all the rows.
+    one_count = len(objective.terms) == 1 or not facts.rows.is_masked
+    splits = facts.rows.is_mean and one_count and not (facts.rows.why_not_pad or facts.assigned)
+    recipe = parts.recipe(training=True)
+    training = PhaseSetup(
+        context.population,
+        parts.caches[0],
+        parts.encoder.specs,
+        LocalTraining(recipe.config, objective, layout, tables, recipe.flips_labels),
+        recipe,
+        is_training=True,
+        batch_size=_batch_size(context, splits),
+        flops=facts.flops,
+        rows=facts.rows,
+        columns=facts.columns,
+    )
+    if context.evaluation_population is None:
+        return Setups(training, None, aggregator)
+    fine_tunes, recipe = task.evaluation.fine_tune_epochs > 0, parts.recipe(training=False)
+    rows = probing.rows_in_evaluation(objective)
+    if fine_tunes:
+        rows.why_not_pad = rows.why_not_pad or facts.rows.why_not_pad
+    local = LocalTraining(recipe.config, objective, layout, tables if fine_tunes else {})
+    evaluation = dataclasses.replace(_for_evaluation(parts, training), local=local, rows=rows)
+    return Setups(training, evaluation, aggregator)
+
+
+def stock_setups(parts: TaskParts, why_keras: str) -> Setups:
+    """Tries the model's own steps on a few examples, which shows what they change and report."""
+    context, recipe = parts.context, parts.recipe(training=True)
+    task, batch_size = context.task, _batch_size(context, splits=False)
+    local = StockTraining(recipe, scores_training=True)
+    replica = local.rehearse(_rehearsals(context.population, parts.caches[0], batch_size, 1))
+    _refuse_bypassed_optimizer(parts, replica)
+    local.layout = Layout(parts.objective.model, sorted(replica.assigned), transposes=False)
+    aggregator = build_aggregator(context, local.layout.size, local.layout.dtype)
+    training = PhaseSetup(
+        context.population,
+        parts.caches[0],
+        parts.encoder.specs,
+        local,
+        recipe,
+        is_training=True,
+        batch_size=batch_size,
+        flops=probing.estimate_flops(parts.objective),
+        rows=RowFacts("Keras takes them as they are", is_mean=False),
+        columns=local.columns,
+        why_keras=why_keras,
+    )
+    if context.evaluation_population is None:
+        return Setups(training, None, aggregator)
+    evaluation = _for_evaluation(parts, training)
+    scoring, steps = evaluation.make_reference(), 2 if task.evaluation.fine_tune_epochs else 1
+    scoring.rehearse(
+        _rehearsals(evaluation.population, evaluation.cache, evaluation.batch_size, steps)
+    )
+    evaluation = dataclasses.replace(evaluation, local=scoring, columns=scoring.columns)
+    return Setups(training, evaluation, aggregator)
+
+
+def _for_evaluation(parts: TaskParts, training: PhaseSetup) -> PhaseSetup:
+    return dataclasses.replace(
+        training,
+        population=parts.context.evaluation_population or parts.context.population,
+        cache=parts.caches[1],
+        recipe=parts.recipe(training=False),
+        is_training=False,
+        batch_size=parts.context.task.training.batch_size,
+    )
+
+
+def _batch_size(context: RunContext, splits: bool) -> int:
+    """FedSGD takes all of a client's examples at once, unless it `splits` to the same effect."""
+    config = context.task.training
+    if config.algorithm != "fedsgd" or splits:
+        return config.batch_size
+    most = int(context.population.counts.max(initial=1))
+    return min(most, config.max_steps * config.batch_size or most)
+
+
+def _rehearsals(
+    population: Population, cache: ExampleCache, batch_size: int, steps: int
+) -> Iterator[BlockInputs]:
+    """Clients of one step; or of two, of which the first fine-tunes."""
+    per_client = PerClient(np.zeros((1, 2), np.int32), tuning_steps=np.array([steps - 1]))
+    sizes = [min(batch_size, population.counts.max(initial=1))] * steps
+    for _, examples in samples.sample_clients(population, cache):
+        batches = samples.sample_batches(examples, [sizes])
+        yield BlockInputs({}, examples.arrays, batches, per_client.arrays())
+
+
+def _refuse_bypassed_optimizer(parts: TaskParts, replica: Replica) -> None:
+    """Some keys reach a model's own `train_step` only through its calls of `self.optimizer`."""
+    config, calls = parts.context.task.training, replica.hook.calls
+    if not probing.has_own(replica.model, "train_step"):
+        return
+    if parts.optimizer.is_given and not calls:
+        raise InputError(
+            "training.client_optimizer has no effect, as the model's own train_step never uses "
+            "`self.optimizer`"
+        )
+    needs_gradients = {
+        f"training.algorithm: {config.algorithm}": config.algorithm in ("fedprox", "scaffold"),
+        "training.client_step": config.client_step,
+        "training.client_optimizer.l2": config.client_optimizer.l2,
+    }
+    key = next(filter(needs_gradients.get, needs_gradients), None)
+    if key and calls != [set(range(len(replica.trained)))]:
+        raise InputError(
+            f"{key} needs the model's own train_step to hand the gradients of all its trainable "
+            "weights to `self.optimizer`, once"
+        )
+
+
+def _fine_tuning_config(training: Training) -> Training:
+    """How an evaluated client fine-tunes: by FedProx under FedProx, and else by FedAvg.
+
+    SCAFFOLD needs the server's state, and FedSGD takes no local steps.
+    """
+    config = Training()
+    config.CopyFrom(training)
+    if config.algorithm != "fedprox":
+        config.algorithm = "fedavg"
+    return config
+
+
+def _sparse_tables(task: Task, facts: probing.ModelFacts) -> EmbeddingTables:
+    """The embedding tables of which a client is to train only the rows that it looks up.
+
+    That is right only if the other rows would not move, and it pays only for a large table.
+    """
+    config, optimizer = task.training, task.training.client_optimizer
+    decays = optimizer.l2 or optimizer.weight_decay or optimizer.name == "adamw"
+    moves_every_row = decays or config.client_step or config.algorithm == "scaffold"
+    if moves_every_row or not choice.optimizes(task.options):
+        return {}
+    min_size = max(_MIN_SPARSE_TABLE, facts.flops * config.batch_size / _FLOPS_PER_DENSE_VALUE)
+    return {
+        name: layer
+        for name, layer in facts.tables.items()
+        if np.prod(layer.weights[0].shape) >= min_size
+    }
