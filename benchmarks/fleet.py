@@ -13,7 +13,7 @@ import numpy as np
 from fedbeam.core import randomness
 from fedbeam.core.contracts.computation import Workload
 from fedbeam.core.contracts.outcomes import Outcomes
-from fedbeam.core.privacy.ledger import build_ledger
+from fedbeam.core.privacy.budgeting import open_accounts
 from fedbeam.core.privacy.tree import squared_sensitivity
 from fedbeam.core.sampling.scheduling import build_scheduler
 from fedbeam.core.task.reading import load_task
@@ -62,8 +62,8 @@ def time_rounds(sections: dict[str, Any], clients: int, rounds: int) -> str:
     counts = 1 + randomness.stream(0, "counts").lognormal(1.7, 1, clients).astype(np.int64)
     population: Any = Census(randomness.mix(everyone.astype(np.uint64)), counts)
     started = time.perf_counter()
-    scheduler = build_scheduler(task, population, everyone, WORKLOAD)
-    ledger = build_ledger(task, everyone)
+    accounts = open_accounts(task, everyone)
+    scheduler = build_scheduler(accounts.task if accounts else task, population, everyone, WORKLOAD)
     setup = time.perf_counter() - started
 
     state, seconds = scheduler.initial_state(), np.zeros(rounds)
@@ -74,8 +74,8 @@ def time_rounds(sections: dict[str, Any], clients: int, rounds: int) -> str:
         outcomes = Outcomes.concatenate([Outcomes.success(cohort.participants), cohort.absent])
         started = time.perf_counter()
         state = scheduler.close(state, cohort, outcomes).state
-        if ledger:
-            ledger.epsilon(round)
+        if accounts:
+            accounts.columns(round, rounds)
         seconds[round - 1] = selecting + time.perf_counter() - started
     first, *_, last = (1e3 * tenth.mean() for tenth in np.array_split(seconds, 10))
     kilobytes = sum(value.nbytes for value in state.values()) / 1e3
@@ -102,7 +102,7 @@ def main() -> None:
         training = {"rounds": 1000, "clients_per_round": 100, "sampling": sampling}
         task = load_task({"training": training, "privacy": {"target_epsilon": 3}})
         started = time.perf_counter()
-        build_ledger(task, np.arange(10_000))
+        open_accounts(task, np.arange(10_000))
         print(f"Solving for the noise, {sampling}: {time.perf_counter() - started:.2f} s")
 
 

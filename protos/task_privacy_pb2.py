@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!fedbeam/protos/task_privacy.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xa6\x02\n\x07Privacy\x12 \n\tclip_norm\x18\x01 \x01(\x01\x42\r\x8a\xaa\x19\t\t\xbb\xbd\xd7\xd9\xdf|\xdb=\x12\'\n\x10noise_multiplier\x18\x02 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12%\n\x05\x64\x65lta\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12%\n\x0etarget_epsilon\x18\x04 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x0bmax_epsilon\x18\x05 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\x30\n\tmechanism\x18\x06 \x01(\t:\x08gaussianB\x13\x8a\xaa\x19\x0f*\rgaussian tree\x12,\n\radaptive_clip\x18\x07 \x01(\x0b\x32\x15.fedbeam.AdaptiveClip\"\x94\x01\n\x0c\x41\x64\x61ptiveClip\x12\x34\n\x0ftarget_quantile\x18\x01 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?\x12)\n\rlearning_rate\x18\x02 \x01(\x01:\x03\x30.2B\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12#\n\x0c\x63ount_stddev\x18\x03 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x62\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!fedbeam/protos/task_privacy.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\"\xd3\x02\n\x07Privacy\x12 \n\tclip_norm\x18\x01 \x01(\x01\x42\r\x8a\xaa\x19\t\t\xbb\xbd\xd7\xd9\xdf|\xdb=\x12\'\n\x10noise_multiplier\x18\x02 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12%\n\x05\x64\x65lta\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12%\n\x0etarget_epsilon\x18\x04 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x0bmax_epsilon\x18\x05 \x01(\x01\x42\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\x34\n\tmechanism\x18\x06 \x01(\t:\x08gaussianB\x17\x8a\xaa\x19\x13*\x11gaussian blt tree\x12,\n\radaptive_clip\x18\x07 \x01(\x0b\x32\x15.fedbeam.AdaptiveClip\x12\'\n\ndeployment\x18\x08 \x01(\x0b\x32\x13.fedbeam.Deployment\"\xab\x01\n\nDeployment\x12!\n\npopulation\x18\x01 \x01(\x03\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12(\n\x11\x63lients_per_round\x18\x02 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12%\n\x0emin_separation\x18\x03 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x12)\n\x12max_participations\x18\x04 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\"\x94\x01\n\x0c\x41\x64\x61ptiveClip\x12\x34\n\x0ftarget_quantile\x18\x01 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00\x11\x00\x00\x00\x00\x00\x00\xf0?\x12)\n\rlearning_rate\x18\x02 \x01(\x01:\x03\x30.2B\r\x8a\xaa\x19\t\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12#\n\x0c\x63ount_stddev\x18\x03 \x01(\x01\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\x00\x00\x62\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,7 +43,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PRIVACY'].fields_by_name['max_epsilon']._loaded_options = None
   _globals['_PRIVACY'].fields_by_name['max_epsilon']._serialized_options = b'\212\252\031\t\031\000\000\000\000\000\000\000\000'
   _globals['_PRIVACY'].fields_by_name['mechanism']._loaded_options = None
-  _globals['_PRIVACY'].fields_by_name['mechanism']._serialized_options = b'\212\252\031\017*\rgaussian tree'
+  _globals['_PRIVACY'].fields_by_name['mechanism']._serialized_options = b'\212\252\031\023*\021gaussian blt tree'
+  _globals['_DEPLOYMENT'].fields_by_name['population']._loaded_options = None
+  _globals['_DEPLOYMENT'].fields_by_name['population']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_DEPLOYMENT'].fields_by_name['clients_per_round']._loaded_options = None
+  _globals['_DEPLOYMENT'].fields_by_name['clients_per_round']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_DEPLOYMENT'].fields_by_name['min_separation']._loaded_options = None
+  _globals['_DEPLOYMENT'].fields_by_name['min_separation']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
+  _globals['_DEPLOYMENT'].fields_by_name['max_participations']._loaded_options = None
+  _globals['_DEPLOYMENT'].fields_by_name['max_participations']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
   _globals['_ADAPTIVECLIP'].fields_by_name['target_quantile']._loaded_options = None
   _globals['_ADAPTIVECLIP'].fields_by_name['target_quantile']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000\021\000\000\000\000\000\000\360?'
   _globals['_ADAPTIVECLIP'].fields_by_name['learning_rate']._loaded_options = None
@@ -51,7 +59,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADAPTIVECLIP'].fields_by_name['count_stddev']._loaded_options = None
   _globals['_ADAPTIVECLIP'].fields_by_name['count_stddev']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\000\000'
   _globals['_PRIVACY']._serialized_start=75
-  _globals['_PRIVACY']._serialized_end=369
-  _globals['_ADAPTIVECLIP']._serialized_start=372
-  _globals['_ADAPTIVECLIP']._serialized_end=520
+  _globals['_PRIVACY']._serialized_end=414
+  _globals['_DEPLOYMENT']._serialized_start=417
+  _globals['_DEPLOYMENT']._serialized_end=588
+  _globals['_ADAPTIVECLIP']._serialized_start=591
+  _globals['_ADAPTIVECLIP']._serialized_end=739
 # @@protoc_insertion_point(module_scope)

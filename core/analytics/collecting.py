@@ -93,14 +93,17 @@ class QueryPhase:
     The state has each statistic's total so far, and a flag for each client that has contributed.
     """
 
-    def __init__(self, analytics_query: AnalyticsQuery, population: Population, seed: int) -> None:
-        self._analytics_query, self._population, self._seed = analytics_query, population, seed
-        self._parts = self._seeded_statistics("bounding")
+    def __init__(
+        self, analytics_query: AnalyticsQuery, population: Population, seed: int, noise_seed: int
+    ) -> None:
+        self._analytics_query, self._population = analytics_query, population
+        self._seed, self._noise_seed = seed, noise_seed
+        self._parts = self._seeded_statistics(seed, "bounding")
         self.budget = answer.spent(self._parts)
 
-    def _seeded_statistics(self, *labels: str | int) -> list[StatisticIntrinsic]:
+    def _seeded_statistics(self, seed: int, *labels: str | int) -> list[StatisticIntrinsic]:
         return [
-            StatisticIntrinsic(statistic, (), subseed(self._seed, index, *labels))
+            StatisticIntrinsic(statistic, (), subseed(seed, index, *labels))
             for index, statistic in enumerate(self._analytics_query.statistics)
         ]
 
@@ -209,7 +212,7 @@ class QueryPhase:
         exact.
         """
         return Answer(
-            self._seeded_statistics("round", round),
+            self._seeded_statistics(self._noise_seed, "round", round),
             totals,
             self.budget,
             self._analytics_query.arrange,

@@ -66,7 +66,7 @@ def build_query(context: RunContext) -> Computation:
     """Builds the Computation of an `analytics` task that has no plan."""
     task, population = context.task, context.population
     analytics_query = AnalyticsQuery(task.analytics, population.schema)
-    phase = QueryPhase(analytics_query, population, task.seed)
+    phase = QueryPhase(analytics_query, population, task.seed, context.noise_seed)
     columns = ["contributors", "groups", "groups_released"]
     notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
     assumptions = ""
@@ -129,7 +129,8 @@ def build_query_plan(context: RunContext) -> Computation:
         server = QueryServerV1(task, plan, clients)
     else:
         raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
-    phase: PlanPhase = PlanPhase(clients, server, task.seed, plan_clients.QUERY_CONVENTIONS)
+    seed = context.noise_seed if is_private else task.seed
+    phase: PlanPhase = PlanPhase(clients, server, seed, plan_clients.QUERY_CONVENTIONS)
     assumptions = ""
     if is_private:
         assumptions = _privacy_assumptions(context)

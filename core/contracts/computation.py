@@ -8,6 +8,7 @@ import numpy as np
 
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.contracts.trial_cache import TrialCache
 from fedbeam.protos.task_pb2 import Task
 
@@ -110,7 +111,7 @@ class RunContext:
     cohort_size: float
     """The number of reports that a round aims for: the fixed denominator under privacy."""
     noise_multiplier: float = 0.0
-    """The task's, or the one solved for its target epsilon."""
+    """The task's, or the one solved for its target epsilon, times `noise_scale`."""
     encoder: str = ""
     """The fitted preprocessing of a Keras task, as JSON."""
     held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(0))
@@ -121,3 +122,12 @@ class RunContext:
     """In a sweep, shared with other trials that have the same stores and encoder."""
     gives_client_optimizer: bool = True
     """Whether the task had `training.client_optimizer` before its defaults were filled in."""
+    noise_scale: float = 1.0
+    """Under `privacy.deployment`: the simulated cohort over the deployed one."""
+    privacy_choices: PrivacyChoices = dataclasses.field(default_factory=PrivacyChoices)
+
+    @property
+    def noise_seed(self) -> int:
+        """The seed of all the noise that an epsilon rests on."""
+        chosen = self.privacy_choices.noise_seed
+        return self.task.seed if chosen is None else chosen

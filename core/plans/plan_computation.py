@@ -130,6 +130,8 @@ def _set_up(
     if role not in context.notes:
         who = f"The {role.replace('_', ' ')}'s {client.format} client"
         _log.info("%s takes the %s path, as %s.", who, notes["path"], notes["reason"])
+    if context.noise_multiplier:
+        seed = randomness.subseed(context.noise_seed, role)
     phase = PlanPhase(clients, server, seed, GRAPH_CONVENTIONS)
     return _PlanSetup(phase, clients, {"graph": client.format, **notes})
 

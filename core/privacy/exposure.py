@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from fedbeam.core.privacy.tree import squared_sensitivity
+from fedbeam.core.contracts.privacy_choices import Blt, Release
+from fedbeam.core.privacy import blt, replayed, tree
 from fedbeam.core.sampling.fleet.devices import describes
 from fedbeam.core.sampling.pool import NO_LIMIT
-from fedbeam.core.sampling.replay import Cohorts, read_cohorts
+from fedbeam.core.sampling.replay import read_cohorts
 from fedbeam.core.sampling.scheduling import sampler_name, selection_sizes
 from fedbeam.protos.task_pb2 import Task
 
@@ -21,15 +22,17 @@ class Participation:
     max_rounds: int = NO_LIMIT
     separation: int = 0
     """The least number of rounds that a client sits out between two contributions."""
-    tree: bool = False
-    """Whether the noise is tree-aggregated."""
+    mechanism: str = "gaussian"
+    blt: Blt | None = None
     replayed: np.ndarray | None = None
     """By round, the bound on `releases` that the cohorts file gives, if there is one."""
 
-    def releases(self, round: int) -> int:
+    def releases(self, round: int) -> float:
         """Returns how many Gaussian releases of a round's sum cost as much as these rounds."""
-        if self.tree:
-            bound = squared_sensitivity(round, self.max_rounds, self.separation)
+        if self.blt is not None:
+            return blt.squared_sensitivity(self.blt, round, self.max_rounds, self.separation + 1)
+        if self.mechanism == "tree":
+            bound = tree.squared_sensitivity(round, self.max_rounds, self.separation)
         else:
             bound = min(self.max_rounds, math.ceil(round / (self.separation + 1)))
         return bound if self.replayed is None else min(bound, int(self.replayed[round]))
@@ -37,17 +40,23 @@ class Participation:
 
 @dataclasses.dataclass(frozen=True)
 class Exposure:
-    """How exposed one client is: the assumptions that epsilon is computed from."""
+    """How exposed one client is: the assumptions that epsilon is computed from.
+
+    `Release` explains the fields that the two share.
+    """
 
     participation: Participation
     statement: str
     """The assumptions, in plain words."""
+    population: int
     sampling: Literal["poisson", "fixed"] | None = None
-    """The kind of draw, if it amplifies privacy."""
     selected: int = 0
-    population: int = 0
-    sensitivity: int = 1
-    """How many clip norms one client can move a round's sum by, given who was selected."""
+    displacement_chance: float = 0.0
+
+    def release(self, noise_multiplier: float, rounds: int) -> Release:
+        count = self.participation.releases(rounds)
+        draw = self.sampling, self.selected, self.population
+        return Release(noise_multiplier, count, *draw, self.displacement_chance)
 
 
 def _time_dependencies(task: Task) -> dict[str, bool]:
@@ -58,11 +67,12 @@ def _time_dependencies(task: Task) -> dict[str, bool]:
     }
 
 
-def _amplification_obstacles(task: Task) -> list[str]:
+def amplification_obstacles(task: Task) -> list[str]:
     """What keeps rounds from being independent, secret and uniform draws from the population."""
     fleet = task.fleet
     causes = {
         "tree noise": task.privacy.mechanism == "tree",
+        "BLT noise": task.privacy.mechanism == "blt",
         "replayed cohorts": task.training.cohorts,
         "the task's own sampler": task.training.sampler,
         **_time_dependencies(task),
@@ -73,35 +83,6 @@ def _amplification_obstacles(task: Task) -> list[str]:
         "abandoned rounds": fleet.min_reports > 1,
     }
     return [cause for cause, present in causes.items() if present]
-
-
-def _replayed_sensitivity(cohorts: Cohorts, tree: bool) -> np.ndarray:
-    """The greatest squared sensitivity of any client, after 0, 1, 2, ... of the file's rounds."""
-    clients = cohorts.ids.dictionary_encode().indices.to_numpy()
-    rounds = len(cohorts.offsets) - 1
-    order = np.argsort(clients, kind="stable")
-    clients = clients[order].astype(np.int64)
-    round_of = np.repeat(np.arange(rounds), np.diff(cohorts.offsets))[order]
-    positions = np.arange(len(clients))
-    first_positions = np.maximum.accumulate(np.where(np.diff(clients, prepend=-1), positions, 0))
-    if not tree:
-        worst = np.zeros(rounds + 1, np.int64)
-        np.maximum.at(worst, round_of + 1, positions - first_positions + 1)
-        return np.maximum.accumulate(worst)
-    # A node adds the square of a client's participations in it, in the round that completes it.
-    span = 2 * rounds + 1
-    nodes = [
-        np.unique(clients * span + (((round_of >> height) + 1) << height), return_counts=True)
-        for height in range(rounds.bit_length())
-    ]
-    events, counts = (np.concatenate(part) for part in zip(*nodes, strict=True))
-    order = np.argsort(events, kind="stable")
-    (owners, ends), squares = np.divmod(events[order], span), counts[order] ** 2
-    totals = np.cumsum(squares)
-    totals -= np.maximum.accumulate(np.where(np.diff(owners, prepend=-1), totals - squares, 0))
-    worst = np.zeros(span, np.int64)
-    np.maximum.at(worst, ends, totals)
-    return np.maximum.accumulate(worst[: rounds + 1])
 
 
 def _sizes_affect_schedule(task: Task, displaces: bool) -> bool:
@@ -142,33 +123,43 @@ def analytics_assumptions(task: Task) -> str:
     # In one round, displacing a client is the same as replacing it, which epsilon covers. Over
     # several rounds, one client can displace many.
     displaces = bool(task.fleet.report_goal) and task.training.rounds > 1
-    if _amplification_obstacles(task) or displaces:
+    if amplification_obstacles(task) or displaces:
         return f"{statement}; {_public_schedule(task, displaces)}"
     return statement + "."
 
 
-def _unamplified(task: Task, obstacles: list[str], displaces: bool) -> Exposure:
-    """Accounts without amplification, for the worst schedule that the limits allow."""
-    fleet, tree = task.fleet, task.privacy.mechanism == "tree"
+def participation(task: Task, fitted: Blt | None = None) -> Participation:
+    """The worst schedule that the fleet's limits and any file of cohorts allow."""
+    fleet, mechanism = task.fleet, task.privacy.mechanism
     most, separation = fleet.max_participations or NO_LIMIT, fleet.min_separation
-    replayed = (
-        _replayed_sensitivity(read_cohorts(task.training), tree) if task.training.cohorts else None
-    )
+    if not task.training.cohorts:
+        return Participation(most, separation, mechanism, fitted)
+    cohorts = read_cohorts(task.training)
+    if mechanism == "blt":
+        most_in_file, separation_in_file = replayed.limits(cohorts)
+        most, separation = min(most, most_in_file), max(separation, separation_in_file)
+        return Participation(most, separation, mechanism, fitted)
+    bounds = replayed.squared_sensitivities(cohorts, mechanism == "tree")
+    return Participation(most, separation, mechanism, replayed=bounds)
+
+
+def _unamplified_statement(task: Task, obstacles: list[str], displaces: bool) -> str:
+    fleet = task.fleet
+    most, separation = fleet.max_participations, fleet.min_separation
     limits = {
         "only to the rounds that the cohorts file gives it": task.training.cohorts,
         f"to no more rounds than {most}": fleet.max_participations,
         f"to one round in every {separation + 1} at most": separation,
     }
     often = " and ".join(limit for limit, present in limits.items() if present)
-    statement = (
+    return (
         f"No amplification by sampling is claimed, because of {', '.join(obstacles)}. "
         f"A client may contribute {often or 'to every round'}. Neighbouring runs differ in one "
         "client's updates being zero; " + _public_schedule(task, displaces)
     )
-    return Exposure(Participation(most, separation, tree, replayed), statement)
 
 
-def exposure(task: Task, population: int) -> Exposure:
+def exposure(task: Task, population: int, fitted: Blt | None = None) -> Exposure:
     """The best sound account of the task's sampler and fleet, for that many training clients.
 
     Dropouts, the deadline and `min_examples` only take a client's own update away, whoever else
@@ -176,8 +167,9 @@ def exposure(task: Task, population: int) -> Exposure:
     """
     mean, most = selection_sizes(task, population)
     displaces = 0 < task.fleet.report_goal < most
-    if obstacles := _amplification_obstacles(task):
-        return _unamplified(task, obstacles, displaces)
+    if obstacles := amplification_obstacles(task):
+        statement = _unamplified_statement(task, obstacles, displaces)
+        return Exposure(participation(task, fitted), statement, population)
     name, selected = sampler_name(task), int(mean)
     sampling: Literal["poisson", "fixed"] | None
     if selected == population:
@@ -200,10 +192,15 @@ def exposure(task: Task, population: int) -> Exposure:
             "examples or none. Amplification is bounded as for replacing one client, at twice the "
             "clip norm; the bound without amplification is used where it is lower."
         )
-    if displaces:
+    chance = float(displaces)
+    if displaces and sampling == "poisson":
+        from scipy import special
+
+        chance = float(special.bdtrc(task.fleet.report_goal - 1, population, mean / population))
+    if chance:
+        when = "throughout" if chance == 1 else f"in a full round, whose chance is {chance:.2g}"
         statement += (
             " Under the report goal one client can displace another, so the sensitivity is twice "
-            "the clip norm throughout."
+            f"the clip norm {when}."
         )
-    sensitivity = 2 if displaces else 1
-    return Exposure(Participation(), statement, sampling, selected, population, sensitivity)
+    return Exposure(Participation(), statement, population, sampling, selected, chance)

@@ -1,66 +1,77 @@
 """The privacy that a run has spent after each round."""
 
+import bisect
 import dataclasses
+import math
 
-import numpy as np
-
-from fedbeam.core.privacy.exposure import Participation, exposure
-from fedbeam.protos.task_pb2 import Task
+from fedbeam.core.contracts.privacy_choices import Release
+from fedbeam.core.privacy.exposure import Exposure
 
 SCOPE = (
     "Epsilon covers the models of all rounds so far; metrics, per-client rows and the seed are "
     "outside it."
 )
+_RUNGS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80, 100)
+"""Times a power of ten, these are the rounds at which a row's amplified epsilon is tight."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """A run's noise multiplier and delta, and its epsilon after any round."""
+    """A noise multiplier and a delta, and the epsilon after any round."""
 
     noise_multiplier: float
-    """The task's, the plan's, or the one solved for the target epsilon."""
     delta: float
-    assumptions: str
-    participation: Participation
-    cost: np.ndarray
-    """The Renyi divergences of one release."""
+    exposure: Exposure
+    source: str
+    """What adds the noise, in plain words."""
+    earlier: tuple[Release, ...] = ()
+    """What was spent on the model that the run starts from."""
+
+    def releases(self, round: int) -> tuple[Release, ...]:
+        """All that is spent after that many rounds, empty and abandoned ones included."""
+        own = self.exposure.release(self.noise_multiplier, round)
+        return (*self.earlier, own) if own.count else self.earlier
 
     def epsilon(self, round: int) -> float:
-        """After that many rounds, empty and abandoned ones included. Infinite without noise."""
+        """Infinite without noise."""
         from fedbeam.core.privacy import accounting
 
-        return accounting.epsilon(self.cost, self.participation.releases(round), self.delta)
+        return accounting.epsilon(self.releases(round), self.delta)
+
+    def row_epsilon(self, round: int, last_round: int) -> float:
+        """The same for the last round. For the others it may be a little more.
+
+        Amplified epsilon takes a convolution, so few rounds get their own. Epsilon only grows,
+        and so that of the next such round holds too.
+        """
+        from fedbeam.core.privacy import accounting
+
+        releases = self.releases(round)
+        bound = accounting.quick_epsilon(releases, self.delta)
+        if not accounting.is_amplified(releases):
+            return bound
+        return min(bound, self.epsilon(min(_next_rung(round), max(last_round, round))))
+
+    @property
+    def assumptions(self) -> str:
+        if not self.noise_multiplier:
+            return "No noise is added, so there is no guarantee."
+        sentences = [
+            f"User-level privacy from {self.source} with multiplier {self.noise_multiplier:.6g}.",
+            self.exposure.statement,
+            SCOPE,
+        ]
+        if self.earlier:
+            sentences.append("It includes what was spent on the model that the run started from.")
+        if self.delta * (population := self.exposure.population) >= 1:
+            sentences.append(
+                f"Delta is not below 1/{population}, so it can hide a client's exposure."
+            )
+        return " ".join(sentences)
 
 
-def default_delta(population: int) -> float:
-    """Returns a delta well below 1 / population, at which leaking one client would pass."""
-    return min(1e-5, 0.1 / population)
-
-
-def build_ledger(
-    task: Task, clients: np.ndarray, plan_noise_multiplier: float | None = None
-) -> Ledger | None:
-    """None where the task has no privacy. `clients` are those not held out."""
-    if plan_noise_multiplier is None and not task.HasField("privacy"):
-        return None
-    privacy, population = task.privacy, len(clients)
-    noise = privacy.noise_multiplier if plan_noise_multiplier is None else plan_noise_multiplier
-    exposed = exposure(task, population)
-    delta = privacy.delta or default_delta(population)
-
-    from fedbeam.core.privacy import accounting
-
-    if privacy.target_epsilon:
-        noise = accounting.solve_noise(exposed, task.training.rounds, privacy.target_epsilon, delta)
-    kind = "tree" if privacy.mechanism == "tree" else "Gaussian"
-    source = f"{kind} noise" if plan_noise_multiplier is None else "the plan's own clip and noise"
-    sentences = [
-        f"User-level privacy from {source} with multiplier {noise:.6g}, by the Renyi accountant.",
-        exposed.statement,
-        SCOPE,
-    ]
-    if delta * population >= 1:
-        sentences.append(f"Delta is not below 1/{population}, so it can hide a client's exposure.")
-    assumptions = " ".join(sentences) if noise else "No noise is added, so there is no guarantee."
-    cost = accounting.release_cost(exposed, noise)
-    return Ledger(noise, delta, assumptions, exposed.participation, cost)
+def _next_rung(round: int) -> int:
+    """The first rung that is not below the round."""
+    unit = 10.0 ** (len(str(round)) - 2)
+    rungs = [math.floor(rung * unit + 1e-9) for rung in _RUNGS]
+    return rungs[bisect.bisect_left(rungs, round)]

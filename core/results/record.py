@@ -76,6 +76,8 @@ class RunRecord(TypedDict, total=False):
     notes: dict[str, Any]
     """The choices that the computation made, and why."""
     privacy: dict[str, Any] | None
+    privacy_choices: dict[str, Any]
+    """A `PrivacyChoices`."""
     thresholds: list[Verdict]
     placement: str
     launch: str

@@ -17,7 +17,7 @@ from fedbeam.core.results.record import Status, Verdict
 from fedbeam.core.results.run import Run
 
 BOOKKEEPING = {*ROUND_COLUMNS, "failure_rate", "eval_example_count", "eval_failed"}
-BOOKKEEPING -= {"epsilon", "delta", "simulated_seconds"}
+BOOKKEEPING -= {"epsilon", "delta", "deployment_epsilon", "deployment_delta", "simulated_seconds"}
 """The columns that say how a run went about its work, and not what came of it."""
 _SHOWN_METRICS = 12
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 10, 8, 32
@@ -42,7 +42,12 @@ class RunSummary(TypedDict):
 
 def is_headline(column: str) -> bool:
     """Whether it is one of the few metrics that say how a run is going."""
-    return column.rpartition("/")[2].removeprefix("eval_") in ("loss", "accuracy", "epsilon")
+    return column.rpartition("/")[2].removeprefix("eval_") in (
+        "loss",
+        "accuracy",
+        "epsilon",
+        "deployment_epsilon",
+    )
 
 
 def short_name(column: str) -> str:
@@ -123,7 +128,9 @@ def _leading_metrics(metrics: dict[str, Any]) -> list[tuple[str, Any]]:
     hidden = {"weight"} if metrics.get("simulated_seconds") else {"weight", "simulated_seconds"}
     names = [name for name in metrics if name not in hidden and not name.endswith("_client_mean")]
     names = without_repeats(names)
-    names.sort(key=lambda name: (not name.startswith("eval_"), name not in ("epsilon", "delta")))
+    names.sort(
+        key=lambda name: (not name.startswith("eval_"), not name.endswith(("epsilon", "delta")))
+    )
     return [(name, metrics[name]) for name in names[:_SHOWN_METRICS]]
 
 

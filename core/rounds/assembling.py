@@ -1,6 +1,5 @@
-"""Puts a run's Simulation together: its computation, its scheduler and its privacy ledger."""
+"""Puts a run's Simulation together: its computation, its scheduler and its privacy accounts."""
 
-import bisect
 import json
 from collections.abc import Callable
 
@@ -8,14 +7,13 @@ from fedbeam.core import files
 from fedbeam.core.contracts import trial_cache
 from fedbeam.core.contracts.computation import Computation, Notes, RunContext
 from fedbeam.core.contracts.names import ENCODER_FILE
+from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.contracts.resolved_task import ClientSplit, ResolvedTask, TaskKind
-from fedbeam.core.errors import InputError
-from fedbeam.core.privacy.ledger import Ledger, build_ledger
+from fedbeam.core.privacy.budgeting import open_accounts
 from fedbeam.core.programs import runtime
 from fedbeam.core.rounds.simulation import Simulation
 from fedbeam.core.sampling.scheduling import build_scheduler, cohort_size
 from fedbeam.core.task import optimizer_settings
-from fedbeam.protos.task_pb2 import Task
 
 
 def build_simulation(
@@ -23,12 +21,15 @@ def build_simulation(
     clients: ClientSplit,
     folder: str,
     notes: Notes,
+    choices: PrivacyChoices,
     trial: trial_cache.SweepTrial | None = None,
 ) -> Simulation:
     """The launcher and each worker call this, and get the same simulation."""
     settings = optimizer_settings.with_optimizer_defaults(task.settings)
     build_computation = _computation_builder(task)
-    ledger = build_ledger(settings, clients.training, _plan_noise_multiplier(task))
+    accounts = open_accounts(settings, clients.training, choices, _plan_noise_multiplier(task))
+    if accounts:
+        settings, choices = accounts.task, accounts.choices
     encoder = ""
     if task.kind is TaskKind.KERAS:
         # It is not part of the job: a vocabulary can take megabytes, and Beam copies the job into
@@ -41,8 +42,10 @@ def build_simulation(
         population=clients.population,
         evaluation_population=clients.evaluation_population,
         folder=folder,
-        cohort_size=cohort_size(settings, clients.training),
-        noise_multiplier=ledger.noise_multiplier if ledger else 0.0,
+        cohort_size=cohort_size(settings, len(clients.training)),
+        noise_multiplier=accounts.ledger.noise_multiplier if accounts else 0.0,
+        noise_scale=accounts.noise_scale if accounts else 1.0,
+        privacy_choices=choices,
         encoder=encoder,
         held_out=clients.held_out,
         notes=notes,
@@ -50,13 +53,13 @@ def build_simulation(
         trial_cache=trial_cache.cache_for(trial, encoder) if trial else trial_cache.TrialCache(),
     )
     computation = build_computation(context)
-    private = ledger is not None or bool(computation.privacy_assumptions)
+    private = accounts is not None or bool(computation.privacy_assumptions)
     scheduler = build_scheduler(
         settings, clients.population, clients.training, computation.workload, private
     )
-    last_round = _last_round(settings, ledger)
+    last_round = accounts.last_round() if accounts else settings.training.rounds
     return Simulation(
-        task, clients, computation, scheduler, ledger, context.cohort_size, last_round
+        task, clients, computation, scheduler, accounts, context.cohort_size, last_round
     )
 
 
@@ -82,18 +85,3 @@ def _plan_noise_multiplier(task: ResolvedTask) -> float | None:
     from fedbeam.core.plans.validation import checked_noise_multiplier
 
     return checked_noise_multiplier(task)
-
-
-def _last_round(task: Task, ledger: Ledger | None) -> int:
-    """`training.rounds`, or fewer where the privacy budget ends first."""
-    rounds = task.training.rounds
-    if ledger is None or not task.privacy.HasField("max_epsilon"):
-        return rounds
-    budget = task.privacy.max_epsilon
-    affordable = bisect.bisect_right(range(1, rounds + 1), budget, key=ledger.epsilon)
-    if not affordable:
-        raise InputError(
-            f"privacy.max_epsilon is {budget:g}, but the first round alone spends "
-            f"{ledger.epsilon(1):.3g}"
-        )
-    return affordable

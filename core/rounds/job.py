@@ -5,6 +5,7 @@ import threading
 
 from fedbeam.core import user_code
 from fedbeam.core.contracts.computation import Notes
+from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.contracts.resolved_task import ClientSplit, ResolvedTask
 from fedbeam.core.contracts.trial_cache import SweepTrial
 from fedbeam.core.rounds.assembling import build_simulation
@@ -30,6 +31,7 @@ class Job:
     test_store: str = ""
     notes: Notes = dataclasses.field(default_factory=dict)
     """The choices that the run has already made, which every worker must repeat."""
+    privacy_choices: PrivacyChoices = dataclasses.field(default_factory=PrivacyChoices)
     code: user_code.Bundle = dataclasses.field(default_factory=user_code.Bundle)
     sweep: str = ""
     """A random token that the trials of one sweep have in common."""
@@ -51,7 +53,7 @@ class Job:
                 self.code.install()
                 trial = SweepTrial(self.sweep, self.store, self.test_store) if self.sweep else None
                 _simulations[self.launch] = build_simulation(
-                    self.task, self.clients(), self.folder, self.notes, trial
+                    self.task, self.clients(), self.folder, self.notes, self.privacy_choices, trial
                 )
             return _simulations[self.launch]
 

@@ -14,7 +14,7 @@ from fedbeam.core.contracts.computation import Block, BlockResult, Computation, 
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.resolved_task import ClientSplit, EvaluationSet, ResolvedTask
 from fedbeam.core.contracts.round_state import RoundReport, RoundState
-from fedbeam.core.privacy.ledger import Ledger
+from fedbeam.core.privacy.budgeting import PrivacyAccounts
 from fedbeam.core.sampling.scheduler import Cohort, Scheduler
 from fedbeam.core.task import stopping
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
@@ -56,7 +56,7 @@ class Simulation:
     clients: ClientSplit
     computation: Computation
     scheduler: Scheduler
-    ledger: Ledger | None
+    privacy: PrivacyAccounts | None
     cohort_size: float
     """The number of reports that a round aims for."""
     last_round: int
@@ -103,7 +103,7 @@ class Simulation:
             **outcomes.totals(),
             **conclusion.metrics,
             **closing.round_columns,
-            **self._privacy_columns(cohort.round),
+            **(self.privacy.columns(cohort.round, self.last_round) if self.privacy else {}),
         }
         report = RoundReport(row, outcomes, closing.client_columns)
         if evaluates_after(self.task, state.round, self.last_round):
@@ -139,15 +139,6 @@ class Simulation:
     ) -> Completed:
         progress = stopping.watch(self.task, state.progress, watched)
         return Completed(dataclasses.replace(state, progress=progress), report)
-
-    def _privacy_columns(self, round: int) -> dict[str, Any]:
-        if self.ledger is None:
-            return {}
-        return {
-            "epsilon": self.ledger.epsilon(round),
-            "delta": self.ledger.delta,
-            "privacy_assumptions": self.ledger.assumptions,
-        }
 
     def _divergence_reason(self, exchange: Exchange, result: BlockResult) -> str:
         """Says why the model has diverged, if every client fails on it but not on the first model.

@@ -46,9 +46,9 @@ def selection_sizes(task: Task, population: int) -> tuple[float, int]:
     return float(size), size if name == "fixed" else population
 
 
-def cohort_size(task: Task, clients: np.ndarray) -> float:
+def cohort_size(task: Task, population: int) -> float:
     """The number of reports that a round aims for: the report goal, or else the mean selected."""
-    mean, most = selection_sizes(task, len(clients))
+    mean, most = selection_sizes(task, population)
     goal, least = task.fleet.report_goal, task.fleet.min_reports
     for name, count in (("report_goal", goal), ("min_reports", least)):
         if count > most:
@@ -59,7 +59,7 @@ def cohort_size(task: Task, clients: np.ndarray) -> float:
 def _check_supply(task: Task, population: Population, clients: np.ndarray) -> None:
     """Refuses a fleet in which nobody can contribute, and warns of one that will run short."""
     fleet, rounds = task.fleet, task.training.rounds
-    size = cohort_size(task, clients)
+    size = cohort_size(task, len(clients))
     most = population.counts[clients].max(initial=0)
     if fleet.min_examples > most:
         raise InputError(

@@ -1,12 +1,21 @@
 """User-level differential privacy: DP-FedAvg (McMahan et al., 2018) and DP-FTRL."""
 
+import copy
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fedbeam.core.contracts.computation import RunContext
+from fedbeam.core.contracts.computation import RunContext, Tensors
 from fedbeam.core.stages.clipping import Clip
-from fedbeam.core.stages.round_noise import RoundNoise, split_noise
+from fedbeam.core.stages.round_noise import NOISE_BUFFERS, BufferedNoise, RoundNoise, split_noise
 from fedbeam.core.stages.stage import Tally
+from fedbeam.protos.task_privacy_pb2 import AdaptiveClip
+
+_CHEAP_COUNT_NOISE = 4
+"""In noise multipliers. With this much on the count, the updates need only 0.8% more."""
+_MAX_WANDER = 0.05
+"""The most for the learning rate times the variance of the noisy share. That product is about the
+variance of the bound's logarithm, so noise alone moves the bound by about a quarter."""
 
 
 class PrivateClip(Clip):
@@ -14,32 +23,58 @@ class PrivateClip(Clip):
 
     The stage after it must give the plain sum over the fixed cohort size. What is noised is the
     sum in units of the round's bound, together with the centred count of unclipped updates. So
-    one multiplier accounts for both, and tree noise stays valid while the bound adapts.
+    one multiplier accounts for both, and correlated noise stays valid while the bound adapts.
     """
 
     reports = ("clip_norm", "noise_stddev")
 
     def __init__(self, context: RunContext, size: int, dtype: DTypeLike):
         privacy = context.task.privacy
-        adaptive = privacy.adaptive_clip if privacy.HasField("adaptive_clip") else None
+        adaptive = _adaptive_clip(context) if privacy.HasField("adaptive_clip") else None
         super().__init__(privacy.clip_norm, adaptive)
-        self._mechanism, self._seed = privacy.mechanism, context.task.seed
+        self._mechanism, self._blt = privacy.mechanism, context.privacy_choices.blt
+        self._seed = context.noise_seed
         self._cohort_size = float(context.cohort_size)
         self._zeros = np.broadcast_to(np.zeros((), dtype), size)
         self._multiplier, self._count_stddev = float(context.noise_multiplier), 0.0
         if adaptive is not None:
-            if adaptive.HasField("count_stddev"):
-                self._count_stddev = adaptive.count_stddev
-            elif self._multiplier:
-                self._count_stddev = self._cohort_size / 20
+            self._count_stddev = adaptive.count_stddev
             self._multiplier = split_noise(self._multiplier, self._count_stddev)
+
+    def initial_state(self) -> Tensors:
+        state = super().initial_state()
+        if self._blt is not None:
+            shape = len(self._blt.decays), 1 + len(self._zeros)
+            state[NOISE_BUFFERS] = np.zeros(shape, self._zeros.dtype)
+        return state
 
     def server(self, tally: Tally) -> None:
         bound = float(tally.state["clip_norm"])
         stddev = self._multiplier * bound / self._cohort_size
         tally.columns |= {"clip_norm": bound, "noise_stddev": stddev}
-        noise = RoundNoise(self._mechanism, self._seed, tally.round)
+        noise: RoundNoise | BufferedNoise
+        if self._blt is None:
+            noise = RoundNoise(self._mechanism, self._seed, tally.round)
+        else:
+            noise = BufferedNoise(self._blt, self._seed, tally.round, tally.state[NOISE_BUFFERS])
+            tally.state[NOISE_BUFFERS] = noise.buffers
         if stddev:
             tally.update = noise.add(self._zeros if tally.update is None else tally.update, stddev)
         centred = tally.contributors / 2 - tally.columns["clipped"]
         self.adapt(tally, 0.5 + (centred + self._count_stddev * noise.scalar) / self._cohort_size)
+
+
+def _adaptive_clip(context: RunContext) -> AdaptiveClip:
+    """The task's, with its defaults filled in, and its count's noise scaled to the simulation."""
+    adaptive = copy.deepcopy(context.task.privacy.adaptive_clip)
+    cohort, multiplier = context.cohort_size, context.noise_multiplier
+    has_first_defaults = context.privacy_choices.defaults_version == 1
+    if adaptive.HasField("count_stddev"):
+        adaptive.count_stddev *= context.noise_scale
+    elif multiplier:
+        least = 0 if has_first_defaults else _CHEAP_COUNT_NOISE * multiplier
+        adaptive.count_stddev = max(cohort / 20, least)
+    if adaptive.count_stddev and not (adaptive.HasField("learning_rate") or has_first_defaults):
+        share_variance = (adaptive.count_stddev / cohort) ** 2
+        adaptive.learning_rate = min(adaptive.learning_rate, _MAX_WANDER / share_variance)
+    return adaptive

@@ -1,4 +1,4 @@
-"""Gaussian noise for each round. It follows from the seed alone, so it needs no state."""
+"""Gaussian noise for each round: independent, from a tree, or buffered."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fedbeam.core import randomness
+from fedbeam.core.contracts.privacy_choices import Blt
 from fedbeam.core.errors import InputError
 
+NOISE_BUFFERS = "noise_buffers"
+"""The name of BLT's state. It is the server's secret, and no client downloads it."""
 _CHUNK = 1 << 16  # Values drawn at a time, so that they are added while still in cache.
 
 
@@ -29,7 +32,8 @@ class RoundNoise:
 
     `gaussian` noise is new in each round. `tree` noise (Kairouz et al., 2021) is such that its sum
     over rounds 1 to t is one unit draw for each set bit of t. That takes two draws a round on
-    average: the node that is completed, less those that it covers, which are drawn again.
+    average: the node that is completed, less those that it covers, which are drawn again. Both
+    follow from the seed alone, and so need no state.
     """
 
     def __init__(self, mechanism: str, seed: int, round: int):
@@ -54,6 +58,31 @@ class RoundNoise:
         return noised
 
 
+class BufferedNoise:
+    """One round's BLT draws, for a unit standard deviation. It is used as `RoundNoise` is.
+
+    The round's noise is a new draw, less a weighted sum of the buffers, which remember the earlier
+    rounds' noise. They have a column for the count, and then one for each value.
+    """
+
+    def __init__(self, blt: Blt, seed: int, round: int, buffers: np.ndarray):
+        self._noise = np.empty(buffers.shape[1], buffers.dtype)
+        self.buffers = np.empty_like(buffers)
+        """For the next round."""
+        draws = randomness.stream(seed, "buffered noise", round)
+        decays = np.array(blt.decays, buffers.dtype)[:, None]
+        for start in range(0, len(self._noise), _CHUNK):
+            chunk = slice(start, start + _CHUNK)
+            part = draws.standard_normal(dtype=buffers.dtype, out=self._noise[chunk])
+            for scale, buffer in zip(blt.scales, buffers[:, chunk], strict=True):
+                part -= scale * buffer
+            self.buffers[:, chunk] = decays * buffers[:, chunk] + part
+        self.scalar = float(self._noise[0])
+
+    def add(self, values: np.ndarray, stddev: float) -> np.ndarray:
+        return values + stddev * self._noise[1:]
+
+
 def split_noise(total: float, count_stddev: float) -> float:
     """The multiplier for the updates, such that with the noised count they cost what `total` does.
 
@@ -65,6 +94,6 @@ def split_noise(total: float, count_stddev: float) -> float:
         raise InputError(
             f"privacy.adaptive_clip: a count noise of {count_stddev:g} alone spends all that a "
             f"noise multiplier of {total:g} allows. Set privacy.adaptive_clip.count_stddev well "
-            f"above {total / 2:g}, or use a larger cohort: the default is a twentieth of it"
+            f"above {total / 2:g}, or leave it out"
         )
     return total / math.sqrt(1 - (total / (2 * count_stddev)) ** 2)

@@ -310,7 +310,7 @@ def _graph_fingerprint(task: Task) -> bytes:
     _clear(task, "seed", "seed_high", "data", "execution")
     _clear(task.training, "rounds", "server_optimizer", "early_stopping")
     _clear(task.training.client_optimizer, "learning_rate", "schedule")
-    _clear(task.privacy, "noise_multiplier", "target_epsilon", "max_epsilon", "delta")
+    _clear(task.privacy, "noise_multiplier", "target_epsilon", "max_epsilon", "delta", "deployment")
     return task.SerializeToString(deterministic=True)
 
 

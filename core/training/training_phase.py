@@ -7,6 +7,7 @@ from fedbeam.core.contracts.computation import Conclusion, RunContext, Tensors
 from fedbeam.core.programs.batches import Batches, Batching
 from fedbeam.core.stages.aggregator import Aggregator, Totals
 from fedbeam.core.stages.attacks import attackers
+from fedbeam.core.stages.round_noise import NOISE_BUFFERS
 from fedbeam.core.stages.server_optimizers import ServerOptimizer
 from fedbeam.core.task.options import external_state
 from fedbeam.core.training import client_state, paths, weights
@@ -70,6 +71,7 @@ class TrainingPhase(KerasPhase):
     def broadcast(self, state: Tensors, round: int) -> Tensors:
         prefixes = (AGGREGATOR, CONTROL, client_state.PREFIX)
         extras = {name: value for name, value in state.items() if name.startswith(prefixes)}
+        extras.pop(AGGREGATOR + NOISE_BUFFERS, None)
         return super().broadcast(state, round) | extras
 
     def _graph_download(self, download: Tensors) -> Tensors:

@@ -13,8 +13,10 @@ from typing import Any
 
 from fedbeam.core import files, user_code
 from fedbeam.core.contracts import names, seeds
+from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
+from fedbeam.core.privacy import choosing
 from fedbeam.core.programs import runtime
 from fedbeam.core.results import integrity, ownership
 from fedbeam.core.results.integrity import Inspection
@@ -88,6 +90,7 @@ def prepared(
             store=store.path,
             test_store=test_store.path if test_store else "",
             notes=record.fields["notes"] if resumes else {},
+            privacy_choices=_privacy_choices(record, now),
             code=_code(task, runner),
             sweep=sweep,
         )
@@ -99,6 +102,8 @@ def prepared(
                     position = _begin(job, store, test_store, runner)
                 simulation = job.simulation()
                 preflight.check_metric_names(simulation)
+            if simulation.privacy:
+                job = dataclasses.replace(job, privacy_choices=simulation.privacy.choices)
             position["first_model"] = copies.model
             _claim(record, task, job, now, position)
             yield dataclasses.replace(
@@ -125,6 +130,12 @@ def _refuse_fewer_rounds(record: Record, task: Task) -> None:
             f"{record.folder} holds a run that has done {record.fields['round']} rounds, and "
             f"training.rounds is {task.training.rounds}: choose another output folder"
         )
+
+
+def _privacy_choices(record: Record, now: dict[str, Any]) -> PrivacyChoices:
+    if not record.fields.get("round"):
+        return choosing.new_choices(now["task"], now["data"])
+    return choosing.stored_choices(record.fields.get("privacy_choices"), record.fields["privacy"])
 
 
 def _is_finished(record: Record, task: Task) -> bool:
@@ -217,13 +228,12 @@ def _claim(record: Record, task: Task, job: Job, now: dict[str, Any], position: 
     changes = list(identity.differences(record.fields.get("versions"), versions))
     if changes and record.fields.get("round"):
         _log.warning("The last bits may differ from an unbroken run's: %s", "; ".join(changes))
-    privacy = None
+    privacy: dict[str, Any] | None = None
     if assumptions := simulation.computation.privacy_assumptions:
         privacy = {"assumptions": assumptions}
-    if ledger := simulation.ledger:
-        _log.info("%s", ledger.assumptions)
-        keys = ("noise_multiplier", "delta", "assumptions")
-        privacy = {key: getattr(ledger, key) for key in keys}
+    if accounts := simulation.privacy:
+        _log.info("%s", accounts.ledger.assumptions)
+        privacy = accounts.summary()
     launch: RunRecord = {
         "status": "running",
         "message": "",
@@ -236,6 +246,7 @@ def _claim(record: Record, task: Task, job: Job, now: dict[str, Any], position: 
         "module_folders": user_code.folders,
         "notes": simulation.computation.notes,
         "privacy": privacy,
+        "privacy_choices": job.privacy_choices.to_json(),
         "thresholds": [],
         "launch": job.launch,
         "identity": now,

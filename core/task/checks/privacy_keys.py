@@ -3,8 +3,9 @@
 from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
 from fedbeam.core.task.checks.keys import refuse_others
+from fedbeam.protos.task_pb2 import Task
 
-_PLAN_KEYS = ("delta", "max_epsilon")
+_PLAN_KEYS = ("delta", "max_epsilon", "deployment")
 
 
 def check_privacy(task: ResolvedTask) -> None:
@@ -14,6 +15,8 @@ def check_privacy(task: ResolvedTask) -> None:
         refuse_others(privacy, "privacy", _PLAN_KEYS, "where the plan does its own clip and noise")
     if task.kind is TaskKind.QUERY_PLAN:
         raise plan_adds_no_noise()
+    if privacy.HasField("deployment"):
+        _check_deployment(task.settings)
     if task.kind is not TaskKind.KERAS:
         return
     if privacy.HasField("noise_multiplier") == privacy.HasField("target_epsilon"):
@@ -25,6 +28,22 @@ def check_privacy(task: ResolvedTask) -> None:
         )
     if privacy.noise_multiplier or privacy.target_epsilon:
         check_private_stopping(task)
+
+
+def _check_deployment(task: Task) -> None:
+    deployment = task.privacy.deployment
+    if not (deployment.population and deployment.clients_per_round):
+        raise InputError("privacy.deployment needs both population and clients_per_round")
+    if deployment.clients_per_round > deployment.population:
+        raise InputError(
+            f"privacy.deployment.clients_per_round ({deployment.clients_per_round}) is above its "
+            f"population ({deployment.population})"
+        )
+    if task.training.cohorts:
+        raise InputError(
+            "privacy.deployment cannot be combined with training.cohorts, which names the "
+            "simulation's clients and not the deployment's"
+        )
 
 
 def check_private_stopping(task: ResolvedTask) -> None:

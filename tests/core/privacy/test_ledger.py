@@ -10,28 +10,35 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.errors import InputError
-from fedbeam.core.privacy.ledger import build_ledger
+from fedbeam.core.privacy.budgeting import open_accounts
+from fedbeam.core.privacy.renyi import epsilon as renyi_epsilon
 from fedbeam.core.task.reading import load_task
 from tests.core.privacy.test_tree import squares
 
 POISSON = {"clients_per_round": 100, "sampling": "poisson"}
-FIXED = {"clients_per_round": 100}
+FIXED = {"clients_per_round": 100, "sampling": "fixed"}
 SPEED = {"examples_per_second": {"median": 1, "sigma": 1}}
 
 
-def ledger(training=None, fleet=None, clients=10_000, **privacy):
+def accounts(training=None, fleet=None, clients=10_000, choices=None, **privacy):
     privacy = {"noise_multiplier": 1, "delta": 1e-5} | privacy
     task = load_task({"training": training, "fleet": fleet, "privacy": privacy})
-    return build_ledger(task, np.arange(clients))
+    return open_accounts(task, np.arange(clients), choices or PrivacyChoices())
 
 
-def library(event, count, delta=1e-5):
-    return dp.rdp.RdpAccountant().compose(event, count).get_epsilon(delta)
+def ledger(*arguments, **keywords):
+    return accounts(*arguments, **keywords).ledger
+
+
+def library(noise, count, rate=0.01):
+    event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
+    return dp.pld.PLDAccountant(value_discretization_interval=5e-4).compose(event, count)
 
 
 def unamplified(count, noise=1.0):
-    return library(dp.GaussianDpEvent(noise), count) if count else 0
+    return dp.get_epsilon_gaussian(noise / math.sqrt(count), 1e-5) if count else 0
 
 
 @pytest.mark.parametrize(
@@ -47,9 +54,9 @@ def unamplified(count, noise=1.0):
 def test_published_poisson_epsilons(size, noise, rounds, delta, published, renyi):
     """From TensorFlow Privacy. Its last three use an older, looser conversion to epsilon."""
     training = POISSON | {"clients_per_round": size}
-    spent = ledger(training, None, 60_000, noise_multiplier=noise, delta=delta).epsilon(rounds)
-    assert spent == pytest.approx(renyi, abs=1e-4)
-    assert spent <= published + 1e-6
+    spent = ledger(training, None, 60_000, noise_multiplier=noise, delta=delta)
+    assert renyi_epsilon(spent.releases(rounds), delta) == pytest.approx(renyi, abs=1e-4)
+    assert renyi / 2 < spent.epsilon(rounds) < published
 
 
 @pytest.mark.parametrize(
@@ -65,15 +72,18 @@ def test_published_tree_epsilons(most, separation, noise, rounds, delta, expecte
     """Stack Overflow, from TensorFlow Privacy, and Gboard's Spanish model."""
     fleet = {"max_participations": most, "min_separation": separation}
     spent = ledger(FIXED, fleet, mechanism="tree", noise_multiplier=noise, delta=delta)
-    assert spent.epsilon(rounds) == pytest.approx(expected, abs=1e-3)
+    assert renyi_epsilon(spent.releases(rounds), delta) == pytest.approx(expected, abs=1e-3)
+    assert spent.epsilon(rounds) < expected
+    if most == 6:
+        assert spent.epsilon(rounds) == pytest.approx(8.526, abs=1e-3)
 
 
 @pytest.mark.parametrize(
     ("training", "expected", "words"),
     [
-        (POISSON, 2.10, "Poisson sampling of 100 in 10000"),
-        (FIXED, 20.99, "twice the clip norm"),
-        (None, 654.9, "no amplification"),
+        (POISSON, 1.8282, "Poisson sampling of 100 in 10000"),
+        (FIXED, 14.82, "twice the clip norm"),
+        (None, 633.9, "no amplification"),
     ],
 )
 def test_the_sampler_changes_epsilon(training, expected, words):
@@ -82,14 +92,74 @@ def test_the_sampler_changes_epsilon(training, expected, words):
     assert words in spent.assumptions
 
 
-def test_every_round_agrees_with_the_library():
-    event = dp.PoissonSampledDpEvent(0.01, dp.GaussianDpEvent(1.0))
-    accountant = dp.rdp.RdpAccountant().compose(event)
+@pytest.mark.parametrize(
+    ("size", "noise", "rounds", "poisson", "fixed"),
+    [(100, 4, 1000, 0.272, 0.720), (1000, 3, 100, 1.388, 3.89), (1000, 1, 100, 7.047, 34.2)],
+)
+def test_amplified_epsilons(size, noise, rounds, poisson, fixed):
+    for sampling, expected in ("poisson", poisson), ("fixed", fixed):
+        spent = ledger({"clients_per_round": size, "sampling": sampling}, noise_multiplier=noise)
+        assert spent.epsilon(rounds) == pytest.approx(expected, rel=3e-3)
+
+
+def test_each_row_is_sound_never_falls_and_is_tight_at_the_end():
     spent = pickle.loads(pickle.dumps(ledger(POISSON)))
-    assert spent.epsilon(0) == 0
-    for round in (*range(1, 30), 1000, 10**6):
-        expected, _ = dp.rdp.compute_epsilon(accountant.orders, accountant.rdp * round, 1e-5)
-        assert spent.epsilon(round) == pytest.approx(expected, rel=1e-9)
+    rows = [spent.row_epsilon(round, 1111) for round in range(1112)]
+    assert rows[0] == 0 and rows == sorted(rows)
+    for round, slack in (1, 0), (6, 0), (13, 0.15), (101, 0.15), (1000, 0), (1111, 0):
+        exact = library(1, round).get_epsilon(1e-5)
+        assert exact * 0.999 <= rows[round] <= exact * (1.005 + slack)
+
+
+def test_a_delta_too_small_for_a_convolution_gets_the_renyi_bound():
+    spent = ledger(POISSON, delta=1e-14)
+    event = dp.PoissonSampledDpEvent(0.01, dp.GaussianDpEvent(1))
+    expected = dp.rdp.RdpAccountant().compose(event, 100).get_epsilon(1e-14)
+    assert spent.epsilon(100) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("goal", "expected"), [(100, 10.77), (130, 3.68), (200, 1.83)])
+def test_a_report_goal_costs_as_often_as_it_binds(goal, expected):
+    """The values are those of dp-accounting's truncated Poisson, which assumes a draw by lot."""
+    assert ledger(POISSON, {"report_goal": goal}).epsilon(1000) == pytest.approx(expected, rel=0.03)
+
+
+def test_a_report_goal_that_always_binds_doubles_the_sensitivity():
+    expected = library(0.5, 50).get_epsilon(1e-5)
+    assert ledger(POISSON, {"report_goal": 9}).epsilon(50) == pytest.approx(expected, rel=2e-3)
+    assert ledger(None, {"report_goal": 9}).epsilon(50) == pytest.approx(unamplified(50, 0.5))
+    assert ledger(None, {"report_goal": 10_000}).epsilon(50) == pytest.approx(unamplified(50))
+
+
+@pytest.mark.parametrize(
+    ("keys", "sampling"),
+    [
+        ({}, "poisson"),
+        ({"fleet": {"report_goal": 150, "dropout": 0.1}}, "poisson"),
+        ({"fleet": {"report_goal": 100}}, "fixed"),
+        ({"fleet": {"min_separation": 1}}, "fixed"),
+        ({"mechanism": "blt"}, "fixed"),
+        ({"noise_multiplier": 0}, "fixed"),
+        ({"clients": 100}, "fixed"),
+        ({"choices": PrivacyChoices(defaults_version=1)}, "fixed"),
+    ],
+)
+def test_sampling_defaults_to_poisson_where_that_amplifies(keys, sampling):
+    assert accounts({"clients_per_round": 100}, **keys).task.training.sampling == sampling
+
+
+def test_what_was_spent_before_is_composed():
+    first = ledger(POISSON).releases(300)
+    choices = PrivacyChoices.from_json(
+        json.loads(json.dumps(PrivacyChoices(earlier=first).to_json()))
+    )
+    second = ledger(POISSON, choices=choices)
+    assert second.epsilon(700) == pytest.approx(1.8282, rel=2e-3)
+    mixed = library(1, 300).compose(dp.GaussianDpEvent(20), 50).get_epsilon(1e-5)
+    everyone = ledger(choices=choices, noise_multiplier=20)
+    assert everyone.epsilon(50) == pytest.approx(mixed, rel=3e-3)
+    with pytest.raises(InputError, match="has already spent"):
+        ledger(POISSON, choices=choices, noise_multiplier=None, target_epsilon=0.5)
 
 
 def test_a_single_participation_agrees_with_the_library_at_every_length():
@@ -97,7 +167,8 @@ def test_a_single_participation_agrees_with_the_library_at_every_length():
     for rounds in range(1, 20):
         accountant = dp.rdp.RdpAccountant(None, dp.NeighboringRelation.REPLACE_SPECIAL)
         accountant.compose(dp.SingleEpochTreeAggregationDpEvent(1.0, rounds))
-        assert spent.epsilon(rounds) == pytest.approx(accountant.get_epsilon(1e-5))
+        bound = renyi_epsilon(spent.releases(rounds), 1e-5)
+        assert bound == pytest.approx(accountant.get_epsilon(1e-5))
 
 
 def test_a_large_fixed_cohort_costs_no_more_than_everyone():
@@ -142,20 +213,13 @@ def test_a_trace_loses_it_only_if_it_has_daily_windows(tmp_path):
 
 
 def test_a_user_s_sampler_is_not_trusted():
-    training = FIXED | {"sampler": len}
+    training = {"clients_per_round": 100, "sampler": len}
     assert ledger(training).epsilon(50) == pytest.approx(unamplified(50))
 
 
 def test_tree_noise_with_no_limits_assumes_every_round():
     # Four leaves of 1, two nodes of 2 and a root of 4.
     assert ledger(POISSON, mechanism="tree").epsilon(4) == pytest.approx(unamplified(4 + 8 + 16))
-
-
-def test_a_report_goal_that_turns_clients_away_doubles_the_sensitivity():
-    event = dp.PoissonSampledDpEvent(0.01, dp.GaussianDpEvent(0.5))
-    assert ledger(POISSON, {"report_goal": 100}).epsilon(50) == pytest.approx(library(event, 50))
-    assert ledger(None, {"report_goal": 9}).epsilon(50) == pytest.approx(unamplified(50, 0.5))
-    assert ledger(None, {"report_goal": 10_000}).epsilon(50) == pytest.approx(unamplified(50))
 
 
 @given(
@@ -200,21 +264,22 @@ def test_without_noise_epsilon_is_infinite(training, noise):
 
 def test_a_plan_s_own_noise_is_accounted_like_a_model_s():
     task = load_task({"training": POISSON})
-    assert build_ledger(task, np.arange(10_000)) is None
-    spent = build_ledger(task, np.arange(10_000), plan_noise_multiplier=1.0)
-    assert spent.epsilon(1000) == pytest.approx(2.10, abs=0.005)
+    assert open_accounts(task, np.arange(10_000)) is None
+    spent = open_accounts(task, np.arange(10_000), plan_multiplier=1.0).ledger
+    assert spent.epsilon(1000) == pytest.approx(1.83, abs=0.005)
     assert "the plan's own" in spent.assumptions
 
 
 def test_a_target_that_no_noise_reaches_is_refused():
     task = load_task({"privacy": {"target_epsilon": 1e-9, "delta": 1e-30}})
     with pytest.raises(InputError, match="no noise multiplier"):
-        build_ledger(task, np.arange(100))
+        open_accounts(task, np.arange(100))
 
 
 def test_a_run_without_privacy_does_not_import_the_accountant():
     code = (
-        "import sys; from fedbeam.core.privacy.ledger import Task, build_ledger;"
-        "build_ledger(Task(), []); print({'dp_accounting', 'scipy', 'tensorflow'} & {*sys.modules})"
+        "import sys; from fedbeam.core.privacy.budgeting import Task, open_accounts;"
+        "open_accounts(Task(), []);"
+        "print({'dp_accounting', 'scipy', 'tensorflow'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

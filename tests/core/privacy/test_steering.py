@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fedbeam.core.privacy.ledger import build_ledger
+from fedbeam.core.privacy.budgeting import open_accounts
 from fedbeam.core.stores.writing import write_store
 from fedbeam.core.task.reading import load_task
 from fedbeam.pipelines import simulate
@@ -21,7 +21,7 @@ TREE = {"noise_multiplier": 1, "mechanism": "tree"}
 
 def assumptions(fleet, training):
     task = load_task({"training": training, "fleet": fleet, "privacy": TREE})
-    return build_ledger(task, np.arange(8)).assumptions
+    return open_accounts(task, np.arange(8)).ledger.assumptions
 
 
 @pytest.mark.parametrize(

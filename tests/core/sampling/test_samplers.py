@@ -122,7 +122,7 @@ def test_limits_that_cannot_fill_the_rounds_are_warned_of(caplog):
     ],
 )
 def test_cohort_size_is_what_a_round_aims_for(sections, size):
-    assert cohort_size(load_task(sections), np.arange(20)) == size
+    assert cohort_size(load_task(sections), 20) == size
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Runs an aggregator's two halves on given updates, as a block and a round would."""
 
+import dataclasses
 import types
 
 import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.contracts.computation import RunContext
+from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.stages.aggregator import Totals, build_aggregator
 from fedbeam.core.stages.stage import Sender
 from fedbeam.core.task.checks.aggregation_keys import check_aggregation
@@ -14,13 +16,16 @@ from fedbeam.protos.task_pb2 import Task
 
 
 class Server:
-    def __init__(self, size, counts=(1,) * 10, cohort_size=None, dtype=np.float32, **sections):
+    def __init__(
+        self, size, counts=(1,) * 10, cohort_size=None, dtype=np.float32, choices=None, **sections
+    ):
         task = Task()
         fill(task, {"seed": 0, **sections})
         check_aggregation(task)
         population = types.SimpleNamespace(counts=np.array(counts))
         cohort_size = cohort_size or task.training.clients_per_round or len(counts)
         context = RunContext(task, population, None, "", cohort_size, task.privacy.noise_multiplier)
+        context = dataclasses.replace(context, privacy_choices=choices or PrivacyChoices())
         self.aggregator = build_aggregator(context, size, dtype)
         self.state = self.aggregator.initial_state()
         self.dtype, self.rounds = dtype, 0

@@ -126,9 +126,15 @@ def test_a_client_rate_of_zero_can_be_clipped(run, adaptive):
     assert_allclose(column(result, "clip_norm"), [1, factor, factor**2])
 
 
-def test_an_adaptive_clip_on_a_tiny_cohort_is_refused(run):
+def test_too_little_noise_on_the_count_is_refused(run):
     with pytest.raises(InputError, match="count_stddev"):
-        run(privacy={"clip_norm": 1, "noise_multiplier": 1.1, "adaptive_clip": {}})
+        run(
+            privacy={
+                "clip_norm": 1,
+                "noise_multiplier": 1.1,
+                "adaptive_clip": {"count_stddev": 0.1},
+            }
+        )
 
 
 @pytest.mark.parametrize("aggregation", [None, {"secure_sum": {"range": 1, "bits": 24}}])

@@ -2,19 +2,26 @@ import math
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.stats
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fedbeam.core.contracts.privacy_choices import Blt, PrivacyChoices
 from fedbeam.core.errors import InputError
-from fedbeam.core.stages.round_noise import RoundNoise
+from fedbeam.core.stages.round_noise import BufferedNoise, RoundNoise
 from fedbeam.core.stages.stage import Sender
 from tests.core.stages.harness import Server
 
 
-def private(size, cohort_size=4, aggregation=None, seed=0, **privacy):
+def private(size, cohort_size=4, aggregation=None, seed=0, choices=None, **privacy):
     return Server(
-        size, cohort_size=cohort_size, seed=seed, aggregation=aggregation, privacy=privacy
+        size,
+        cohort_size=cohort_size,
+        seed=seed,
+        choices=choices,
+        aggregation=aggregation,
+        privacy=privacy,
     )
 
 
@@ -56,6 +63,40 @@ def test_tree_noise_has_the_covariance_of_a_binary_tree():
     assert is_normal(prefixes[14], 2) and is_normal(prefixes[15], 1)
 
 
+def test_blt_noise_has_the_covariance_of_its_matrix():
+    blt = Blt((0.99, 0.5), (0.1, 0.4))
+    column = [1] + [0.1 * 0.99**i + 0.4 * 0.5**i for i in range(11)]
+    inverse = np.linalg.inv(np.tril(scipy.linalg.toeplitz(column)))
+    keys = {"clip_norm": 2, "noise_multiplier": 0.5, "mechanism": "blt"}
+    server = private(70_000, cohort_size=1, choices=PrivacyChoices(blt=blt), **keys)
+    noise = [server.round([]) for _ in range(12)]
+    assert_allclose(np.cov(noise), inverse @ inverse.T, atol=0.025)
+
+    counts = np.zeros((12, 3000))
+    for seed in range(3000):
+        buffers = np.zeros((2, 1))
+        for round in range(3):
+            drawn = BufferedNoise(blt, seed, round + 1, buffers)
+            counts[round, seed], buffers = drawn.scalar, drawn.buffers
+    assert_allclose(np.cov(counts[:3]), (inverse @ inverse.T)[:3, :3], atol=0.1)
+
+
+@pytest.mark.parametrize(("cohort", "noise"), [(10, 0.99), (10, 20), (1000, 1)])
+def test_the_default_count_costs_under_a_percent_and_leaves_the_clip_steady(cohort, noise):
+    server = private(1, cohort, clip_norm=1, noise_multiplier=noise, adaptive_clip={})
+    server.round([])
+    assert 1 < server.columns["noise_stddev"] / (noise / cohort) < 1.01
+    bounds = [(server.round([]), server.columns["clip_norm"])[1] for _ in range(100)]
+    assert np.diff(np.log(bounds)).std() < 0.1
+
+
+def test_a_run_with_the_first_defaults_keeps_its_count_noise():
+    keys = {"clip_norm": 1, "noise_multiplier": 0.6, "adaptive_clip": {}}
+    server = private(1, 10, choices=PrivacyChoices(defaults_version=1), **keys)
+    server.round([])
+    assert server.columns["noise_stddev"] == pytest.approx(0.075)
+
+
 def test_the_count_has_tree_noise_too():
     draws = [[RoundNoise("tree", seed, t).scalar for t in range(1, 9)] for seed in range(400)]
     prefixes = np.cumsum(draws, 1)
@@ -84,7 +125,13 @@ def test_the_noise_is_split_between_the_updates_and_the_count():
 
 def test_a_split_with_no_solution_is_refused():
     with pytest.raises(InputError, match=r"count_stddev well above 0\.55"):
-        private(1, cohort_size=10, clip_norm=1, noise_multiplier=1.1, adaptive_clip={})
+        private(
+            1,
+            cohort_size=10,
+            clip_norm=1,
+            noise_multiplier=1.1,
+            adaptive_clip={"count_stddev": 0.5},
+        )
 
 
 @pytest.mark.parametrize(
