@@ -54,8 +54,10 @@ def build_simulation(
     )
     computation = build_computation(context)
     private = accounts is not None or bool(computation.privacy_assumptions)
+    # Amplified epsilons compose only if this run's draws are not the earlier run's again.
+    draw_seed = context.noise_seed if choices.earlier else None
     scheduler = build_scheduler(
-        settings, clients.population, clients.training, computation.workload, private
+        settings, clients.population, clients.training, computation.workload, private, draw_seed
     )
     last_round = accounts.last_round() if accounts else settings.training.rounds
     return Simulation(

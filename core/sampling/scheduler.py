@@ -80,6 +80,8 @@ class Scheduler:
     private: bool
     """Whether the run is private. A client that arrives then counts as a report even if its
     training fails, so that its examples cannot affect the schedule."""
+    draw_seed: int | None = None
+    """The seed of the cohorts, where it is not the task's."""
 
     def initial_state(self) -> Tensors:
         return {"clock": np.zeros((), np.float64), **History().to_state()}
@@ -89,7 +91,7 @@ class Scheduler:
         fleet, seed = self.task.fleet, whole_seed(self.task)
         pause = fleet.pause_seconds if round > 1 else 0
         pool = self._pool(state, round, float(state["clock"]) + pause)
-        rng = randomness.stream(seed, "sample", round)
+        rng = randomness.stream(self.draw_seed or seed, "sample", round)
         selected = self.sampler(pool, rng)
         needed = fleet.report_goal or fleet.min_reports or 1
         if len(selected) < needed and not pool.admits_everyone:

@@ -84,6 +84,7 @@ def build_scheduler(
     clients: np.ndarray,
     workload: Workload,
     private: bool = False,
+    draw_seed: int | None = None,
 ) -> Scheduler:
     """`clients` are those not held out. `private` says that a plan or a query adds noise."""
     clients = np.sort(clients).astype(np.int64)
@@ -105,4 +106,4 @@ def build_scheduler(
     if task.HasField("fleet"):
         devices = build_devices(task, population, workload)
     private = private or task.HasField("privacy")
-    return Scheduler(task, population, clients, workload, sampler, devices, private)
+    return Scheduler(task, population, clients, workload, sampler, devices, private, draw_seed)
