@@ -146,6 +146,11 @@ def _export(exports: list[_Row]) -> Table:
         share = row["accuracy_lost"]
         return None if share is None else TableCell(f"{100 * share:.2f} points", "number")
 
+    def sample(row: _Row) -> str:
+        if row["examples"] is None:
+            return "private examples, so not kept"
+        return f"{row['examples']:,} {row['data']} examples"
+
     rows = [
         [
             row["name"] or "export",
@@ -153,7 +158,7 @@ def _export(exports: list[_Row]) -> Table:
             _size_cell(row),
             lost(row),
             row["max_error"],
-            f"{row['examples']:,} {row['data']} examples, round {row['round']:,}",
+            f"{sample(row)}, round {row['round']:,}",
         ]
         for row in exports
     ]

@@ -36,7 +36,7 @@ def population(views: Sequence[RunView]) -> Section:
         found.append(
             _size_histogram(titled("Clients by size", view, shown), counts, store is not None)
         )
-        if store:
+        if store and not view.hides_clients:  # Labels are cells, and each bar is one client.
             skew = _label_skew_chart(titled("Labels of clients", view, shown), view, store)
             if skew:
                 found.append(skew)

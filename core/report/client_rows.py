@@ -1,5 +1,6 @@
 """Summaries of `clients/` and `evaluation/`, which are streamed and never held whole."""
 
+import collections
 import math
 import tempfile
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 
 from fedbeam.core import files
 from fedbeam.core.contracts import tables
-from fedbeam.core.report.views import RunView
+from fedbeam.core.report.views import NOT_SHOWN, RunView
 
 BUCKETS = 60
 _KEYS = {"round": pa.int64(), "client_id": pa.string()}
@@ -40,6 +41,36 @@ def failures(view: RunView, table: str) -> pa.Table:
         ORDER BY turns DESC, error_status, message
         """,
     )
+
+
+def unquoted_failures(view: RunView, table: str) -> pa.Table:
+    """Counts failures by status and by the model's column that was at fault, commonest first.
+
+    Any part of a message may be a cell, as when TensorFlow or the user's code quotes one. So
+    nothing is taken from it but a name that the encoder has too.
+    """
+    columns = {"contribution_result": pa.string(), "error_status": pa.string()}
+    by_column = _query(
+        view,
+        table,
+        _KEYS | columns | {"error_message": pa.string()},
+        r"""
+        SELECT error_status, regexp_extract(error_message, '^example \d+: column ''(.*?)'' ', 1),
+            count(*)
+        FROM rows WHERE contribution_result = 'FAIL' GROUP BY ALL
+        """,
+    )
+    known = set(view.encoder.columns if view.encoder else ())
+    turns: collections.Counter[tuple[str, str]] = collections.Counter()
+    for status, column, count in zip(*by_column.to_pydict().values(), strict=True):
+        message = f"column {column!r} has a value that cannot be used"
+        turns[status, message if column in known else NOT_SHOWN] += count
+    rows = [
+        {"error_status": status, "message": message, "turns": count}
+        for (status, message), count in sorted(turns.items(), key=lambda each: (-each[1], each[0]))
+    ]
+    types = {"error_status": pa.string(), "message": pa.string(), "turns": pa.int64()}
+    return pa.Table.from_pylist(rows, pa.schema(types))
 
 
 def latest_scores(view: RunView, table: str, metric: str, since: int) -> pa.Table:

@@ -24,6 +24,9 @@ from fedbeam.core.task.stopping import lower_is_better
 
 MAX_WORST_CLIENTS = 8
 MAX_CAUSES = 12
+_PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "most": 100}
+_FEWEST_PRIVATE_CLIENTS = 20
+"""Among this many, the 10th and the 90th percentile take nothing from the two extremes."""
 _FAILURE_COLORS = ("#e69f00", "#b42318", "#882255", "#44474d", "#cc79a7")
 
 
@@ -48,23 +51,27 @@ def spread(views: Sequence[RunView]) -> Section:
     if metric is None:
         return Section("Across clients", [])
     curves, bands, summary, worst, notes = [], [], [], [], []
+    # The least and the greatest score are each one client's, and can tell what its cells hold.
+    hidden = any(view.hides_clients for view in views)
+    points = {name: rank for name, rank in _PERCENTILES.items() if not hidden or 0 < rank < 100}
+    ranks = np.arange(min(points.values()), max(points.values()) + 1.0)
     for view, table in sources:
         held_out = table == "evaluation"
         last = view.last(EVAL + metric if held_out else metric).round
         since = last if held_out else last - last // 10
         scores = client_rows.latest_scores(view, table, metric, since)
-        if not (last and scores.num_rows):
+        if not last or scores.num_rows < (_FEWEST_PRIVATE_CLIENTS if hidden else 1):
             continue
         values, name = scores["value"].to_numpy(), view.name if len(views) > 1 else ""
-        ranks = np.linspace(0, 100, 101)
         curves.append(Line(name, ranks, np.percentile(values, ranks), view.color))
         summary.append(
-            [view.name, len(values), *np.percentile(values, [0, 10, 50, 90, 100]).tolist()]
+            [view.name, len(values), *np.percentile(values, list(points.values())).tolist()]
         )
         band = client_rows.deciles(view, table, metric)
         round, low, median, high = (column.to_numpy() for column in band.columns)
         bands.append(Line(name, round, median, view.color, low=low, high=high))
-        worst.append(_worst_clients_table(titled("Worst served", view, views), metric, scores))
+        if not hidden:
+            worst.append(_worst_clients_table(titled("Worst served", view, views), metric, scores))
         rounds = f"round {last:,}" if since == last else f"rounds {since:,} to {last:,}"
         notes.append(
             f"Held-out clients, scored with the model of {rounds}."
@@ -74,7 +81,7 @@ def spread(views: Sequence[RunView]) -> Section:
         )
     if not curves:
         return Section("Across clients", [])
-    header = ["run", "clients", "least", "10%", "median", "90%", "most"]
+    header = ["run", "clients", *points]
     summary_table = table_by_run(Table(f"{metric} across clients", header, summary), views)
     caption = "The median client, and the range of the middle 80%."
     return Section(
@@ -133,7 +140,8 @@ def _outcomes_by_round(title: str, view: RunView) -> Element:
 
 
 def _causes_table(title: str, view: RunView, table: str) -> Table:
-    causes = client_rows.failures(view, table)
+    hidden = view.hides_clients
+    causes = (client_rows.unquoted_failures if hidden else client_rows.failures)(view, table)
     total = causes["turns"].to_numpy().sum()
     rows = [
         [
@@ -144,10 +152,13 @@ def _causes_table(title: str, view: RunView, table: str) -> Table:
             .replace("ERROR_STATUS_UNSPECIFIED", "interrupted")
             .lower()
             .replace("_", " "),
-            cause["client"],
+            *([] if hidden else [cause["client"]]),
         ]
         for cause in causes.slice(0, MAX_CAUSES).to_pylist()
     ]
     rest = causes["turns"].to_numpy()[MAX_CAUSES:]
     caption = f"{rest.sum():,} more failures have {len(rest):,} other causes." if len(rest) else ""
-    return Table(title, ["cause", "failures", "share", "status", "e.g. client"], rows, caption)
+    header = ["cause", "failures", "share", "status", *([] if hidden else ["e.g. client"])]
+    if hidden:
+        caption += f" The messages may quote clients' data, and are in the run's {table}/."
+    return Table(title, header, rows, caption.strip())

@@ -16,6 +16,7 @@ from fedbeam.core.report.elements import (
 )
 from fedbeam.core.report.views import (
     EVAL,
+    HIDDEN_CAUSE,
     RunView,
     all_metrics,
     differing_keys,
@@ -25,7 +26,10 @@ from fedbeam.core.report.views import (
 from fedbeam.core.results.summary import counted, verdict_words
 
 MAX_METRICS = 6
-_NOT_PRIVATE = "The metrics and clients on this page are not private: epsilon does not cover them."
+_NOT_PRIVATE = (
+    "This page names no client, and shows neither their examples nor the seed. Its metrics and "
+    "counts are exact, and are not private: epsilon does not cover them."
+)
 
 
 def status(view: RunView) -> str:
@@ -50,7 +54,7 @@ def result(views: Sequence[RunView]) -> Section:
             text = (view.record["privacy"] or {}).get("assumptions", "")
             if text:
                 found.append(Note(prefixed(text, view, views)))
-    if any(view.has("epsilon") for view in views):
+    if any(view.hides_clients for view in views):
         found.append(Note(_NOT_PRIVATE))
     return Section("Result", found)
 
@@ -80,6 +84,8 @@ def _status_note(view: RunView, named: bool) -> Note | None:
     state, message = view.record["status"], view.record["message"]
     if state == "running":
         message = "this is the run as far as its last checkpoint"
+    if state == "failed" and view.hides_clients:
+        message = HIDDEN_CAUSE
     if state == "finished" and not message:
         return None
     text = status(view) + (f"; {message}." if message else ".")

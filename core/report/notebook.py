@@ -4,7 +4,7 @@ import os
 
 from fedbeam.core import files
 from fedbeam.core.report import artifacts, curves, headline, page, sweep
-from fedbeam.core.report.views import open_views
+from fedbeam.core.report.views import has_private, open_views
 
 
 def html(folder: str | os.PathLike[str]) -> str:
@@ -12,7 +12,8 @@ def html(folder: str | os.PathLike[str]) -> str:
     folder = files.absolute(folder)
     name = os.path.basename(folder)
     if sweep.is_sweep(folder):
-        return page.render(name, "", sweep.sweep_sections(folder)[:1], whole=False)
+        sections = sweep.sweep_sections(folder, has_private(sweep.trials(folder)))
+        return page.render(name, "", sections[:1], whole=False)
     views = open_views([folder])
     sections = [headline.result(views), artifacts.analytics(views), curves.by_round(views, limit=3)]
     return page.render(name, page.describe(views[0]), sections, whole=False)

@@ -11,7 +11,7 @@ from fedbeam.core import files
 from fedbeam.core.errors import InputError
 from fedbeam.core.report import artifacts, client_data, clients, curves, elements, headline, sweep
 from fedbeam.core.report.elements import Section
-from fedbeam.core.report.views import RunView, open_views
+from fedbeam.core.report.views import RunView, has_private, open_views
 from fedbeam.core.results import record
 
 MAX_RUNS = 10
@@ -30,9 +30,10 @@ def page(folders: Sequence[str]) -> str:
             raise InputError(f"{folder} is not the folder of a run, a sweep or a TFLite benchmark")
     if len(runs) > MAX_RUNS:
         raise InputError(f"a report overlays up to {MAX_RUNS} runs; for more, use a sweep")
-    sections = [section for folder in sweeps for section in sweep.sweep_sections(folder)]
+    private = has_private([*runs, *(trial for folder in sweeps for trial in sweep.trials(folder))])
+    sections = [section for folder in sweeps for section in sweep.sweep_sections(folder, private)]
     on_device = artifacts.device([folder for folder in folders if folder not in sweeps])
-    views = open_views(runs) if runs else []
+    views = open_views(runs, private) if runs else []
     if views:
         sections += [
             headline.result(views),
@@ -56,7 +57,8 @@ def page(folders: Sequence[str]) -> str:
 
 def describe(view: RunView) -> str:
     took = elements.duration(view.total("seconds"))
-    return f"{headline.status(view)} in {took} · seed {view.record['seed']}"
+    seed = "" if view.hides_clients else f" · seed {view.record['seed']}"
+    return f"{headline.status(view)} in {took}{seed}"
 
 
 def render(title: str, subtitle: str, sections: Sequence[Section], whole: bool = True) -> str:

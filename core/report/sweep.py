@@ -23,7 +23,7 @@ from fedbeam.core.report.elements import (
     Tiles,
     number,
 )
-from fedbeam.core.report.views import EVAL, RunView, all_metrics
+from fedbeam.core.report.views import EVAL, HIDDEN_CAUSE, RunView, all_metrics
 from fedbeam.core.results import record
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import counted
@@ -49,7 +49,8 @@ def trials(folder: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def sweep_sections(folder: str) -> list[Section]:
+def sweep_sections(folder: str, private: bool) -> list[Section]:
+    """`private` says that the page has a private run, and so quotes no error."""
     settings = trials(folder)
     keys = list({key for setting in settings.values() for key in setting})
     views = [
@@ -64,6 +65,10 @@ def sweep_sections(folder: str) -> list[Section]:
     lead = lead_metric(evaluated or scores)
     found: list[Element] = [Note("The sweep has no comparison yet.", "warn")]
     if comparison.num_rows:
+        if private:
+            causes = [cause and HIDDEN_CAUSE for cause in comparison["failure"].to_pylist()]
+            place = comparison.schema.get_field_index("failure")
+            comparison = comparison.set_column(place, "failure", pa.array(causes))
         has_thresholds = any(view.record["thresholds"] for view in views)
         found = _comparison(comparison, lead, (evaluated or scores)[:5], has_thresholds)
     drawn, hidden = _by_setting(views, lead)

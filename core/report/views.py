@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ _EVALUATED_ON = {
 EVAL = "eval_"
 CLIENT_MEAN = "_client_mean"
 NON_FINITE = "non_finite"
+NOT_SHOWN = "not shown"
+HIDDEN_CAUSE = "its cause may quote a client's data, and is in run.json"
 
 
 class LastValue(NamedTuple):
@@ -46,6 +48,8 @@ class RunView:
     run: Run
     name: str
     color: str = charts.COLORS[0]
+    beside_private: bool = False
+    """Whether the page has a private run, with which this one may share its clients and seed."""
 
     @functools.cached_property
     def record(self) -> RunRecord:
@@ -60,6 +64,11 @@ class RunView:
         """A Keras run's fitted preprocessing."""
         path = files.join(self.run.folder, ENCODER_FILE)
         return Encoder.from_json(files.read(path)) if files.stat(path) else None
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the page must show no cell, no client's name and no seed of this run."""
+        return _is_private(self.record) or self.beside_private
 
     @property
     def is_analytics(self) -> bool:
@@ -142,17 +151,32 @@ class RunView:
     @functools.cached_property
     def settings(self) -> dict[str, str]:
         """The task, by dotted key."""
-        return _flatten(self.record["task"])
+        settings = _flatten(self.record["task"])
+        hidden = ["seed"] if self.hides_clients else []
+        if self.hides_clients and settings.get("data.partition.by_file") == "true":
+            hidden += ["data.files", "data.collections"]
+        return settings | {key: NOT_SHOWN for key in hidden if key in settings}
 
 
-def open_views(folders: Sequence[str]) -> list[RunView]:
+def open_views(folders: Sequence[str], beside_private: bool = False) -> list[RunView]:
     """Names each run by the part of its path that tells it from the others."""
     parents = zip(*(folder.split("/")[:-1] for folder in folders), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, parents)))
     return [
-        RunView(Run(folder), "/".join(folder.split("/")[shared:]), charts.color(index))
+        RunView(
+            Run(folder), "/".join(folder.split("/")[shared:]), charts.color(index), beside_private
+        )
         for index, folder in enumerate(folders)
     ]
+
+
+def has_private(folders: Iterable[str]) -> bool:
+    return any(_is_private(Run(folder).record) for folder in folders)
+
+
+def _is_private(record: RunRecord) -> bool:
+    """Whether it is the record of a private training task, plan or query."""
+    return bool(record["privacy"]) or "privacy" in record["task"]
 
 
 def differing_keys(views: Sequence[RunView]) -> list[str]:

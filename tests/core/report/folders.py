@@ -43,7 +43,7 @@ def make_run(folder, rounds=20, rate=0.1, columns=None, **record):
     task = {
         "seed": 0,
         "model": {"keras": "m.keras"},
-        "data": {"partition": {"labels": {"label": "y"}}},
+        "data": {"partition": {"labels": {"label": "y", "clients": 5}}},
         "training": {"rounds": 20, "client_optimizer": {"learning_rate": rate}},
         "evaluation": {"files": ["test.csv"]},
     }

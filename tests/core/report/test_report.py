@@ -29,7 +29,6 @@ def run(tmp_path_factory):
         tmp_path_factory.mktemp("runs") / "first [1]",
         columns={"epsilon": 0.1, "delta": 5e-7, "simulated_seconds": 900.0},
         thresholds=VERDICTS,
-        privacy={"assumptions": "Poisson sampling is assumed."},
     )
     assert report(folder) == str(folder / "report.html")
     return folder
@@ -50,6 +49,11 @@ def test_it_leads_with_the_answer(page):
     ]
     assert ["simulated time", "5 hours"] in page.rows
     assert ["✗ missed", "eval_accuracy", "0.1123", "at least 0.5"] in page.rows
+
+
+def test_a_private_run_states_its_assumptions(tmp_path):
+    privacy = {"assumptions": "Poisson sampling is assumed."}
+    page = page_of(make_run(tmp_path, 1, columns={"epsilon": 0.1}, privacy=privacy))
     assert "Poisson sampling is assumed." in page.text and "are not private" in page.text
 
 
