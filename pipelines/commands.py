@@ -109,7 +109,9 @@ def _report(args: Namespace) -> None:
 
 def _export(args: Namespace) -> None:
     """Convert a run's model to TFLite, and measure what that loses."""
-    pipelines.export(args.run, args.output, args.round, args.precision, args.examples)
+    pipelines.export(
+        args.run, args.output, args.round, args.precision, args.examples, args.public_files
+    )
 
 
 def _bench_tflite(args: Namespace) -> None:
@@ -182,6 +184,12 @@ COMMANDS: dict[str, tuple[Callable[[Namespace], None], Arguments, bool]] = {
             "--round": {"type": int, "help": "a checkpoint's round; default: the final model's"},
             "--precision": {"choices": ["float32", "float16", "int8", "all"], "default": "float32"},
             "--examples": {"type": int, "default": 2000, "help": "how many to score on"},
+            "--public-files": {
+                "nargs": "+",
+                "default": [],
+                "metavar": "FILE",
+                "help": "examples from which int8 takes its ranges, in place of the clients'",
+            },
         },
         False,
     ),

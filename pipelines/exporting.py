@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -24,12 +25,16 @@ from fedbeam.core.task.client_split import split_clients
 from fedbeam.core.task.resolving import resolve
 from fedbeam.core.tflite import benchmark, samples
 from fedbeam.core.tflite.benchmark_files import CONFIG_NAME, write_case
+from fedbeam.pipelines.launch import calibrating
 from fedbeam.pipelines.tflite_benchmark import bench_tflite, output_folder
 
 _log = logging.getLogger(__name__)
 
 PRECISIONS = ("float32", "float16", "int8")
 _SCORED_DATA = {EvaluationSet.TEST_FILES: "test", EvaluationSet.HELD_OUT_CLIENTS: "held-out"}
+_OF_THE_MODEL = ["round", "precision", "quantization", "model_bytes", "data"]
+"""The table's columns that no example decides."""
+_PUBLIC_FILES = "--public-files"
 
 
 def export(
@@ -38,6 +43,7 @@ def export(
     round: int | None = None,
     precision: str = "float32",
     examples: int = 2000,
+    public_files: files.PathLike | Sequence[files.PathLike] = (),
 ) -> pa.Table:
     """Converts a run's Keras model to TFLite, and measures what that loses.
 
@@ -48,9 +54,12 @@ def export(
         precision: float32, float16, int8 or all. With all, each gets a subfolder, and nothing is
             written unless each can be exported.
         examples: How many real examples to score each model on, at most.
+        public_files: Files or patterns of examples, from which int8 takes the ranges of the
+            activations. A private run needs these, or else a central test set.
 
     Returns:
-        The table `<output>/export/`, with a row for each precision.
+        The table `<output>/export/`, with a row for each precision. What was measured on a private
+        run's clients is returned, and left out of that file.
     """
     run, folder = run if isinstance(run, Run) else Run(run), output_folder(output)
     if folder != run.folder and Record(folder).fields:
@@ -61,18 +70,22 @@ def export(
         raise InputError(f"examples must be at least 1, but is {examples}")
     if not run.task.HasField("model"):
         raise InputError(f"{run.folder} did not train a Keras model, so it has none to export")
+    given = [public_files] if isinstance(public_files, str | os.PathLike) else public_files
+    if given and precision not in ("int8", "all"):
+        raise InputError(f"{_PUBLIC_FILES} has no effect, as {precision} needs no examples")
     code = bundle_model_code(run.task, run.module_folders)
-    return guest.call(_export_with_code, code, run, folder, round, precision, examples)
+    arguments = run, folder, round, precision, examples, list(map(files.absolute, given))
+    return guest.call(_export_with_code, code, *arguments)
 
 
-def _export_with_code(
-    code: user_code.Bundle, run: Run, folder: str, round: int | None, precision: str, examples: int
-) -> pa.Table:
+def _export_with_code(code: user_code.Bundle, *arguments: Any) -> pa.Table:
     with code.installed():
-        return _export(run, folder, round, precision, examples)
+        return _export(*arguments)
 
 
-def _export(run: Run, folder: str, round: int | None, precision: str, examples: int) -> pa.Table:
+def _export(
+    run: Run, folder: str, round: int | None, precision: str, examples: int, public_files: list[str]
+) -> pa.Table:
     if round is None:
         round = run.record.get("model_round") or max(run.record["checkpoints"], default=None)
     state, fitted = run.state(round), run.read(ENCODER_FILE)
@@ -80,10 +93,10 @@ def _export(run: Run, folder: str, round: int | None, precision: str, examples: 
     encoder = dataclasses.replace(Encoder.from_json(fitted), preprocess=run.task.model.preprocess)
     task = resolve(run.task)
     test_set = run.store(test=True) if task.evaluation_set is EvaluationSet.TEST_FILES else None
-    clients, seed = split_clients(task, run.store(), test_set), whole_seed(task.settings)
-    sample = samples.scoring_sample(clients, encoder, examples, seed)
+    store = run.store()
+    clients = split_clients(task, store, test_set)
+    sample = samples.scoring_sample(clients, encoder, examples, whole_seed(task.settings))
     precisions = PRECISIONS if precision == "all" else (precision,)
-    calibration = samples.calibration_sample(clients, encoder, seed) if "int8" in precisions else {}
 
     runtime.load_tensorflow(run.task.options)
     from fedbeam.core.tflite.conversion import Converter
@@ -91,14 +104,20 @@ def _export(run: Run, folder: str, round: int | None, precision: str, examples: 
 
     model = _model(run, state, fitted.decode())
     converter = Converter(model, encoder)
+    calibration = {}
+    if "int8" in precisions and converter.quantizes_activations:
+        calibration = calibrating.calibration_examples(
+            task.settings, clients, encoder, public_files, _PUBLIC_FILES
+        )
     scorer = ExportScorer(run.task.model, model, encoder, converter)
     models = [converter.convert(each, calibration) for each in precisions]
     comparisons = [scorer.compare(each.flatbuffer, sample) for each in models]
+    pairs = [scorer.benchmark_pair(each.flatbuffer) for each in models]
     rows = []
-    for name, converted, found in zip(precisions, models, comparisons, strict=True):
+    for name, converted, found, pair in zip(precisions, models, comparisons, pairs, strict=True):
         place = files.join(folder, name) if precision == "all" else folder
         files.delete(benchmark.row_path(place, files.join(place, CONFIG_NAME)))  # An older model's.
-        write_case(place, converted.flatbuffer, found.inputs, found.outputs)
+        write_case(place, converted.flatbuffer, *pair)
         files.write(files.join(place, ENCODER_FILE), fitted)
         about = {
             "round": round,
@@ -108,19 +127,25 @@ def _export(run: Run, folder: str, round: int | None, precision: str, examples: 
             "data": _SCORED_DATA.get(task.evaluation_set, "training"),
             "examples": len(next(iter(sample.values()))),
         }
-        rows.append(about | found.columns)
+        rows.append(about | found)
         _log.info("%s: %s", files.join(place, "model.tflite"), _summary(rows[-1]))
-    return _write_table(rows, folder)
+    table = shipped = _table(rows)
+    on_clients = test_set is None or calibrating.clients_file(test_set, store)
+    if task.settings.HasField("privacy") and on_clients:
+        _log.info("Epsilon does not cover these scores, so the export's files leave them out")
+        shipped = pa.Table.from_pylist(table.select(_OF_THE_MODEL).to_pylist(), table.schema)
+    tables.write_part(files.join(folder, "export", "part-0.parquet"), shipped)
+    return table
 
 
-def device_metrics(run: Run, precision: str) -> dict[str, float]:
+def device_metrics(run: Run, precision: str, public_files: Sequence[str]) -> dict[str, float]:
     """Exports the last checkpoint to the run's `device/<precision>`, and benchmarks it."""
     folder = files.join(run.folder, "device", precision)
-    (scores,) = export(run, folder, precision=precision).to_pylist()
+    public_files = public_files if precision == "int8" else ()
+    (scores,) = export(run, folder, precision=precision, public_files=public_files).to_pylist()
     (timed,) = bench_tflite(files.join(folder, CONFIG_NAME), folder).to_pylist()
     figures = {f"tflite_{name}": (scores | timed)[name] for name in benchmark.DEVICE_METRICS}
-    # The export saw many examples, and the benchmark one.
-    figures["tflite_max_error"] = max(scores["max_error"], timed["max_error"])
+    figures["tflite_max_error"] = scores["max_error"]  # The benchmark has one made-up example.
     figures |= {name: value for name, value in scores.items() if name.startswith("tflite_")}
     return {name: float(value) for name, value in figures.items() if value is not None}
 
@@ -145,11 +170,9 @@ def _summary(row: dict[str, Any]) -> str:
     )
 
 
-def _write_table(rows: list[dict[str, Any]], folder: str) -> pa.Table:
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
     fields = [
         field.with_type(pa.float64()) if pa.types.is_null(field.type) else field
         for field in pa.Table.from_pylist(rows).schema
     ]
-    table = pa.Table.from_pylist(rows, pa.schema(fields, benchmark.SCHEMA.metadata))
-    tables.write_part(files.join(folder, "export", "part-0.parquet"), table)
-    return table
+    return pa.Table.from_pylist(rows, pa.schema(fields, benchmark.SCHEMA.metadata))

@@ -129,14 +129,16 @@ def for_task(
     return Recipe(_settings(data), found, scheme, getattr(data.partition, scheme).clients, seed)
 
 
-def for_test_set(patterns: Sequence[str], data: Data, store: str, training: Store) -> Recipe:
+def for_test_set(
+    patterns: Sequence[str], data: Data, store: str, training: Store, key: str = "evaluation.files"
+) -> Recipe:
     """A central test set is read with the settings and the types of the `training` store."""
     sharded_with = {key: value for key, value in training.source.items() if key != "files"}
     settings = json_format.ParseDict(sharded_with, Data(), ignore_unknown_fields=True)
     types = TrainingTypes(training.schema, training.conventions)
     found = finding.find(
         patterns,
-        "evaluation.files",
+        key,
         otherwise=settings.format,
         store=store,
         columns=training.schema.names,

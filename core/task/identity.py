@@ -35,7 +35,7 @@ earlier release stored none, and another Python has other bytecode."""
 
 def is_data(key: str) -> bool:
     """Whether the key says where examples are. They are known by content, so they may move."""
-    return bool(re.fullmatch(r"data\.(.*\.)?(files|store)|evaluation\.files", key))
+    return bool(re.fullmatch(r"data\.(.*\.)?(files|store)|evaluation\.files|.*\.public_files", key))
 
 
 def task_identity(task: Task) -> dict[str, Any]:

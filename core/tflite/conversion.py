@@ -73,7 +73,7 @@ class Converter:
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
         if precision == "float16":
             converter.target_spec.supported_types = [tf.float16]
-        calibrated = precision == "int8" and self._can_quantize_activations()
+        calibrated = precision == "int8" and self.quantizes_activations
         if calibrated:
             converter.representative_dataset = lambda: self.examples(calibration)
         try:
@@ -95,7 +95,9 @@ class Converter:
         for rows in zip(*(arrays[array][:, None] for array in self.inputs.values()), strict=True):
             yield dict(zip(self.inputs, rows, strict=True))
 
-    def _can_quantize_activations(self) -> bool:
+    @property
+    def quantizes_activations(self) -> bool:
+        """Whether int8 rounds the activations too, and so needs examples for their ranges."""
         for op in self._function.graph.get_operations():
             if op.type in ("While", "StatelessWhile"):
                 return False  # Rounding errors would pile up in the loop's state.

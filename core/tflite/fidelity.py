@@ -1,6 +1,5 @@
 """Scores a TFLite model beside the Keras model that it came from, on the same examples."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 
 import keras
@@ -12,6 +11,7 @@ from fedbeam.core.internals import keras_api
 from fedbeam.core.models.features.encoder import Encoder
 from fedbeam.core.models.losses import check_trainable, target_names
 from fedbeam.core.programs.program import Values
+from fedbeam.core.tflite import made_up
 from fedbeam.core.tflite.conversion import Converter
 from fedbeam.core.tflite.interpreter import (
     Interpreter,
@@ -29,16 +29,6 @@ from fedbeam.protos.task_model_pb2 import Model
 _BATCH_SIZE = 50
 
 
-@dataclasses.dataclass(frozen=True)
-class ExportScores:
-    columns: dict[str, float | None]
-    """Each metric of both models, the accuracy lost, and the mean and largest output error."""
-    inputs: dict[str, PortValue]
-    """The first example, by the names of the TFLite model's inputs."""
-    outputs: dict[str, PortValue]
-    """What the Keras model gives for it."""
-
-
 class ExportScorer:
     """Uses the task's own loss and metrics. Both models' outputs get the Keras model's masks."""
 
@@ -50,23 +40,20 @@ class ExportScorer:
         self._objective = Objective(config, model, encoder)
         self._score = tf.function(self._score_batch, autograph=False)
 
-    def compare(self, flatbuffer: bytes, examples: Tensors) -> ExportScores:
+    def compare(self, flatbuffer: bytes, examples: Tensors) -> dict[str, float | None]:
+        """Each metric of both models, the accuracy lost, and the mean and largest output error."""
         with as_input_errors(flatbuffer):
             interpreter = open_model(flatbuffer)
             inputs, outputs = map(ports_by_name, ports(interpreter))
             allocate(interpreter)
         tallies, error_sum, max_error, value_count = [], 0.0, 0.0, 0
-        first_outputs: dict[str, PortValue] = {}
         for batch in _batches(examples):
             with as_input_errors(flatbuffer):
                 actual = self._run_tflite(interpreter, inputs, outputs, batch)
             expected, tally = self._score(batch, actual)
             tallies.append(tally)
-            for name, of_tflite, of_keras in zip(
-                self._converter.outputs, actual, expected, strict=True
-            ):
+            for of_tflite, of_keras in zip(actual, expected, strict=True):
                 of_keras = of_keras.numpy().astype(of_tflite.dtype)  # It may be a 16-bit float.
-                first_outputs.setdefault(name, PortValue(outputs[name], of_keras[:1]))
                 errors = np.abs(np.subtract(of_tflite.ravel(), of_keras.ravel(), dtype=float))
                 error_sum += errors.sum()
                 value_count += errors.size
@@ -74,9 +61,28 @@ class ExportScorer:
         keras_tally, tflite_tally = tf.add_n(tallies)
         columns = self._metrics(keras_tally, tflite_tally)
         columns |= {"mean_error": float(error_sum / value_count), "max_error": float(max_error)}
-        first = next(self._converter.examples(examples))
-        first_inputs = {name: PortValue(inputs[name], value) for name, value in first.items()}
-        return ExportScores(columns, first_inputs, first_outputs)
+        return columns
+
+    def benchmark_pair(
+        self, flatbuffer: bytes
+    ) -> tuple[dict[str, PortValue], dict[str, PortValue]]:
+        """A made-up example and the Keras model's outputs for it, by the TFLite model's names."""
+        with as_input_errors(flatbuffer):
+            inputs, outputs = map(ports_by_name, ports(open_model(flatbuffer)))
+        scales, arrays = made_up.input_scales(flatbuffer), self._converter.inputs
+        example = made_up.made_up_example(
+            self._encoder, {arrays[name]: scales.get(inputs[name].index, 1.0) for name in arrays}
+        )
+        tensors = {name: tf.constant(value) for name, value in example.items()}
+        expected = self._model(self._encoder.model_inputs(tensors), training=False)
+        named = zip(self._converter.outputs, keras.tree.flatten(expected), strict=True)
+        return (
+            {name: PortValue(inputs[name], example[array]) for name, array in arrays.items()},
+            {
+                name: PortValue(outputs[name], np.asarray(value).astype(outputs[name].dtype))
+                for name, value in named
+            },
+        )
 
     def _run_tflite(
         self,

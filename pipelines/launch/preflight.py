@@ -1,11 +1,13 @@
 """Checks of a task against its data and its model or plan, each made as early as it can be."""
 
+import dataclasses
+
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from fedbeam.core import user_code
-from fedbeam.core.contracts.names import COUNTS, ROUND_COLUMNS
+from fedbeam.core import files, user_code
+from fedbeam.core.contracts.names import COUNTS, ENCODER_FILE, ROUND_COLUMNS
 from fedbeam.core.contracts.resolved_task import ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.models.features import selection
@@ -16,6 +18,7 @@ from fedbeam.core.stores.readers.formats import peek_schema
 from fedbeam.core.stores.schemas import find_column
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task.checks import data_keys
+from fedbeam.pipelines.launch import calibrating
 from fedbeam.pipelines.runners.beam_runner import BeamRunner
 
 
@@ -105,6 +108,24 @@ def check_metric_names(simulation: Simulation) -> None:
         _require_metric(f"thresholds[{index}].metric", metric, known + on_device)
     if task.stopping_metric:
         _require_metric("training.early_stopping.metric", task.stopping_metric, known)
+
+
+def check_calibration(simulation: Simulation, folder: str) -> None:
+    """A threshold's int8 model that lacks public examples is found now too."""
+    task = simulation.task.settings
+    public_files = calibrating.threshold_files(task)
+    has_int8 = any(threshold.precision == "int8" for threshold in task.thresholds)
+    if not (has_int8 and task.HasField("model") and (public_files or task.HasField("privacy"))):
+        return
+    from fedbeam.core.models.features.encoder import Encoder
+    from fedbeam.core.models.loading import load_model
+    from fedbeam.core.tflite.conversion import Converter
+
+    encoder = Encoder.from_json(files.read(files.join(folder, ENCODER_FILE)))
+    encoder = dataclasses.replace(encoder, preprocess=task.model.preprocess)
+    if Converter(load_model(task.model, encoder), encoder).quantizes_activations:
+        key = "the threshold's public_files"
+        calibrating.calibration_examples(task, simulation.clients, encoder, public_files, key)
 
 
 def _require_metric(key: str, metric: str, known: list[str]) -> None:

@@ -102,6 +102,7 @@ def prepared(
                     position = _begin(job, store, test_store, runner)
                 simulation = job.simulation()
                 preflight.check_metric_names(simulation)
+                preflight.check_calibration(simulation, folder)
             if simulation.privacy:
                 job = dataclasses.replace(job, privacy_choices=simulation.privacy.choices)
             position["first_model"] = copies.model

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Sequence
 
 import pyarrow as pa
 
@@ -41,6 +42,14 @@ def ensure_test_store(task: Task, training: Store, folder: str, runner: BeamRunn
     if not data_keys.has_input(task.data) and data_keys.files_kept_from_training(task):
         _refuse_shared_files(task.data.store, training, store)
     return store
+
+
+def ensure_public_store(
+    task: Task, patterns: Sequence[str], key: str, training: Store, folder: str
+) -> Store:
+    """The files that `key` names, read on this machine as a test set is."""
+    wanted = recipe.for_test_set(patterns, task.data, folder, training, key)
+    return _ensure(wanted, folder, BeamRunner())
 
 
 def _refuse_shared_files(folder: str, training: Store, test: Store) -> None:

@@ -99,3 +99,5 @@ def _check_threshold(threshold: Threshold, key: str) -> None:
         raise InputError(f"{key} can never be met, as its min is above its max")
     if threshold.HasField("precision") and not threshold.metric.startswith("tflite_"):
         raise InputError(f"{key}.precision has no effect, as its metric is not one of tflite_*")
+    if threshold.public_files and threshold.precision != "int8":
+        raise InputError(f"{key}.public_files has no effect, as its precision is not int8")

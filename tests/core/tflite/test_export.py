@@ -77,8 +77,9 @@ def test_litert_is_within_1e_5_of_keras(run, tmp_path):
     np.testing.assert_allclose(predictions(folder, ROWS), run.model(ROWS), atol=1e-5)
     pair = ExpectedInputOutput.FromString((folder / "input_output.pb").read_bytes())
     (x,), (y,) = (side.features.feature.values() for side in (pair.input, pair.expected_output))
-    (place,) = np.flatnonzero((np.float32(x.float_list.value) == ROWS).all(axis=1))
-    np.testing.assert_allclose(y.float_list.value, run.model(ROWS)[place], atol=1e-6)
+    made_up = np.float32([x.float_list.value])
+    assert not np.isin(made_up, ROWS).any()
+    np.testing.assert_allclose([y.float_list.value], run.model(made_up), atol=1e-6)
 
 
 def test_each_precision_reports_what_it_loses(run, tmp_path):
