@@ -10,7 +10,7 @@ training:
   clients_per_round: 650  # 30% more than the report goal
   client_optimizer: {name: sgd, learning_rate: 0.2}
 evaluation: {every: 10, files: test.parquet}
-privacy: {mechanism: tree, clip_norm: 0.3, target_epsilon: 4}
+privacy: {mechanism: blt, clip_norm: 0.3, target_epsilon: 4}
 fleet:
   trace: devices.csv  # speeds and dropout rates; each client draws a row
   jitter: 0.3

@@ -83,6 +83,9 @@ def assert_as_the_release_gave(run, unbroken):
         rows = pq.read_table(expected).to_pylist() if expected.exists() else []
         for found, row in zip(run.table(name).to_pylist(), rows, strict=True):
             row.pop("seconds", None)
+            if "noise_stddev" in row:  # The same noise now has a tighter account.
+                assert 0.8 < found["epsilon"] / row.pop("epsilon") < 1.0001
+                del row["privacy_assumptions"]
             for column, value in row.items():
                 close = pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
                 assert found[column] == close, column
