@@ -9,7 +9,7 @@ from fedbeam.core.contracts.tensors import Spec
 from fedbeam.core.plans import outline, validation
 from fedbeam.core.plans.graph import graph_defs
 from fedbeam.core.plans.graph.graph_defs import MAIN, Graph
-from fedbeam.core.plans.server.server_noise import ServerNoise
+from fedbeam.core.plans.privacy.server_noise import ServerNoise
 from fedbeam.core.stores.providers import parse_selector
 from fedbeam.core.task import plan_files
 from fedbeam.protos.plan_pb2 import ExampleQuerySpec, ExampleSelector, Plan

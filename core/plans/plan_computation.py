@@ -20,6 +20,7 @@ from fedbeam.core.plans.graph_clients import GRAPH_CONVENTIONS, GraphClients
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
 from fedbeam.core.plans.lowered.lowering import LoweredClient
 from fedbeam.core.plans.plan_phase import PlanPhase
+from fedbeam.core.plans.privacy import denominators
 from fedbeam.core.plans.server import server_state
 from fedbeam.core.plans.server.protocol import Server
 from fedbeam.core.plans.server.server_v1 import ServerV1
@@ -51,6 +52,8 @@ def build(context: RunContext) -> Computation:
     plans = validation.load_plans(task)
     plan, initial = plans.training
     training = _set_up(context, "plan", task.plan, plan, initial, context.population)
+    if not context.notes:  # A run that has begun goes on as it is.
+        denominators.check_cohort(training.phase.server, plan, initial, context.cohort_size)
     notes = {"plan": training.notes}
     evaluation_phase = None
     if plans.evaluation:
@@ -91,6 +94,15 @@ def build_server(plan: Plan, initial: Tensors, options: Options, source: PlanSou
     return ServerV1(plan, options, source.allow_ops)
 
 
+def load_client(plan: Plan, options: Options, source: PlanSource) -> Client:
+    """Raises InputError for a client phase that would fail on every device."""
+    try:
+        return Client(plan, options, source.graph, source.allow_ops)
+    except ClientError as error:
+        status = FLRunnerResult.ErrorStatus.Name(error.status)
+        raise InputError(f"every client would fail with {status}: {error}") from error
+
+
 def _set_up(
     context: RunContext,
     role: str,
@@ -106,11 +118,7 @@ def _set_up(
     assert isinstance(population, Store)
     options, seed = context.task.options, randomness.subseed(context.task.seed, role)
     with plan_files.naming(source.file):
-        try:
-            client = Client(plan, options, source.graph, source.allow_ops)
-        except ClientError as error:
-            status = FLRunnerResult.ErrorStatus.Name(error.status)
-            raise InputError(f"every client would fail with {status}: {error}") from error
+        client = load_client(plan, options, source)
         try:
             server = build_server(plan, initial, options, source)
             download = server.broadcast(initial, 0)

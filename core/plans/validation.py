@@ -1,27 +1,22 @@
 """Checks a task's plans, and the data against them, before any client runs."""
 
-import logging
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.contracts.computation import Tensors
-from fedbeam.core.contracts.resolved_task import ResolvedTask
 from fedbeam.core.errors import InputError, suggest
 from fedbeam.core.plans import outline
 from fedbeam.core.plans.client.records import PlanStore
 from fedbeam.core.plans.graph.graph_defs import Graph
 from fedbeam.core.plans.outline import Feature
-from fedbeam.core.plans.server import server_noise, server_state
+from fedbeam.core.plans.server import server_state
 from fedbeam.core.stores.column_values import is_text, leaf_type
 from fedbeam.core.stores.store import Store
 from fedbeam.core.task import plan_files
-from fedbeam.core.task.checks import privacy_keys
 from fedbeam.protos.plan_pb2 import Plan
 from fedbeam.protos.task_pb2 import Task
-
-_log = logging.getLogger(__name__)
 
 
 class LoadedPlan(NamedTuple):
@@ -66,15 +61,6 @@ def _load_runnable_plan(path: str) -> Plan:
     if not (phase.HasField("server_phase") or phase.HasField("server_phase_v2")):
         raise InputError(f"{path} has no server phase; `fedbeam run-client` runs a client alone")
     return plan
-
-
-def check_plans(task: Task) -> None:
-    """Makes the checks of the plans and their checkpoints that need no data."""
-    plan = load_plans(task).training.plan
-    with plan_files.naming(task.plan.file):
-        privacy_flaw = server_noise.ServerNoise(plan).privacy_flaw()
-    if privacy_flaw:
-        _log.warning("%s has no epsilon, as %s", task.plan.file, privacy_flaw)
 
 
 def selectors(task: Task) -> list[bytes]:
@@ -145,26 +131,3 @@ def _can_parse_as(column: pa.DataType, dtype: np.dtype, ints_as_floats: bool) ->
     if types.is_integer(column):
         return dtype.kind == "i" or (ints_as_floats and dtype.kind == "f")
     return dtype.hasobject or not is_text(column)
-
-
-def checked_noise_multiplier(task: ResolvedTask) -> float | None:
-    """The plan's noise multiplier, if it has one. Refuses the keys that this shows to be wrong."""
-    multiplier = noise_multiplier(task.settings)
-    if multiplier is None and task.settings.HasField("privacy"):
-        raise privacy_keys.plan_adds_no_noise()
-    if multiplier:
-        privacy_keys.check_private_stopping(task)
-    return multiplier
-
-
-def noise_multiplier(task: Task) -> float | None:
-    """The stddev of the plan's noise over its clip norm.
-
-    It is None if the plan lacks either, or if its noise gives no guarantee.
-    """
-    plan = plan_files.load_plan(task.plan.file)
-    initial = server_state.initial_state(task.plan, plan)
-    noise = server_noise.ServerNoise(plan)
-    if not noise.nodes or noise.privacy_flaw():
-        return None
-    return server_noise.multiplier({n: initial[n] for n in outline.state_specs(plan)})

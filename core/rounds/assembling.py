@@ -27,7 +27,8 @@ def build_simulation(
     """The launcher and each worker call this, and get the same simulation."""
     settings = optimizer_settings.with_optimizer_defaults(task.settings)
     build_computation = _computation_builder(task)
-    accounts = open_accounts(settings, clients.training, choices, _plan_noise_multiplier(task))
+    plan_multiplier, plan_notes = _plan_privacy(task, clients, notes)
+    accounts = open_accounts(settings, clients.training, choices, plan_multiplier)
     if accounts:
         settings, choices = accounts.task, accounts.choices
     encoder = ""
@@ -53,6 +54,7 @@ def build_simulation(
         trial_cache=trial_cache.cache_for(trial, encoder) if trial else trial_cache.TrialCache(),
     )
     computation = build_computation(context)
+    computation.notes.update(plan_notes)
     private = accounts is not None or bool(computation.privacy_assumptions)
     # Amplified epsilons compose only if this run's draws are not the earlier run's again.
     draw_seed = context.noise_seed if choices.earlier else None
@@ -81,9 +83,13 @@ def _computation_builder(task: ResolvedTask) -> Callable[[RunContext], Computati
     return keras_computation.build
 
 
-def _plan_noise_multiplier(task: ResolvedTask) -> float | None:
+def _plan_privacy(
+    task: ResolvedTask, clients: ClientSplit, notes: Notes
+) -> tuple[float | None, Notes]:
+    """A plan's own noise multiplier, and the notes that spare later builds from observing it."""
     if task.kind is not TaskKind.PLAN:
-        return None
-    from fedbeam.core.plans.validation import checked_noise_multiplier
+        return None, {}
+    from fedbeam.core.plans.privacy.plan_privacy import checked_privacy
 
-    return checked_noise_multiplier(task)
+    privacy = checked_privacy(task, clients, notes)
+    return privacy.noise_multiplier, privacy.notes

@@ -36,9 +36,9 @@ def check_before_sharding(task: ResolvedTask) -> bool:
     if task.kind in (TaskKind.KERAS, TaskKind.PLAN):
         runtime.load_tensorflow(settings.options)
     if task.kind is TaskKind.PLAN:
-        from fedbeam.core.plans.validation import check_plans
+        from fedbeam.core.plans.validation import load_plans
 
-        check_plans(settings)
+        load_plans(settings)
     if schema is not None:
         check_columns(task, schema)
     return schema is not None

@@ -9,7 +9,9 @@ from flatbuffers import flexbuffers
 from examples.plan import tiny_plan
 from examples.plan.tiny_plan import STATE, UPLOAD, parse, restore, save, step, v1
 from fedbeam.core.contracts.computation import Block, RunContext
+from fedbeam.core.contracts.resolved_task import ClientSplit
 from fedbeam.core.plans import checkpoints, plan_computation
+from fedbeam.core.plans.privacy import plan_privacy
 from fedbeam.core.stores.writing import write_store
 from fedbeam.protos.example_pb2 import Example
 from fedbeam.protos.plan_pb2 import Plan
@@ -182,6 +184,14 @@ class Bench:
         task = Task(seed=seed, plan=source, options=options, **more)
         store = store or self.store()
         return plan_computation.build(RunContext(task, store, store, str(self.folder), len(store)))
+
+
+def observe(source, store, seed=0):
+    """What a run finds out about the privacy of its plan."""
+    everyone, nobody = np.arange(len(store)), np.arange(0)
+    return plan_privacy.observe(
+        Task(seed=seed, plan=source), ClientSplit(store, everyone, nobody, None, nobody)
+    )
 
 
 def play(built, state=None, round=1, blocks=None, phase=None):

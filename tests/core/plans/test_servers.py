@@ -6,10 +6,9 @@ import tensorflow as tf
 from examples.plan import tiny_plan
 from examples.plan.tiny_plan import STATE, UPLOAD, v1
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans import validation
-from fedbeam.core.plans.server.server_noise import multiplier
+from fedbeam.core.plans.privacy.server_noise import ServerNoise
+from fedbeam.core.plans.privacy.stated import multiplier
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
-from fedbeam.protos.task_pb2 import Task
 from fedbeam.protos.tensor_pb2 import DT_INT32
 from tests.core.plans.building import (
     PLAIN,
@@ -118,17 +117,6 @@ def test_the_servers_noise_repeats_is_fresh_each_round_and_comes_with_no_uploads
     assert scipy.stats.kstest(first / 3, "norm").pvalue > 0.01
 
 
-def test_the_noise_multiplier_is_read_after_the_overrides(bench):
-    plan, overrides = make_plan(server=noisy_server()), {"sum/stddev": 1}
-    assert validation.noise_multiplier(Task(plan=bench.source(plan, PRIVATE))) == 1.5
-    assert (
-        validation.noise_multiplier(Task(plan=bench.source(plan, PRIVATE, overrides=overrides)))
-        == 0.5
-    )
-    silent = make_plan(server=tiny_plan.server(PRIVATE))
-    assert validation.noise_multiplier(Task(plan=bench.source(silent, PRIVATE))) is None
-
-
 def stateless(seed):
     return tf.random.stateless_normal([4000], seed)
 
@@ -149,22 +137,14 @@ def drawn_seed(seed=None):
         (lambda state: tf.function(stateless, autograph=False)(drawn_seed()), True),
     ],
 )
-def test_only_noise_that_is_fresh_each_round_has_an_epsilon(bench, caplog, draw, fresh):
-    source = bench.source(make_plan(server=noisy_server(draw)), PRIVATE)
+def test_only_noise_that_is_fresh_each_round_can_have_an_epsilon(bench, draw, fresh):
+    plan = make_plan(server=noisy_server(draw))
+    source = bench.source(plan, PRIVATE)
     server = bench.build(source, options=WHOLE).training.server
     first, second = (server.conclude(PRIVATE, None, n).state["server/noise"] for n in (1, 2))
     assert (first.tobytes() != second.tobytes()) == fresh
-    assert validation.noise_multiplier(Task(plan=source)) == (1.5 if fresh else None)
-    validation.check_plans(Task(plan=source))
-    assert ("seeds its own noise" in caplog.text) != fresh
-
-
-def test_truncated_noise_has_no_epsilon(bench, caplog):
-    plan = make_plan(server=noisy_server(lambda state: tf.random.truncated_normal([4000])))
-    task = Task(plan=bench.source(plan, PRIVATE))
-    assert validation.noise_multiplier(task) is None
-    validation.check_plans(task)
-    assert "is not Gaussian" in caplog.text
+    flaw = ServerNoise(plan).privacy_flaw()
+    assert not flaw if fresh else "seeds its own noise" in flaw
 
 
 def test_a_plans_metric_does_not_replace_a_column_of_the_run(bench):

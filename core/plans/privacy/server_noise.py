@@ -1,10 +1,13 @@
-"""The noise that a plan's server adds, as far as its graph and its state show it."""
+"""The nodes at which a plan's server draws its noise."""
 
-from fedbeam.core.contracts.computation import Tensors
+import numpy as np
+
+from fedbeam.core.contracts import tensors
 from fedbeam.core.plans.graph import graph_defs, seeding
-from fedbeam.core.plans.graph.graph_defs import Graph
+from fedbeam.core.plans.graph.graph_defs import MAIN, Graph
 from fedbeam.protos.graph_pb2 import NodeDef
 from fedbeam.protos.plan_pb2 import Plan
+from fedbeam.protos.tensor_pb2 import DT_INT32
 
 _GAUSSIAN = ("RandomStandardNormal", "StatelessRandomNormal", "StatelessRandomNormalV2")
 
@@ -54,22 +57,25 @@ def _is_unseeded(graph: Graph, scope: str, noise: NodeDef) -> bool:
     return False
 
 
-def multiplier(state: Tensors) -> float | None:
-    """The noise multiplier that a server's state shows; None if it shows none.
+def with_unit_noise(plan: Plan) -> Plan:
+    """A copy of the plan in which each of the server's normal draws gives 1.
 
-    It is read from TensorFlow Privacy's GaussianSumQuery states, each of which has `l2_norm_clip`
-    and `stddev`. A `stddev` with no clip norm is noise of another kind, and gives None.
-
-    Several queries on one cohort, such as an adaptive clip's count beside the update, act as one
-    whose multiplier is (sum of z^-2)^-1/2 (McMahan et al., 2018).
+    Noise then moves each element of a sum by exactly its standard deviation, which one round shows.
     """
-    multipliers = []
-    for name, stddev in state.items():
-        if name.endswith("/stddev"):
-            clip = state.get(name.removesuffix("stddev") + "l2_norm_clip")
-            if clip is None or clip.size != 1 or stddev.size != 1 or not clip.item() > 0:
-                return None
-            multipliers.append(abs(stddev.item()) / clip.item())
-    if not multipliers:
-        return None
-    return sum(z**-2 for z in multipliers) ** -0.5 if all(multipliers) else 0.0
+    copy = Plan.FromString(plan.SerializeToString())
+    is_v2 = plan.phase[0].HasField("server_phase_v2")
+    packed = copy.server_graph_result_bytes if is_v2 else copy.server_graph_bytes
+    graph = graph_defs.parse(packed.value, "server graph")
+    for scope, node in graph.find(_GAUSSIAN):
+        nodes = graph.proto.node if scope == MAIN else graph.functions[scope].node_def
+        dtype = node.attr["dtype"].type
+        shape_type = node.attr["Tshape" if "Tshape" in node.attr else "T"].type
+        one = nodes.add(name=f"{node.name}/unit_noise")
+        graph_defs.make_constant(one, np.ones((), tensors.numpy_type(dtype)))
+        node.op = "Fill"
+        node.input[:] = [node.input[0], one.name if scope == MAIN else f"{one.name}:output:0"]
+        node.attr.clear()
+        node.attr["T"].type = dtype
+        node.attr["index_type"].type = shape_type or DT_INT32
+    packed.value = graph.proto.SerializeToString()
+    return copy

@@ -1,0 +1,73 @@
+"""The clip and noise that a plan's checkpoint states.
+
+They are read from TensorFlow Privacy's GaussianSumQuery states, each of which has the entries
+`l2_norm_clip` and `stddev`.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fedbeam.core.contracts.computation import Tensors
+
+STDDEV = "stddev"
+CLIP = "l2_norm_clip"
+TOLERANCE = 1e-3
+"""The share by which rounding may take a measured norm or deviation past the stated one."""
+
+
+class PrivacyFlawError(Exception):
+    """Why a plan has no epsilon, as the end of a sentence."""
+
+
+class GaussianSum(NamedTuple):
+    """A sum that one client moves by `clip_norm` at most, with noise of `stddev` on it."""
+
+    clip_norm: float
+    stddev: float
+
+
+def entries(state: Tensors, last_part: str) -> list[str]:
+    """The names of the state's floating-point scalars that end in `last_part`."""
+    return [
+        name
+        for name, value in state.items()
+        if name.rpartition("/")[2] == last_part and value.size == 1 and value.dtype.kind == "f"
+    ]
+
+
+def scaled(state: Tensors, names: list[str], factor: float) -> Tensors:
+    """The state, with these entries multiplied by the factor."""
+    return state | {name: np.asarray(state[name] * factor, state[name].dtype) for name in names}
+
+
+def gaussian_sums(state: Tensors) -> list[GaussianSum]:
+    """The sums that a state describes, with the noisiest first.
+
+    Those with the same noise count as one. A `stddev` with no clip norm is noise of another kind,
+    and then there are none.
+    """
+    clip_norms: dict[float, list[float]] = {}
+    for name, stddev in state.items():
+        if name.endswith(f"/{STDDEV}"):
+            clip = state.get(name.removesuffix(STDDEV) + CLIP)
+            if clip is None or clip.size != 1 or stddev.size != 1 or not clip.item() > 0:
+                return []
+            clip_norms.setdefault(abs(stddev.item()), []).append(clip.item())
+    return [
+        GaussianSum(math.hypot(*clip_norms[stddev]), stddev)
+        for stddev in sorted(clip_norms, reverse=True)
+    ]
+
+
+def multiplier(state: Tensors) -> float | None:
+    """The noise multiplier that a server's state shows; None if it shows none.
+
+    Several sums over one cohort, such as an adaptive clip's count beside the update, act as one
+    whose multiplier is (sum of z^-2)^-1/2 (McMahan et al., 2018).
+    """
+    multipliers = [each.stddev / each.clip_norm for each in gaussian_sums(state)]
+    if not multipliers:
+        return None
+    return sum(z**-2 for z in multipliers) ** -0.5 if all(multipliers) else 0.0
