@@ -57,6 +57,8 @@ def _computation(parts: TaskParts, setups: Setups) -> Computation:
     for phase in phases:
         _log.debug("%s takes the path %s %s", phase.name, phase.path.name, phase.path.reason)
     notes: Notes = {p.name: {"path": p.path.name, "reason": p.path.reason} for p in phases}
+    if training.statistics:
+        notes |= training.statistics.notes
     if parts.optimizer.is_compiled:
         notes[client_optimizer.NOTE] = (
             f"the compiled {type(parts.objective.model.optimizer).__name__}"

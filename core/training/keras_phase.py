@@ -118,7 +118,12 @@ class KerasPhase(abc.ABC):
                 path = dataclasses.replace(path, reason=recorded.get("reason", ""))
             return program, path
 
-        key = (self.name, recorded.get("path"), _graph_fingerprint(context.task))
+        key = (
+            self.name,
+            recorded.get("path"),
+            tuple(context.notes),
+            _graph_fingerprint(context.task),
+        )
         self._program, self.path = context.trial_cache.get(key, trace)
 
     def _checked_path(

@@ -12,6 +12,7 @@ from fedbeam.core.stages.aggregator import Aggregator
 from fedbeam.core.stages.stage import Sender, l2_norm
 from fedbeam.core.training.local import LocalTraining
 from fedbeam.core.training.local_state import LocalState, PerClient
+from fedbeam.core.training.private_statistics import PrivateStatistics
 from fedbeam.core.training.stock.stock_training import StockTraining
 
 AGGREGATOR = "aggregator/"
@@ -60,8 +61,11 @@ class TrainingProgram:
     is ever built. Uploads that the aggregator stacks leave in the clients' rows.
     """
 
-    def __init__(self, local: Local, aggregator: Aggregator) -> None:
+    def __init__(
+        self, local: Local, aggregator: Aggregator, statistics: PrivateStatistics | None = None
+    ) -> None:
         self._local, self._layout, self._aggregator = local, local.layout, aggregator
+        self._statistics = statistics
         self.measurements: list[str] = []
 
     def start(self, inputs: ClientInputs) -> LocalState:
@@ -79,6 +83,10 @@ class TrainingProgram:
         client = PerClient.of(inputs)
         sender = Sender(client.examples, client.seed, client.attacker)
         aggregator_state = under_prefix(AGGREGATOR, inputs.download)
+        if statistics := self._statistics:
+            rest = self._update_norm({n: update[n] for n in update if n not in statistics.names})
+            bound = tf.maximum(rest, tf.cast(aggregator_state["clip_norm"], layout.dtype))
+            update |= statistics.uploads(update, inputs.download, state["steps"], bound)
         if aggregator.linear and aggregator.needs_norm:
             norm = self._update_norm(update)
         else:

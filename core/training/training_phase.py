@@ -21,6 +21,7 @@ from fedbeam.core.training.keras_programs import (
 )
 from fedbeam.core.training.local_state import PerClient
 from fedbeam.core.training.phase_setup import PhaseSetup
+from fedbeam.core.training.private_statistics import PrivateStatistics
 from fedbeam.core.training.stragglers import local_epochs
 from fedbeam.protos.task_pb2 import Task
 
@@ -39,6 +40,7 @@ class TrainingPhase(KerasPhase):
         config = task.training
         self._aggregator = aggregator
         self._server = ServerOptimizer(config.server_optimizer)
+        self.statistics = statistics = PrivateStatistics.of(context, layout)
         self._attackers = attackers(task, population.keys)
         self._controls: ControlVariates | None = None
         if config.algorithm == "scaffold":
@@ -57,7 +59,9 @@ class TrainingPhase(KerasPhase):
         costs = paths.CostModel(
             self.batching, counts, flops, setup.why_not_pad, row_bytes, cohort_share
         )
-        super().__init__(context, setup, lambda local: TrainingProgram(local, aggregator), costs)
+        super().__init__(
+            context, setup, lambda local: TrainingProgram(local, aggregator, statistics), costs
+        )
 
     def initial_state(self) -> Tensors:
         layout = self._layout
@@ -113,7 +117,7 @@ class TrainingPhase(KerasPhase):
         aggregated = self._aggregator.conclude(under_prefix(AGGREGATOR, state), totals, round)
         new_state = state | _with_prefix(AGGREGATOR, aggregated.state)
         if "update" in aggregated.aggregate:
-            new_state |= self._server_step(state, aggregated.aggregate["update"], round)
+            new_state |= self._server_step(state, aggregated, round)
         if self._controls:
             written = total.control_files if total else []
             new_state |= self._controls.states.commit(state, written, round)
@@ -137,8 +141,9 @@ class TrainingPhase(KerasPhase):
         names = self._program.measurements
         return Totals(uploads, dict(zip(names, measured, strict=True)), total.clients)
 
-    def _server_step(self, state: Tensors, update: np.ndarray, round: int) -> Tensors:
-        """The new weights and slots. `update` has the trained weights, then the statistics."""
+    def _server_step(self, state: Tensors, aggregated: Conclusion, round: int) -> Tensors:
+        """The new weights and slots. The update has the trained weights, then the statistics."""
+        update = aggregated.aggregate["update"]
         layout, names = self._layout, weights.state_names(state)
         old = {key: state[name] for key, name in names.items()}
         flat, slots = self._server.apply(
@@ -151,9 +156,12 @@ class TrainingPhase(KerasPhase):
         if not _only_averages(self._task):
             for key, constraint in layout.constraints.items():
                 new[key] = constraint(tf.constant(new[key], old[key].dtype))
-        for key, change in layout.split(update[layout.trained_size :], layout.statistics).items():
+        changes = layout.split(update[layout.trained_size :], layout.statistics)
+        for key, change in changes.items():
             moved = old[key] + change  # Noise may take a variance below 0.
             new[key] = np.maximum(moved, 0) if key in layout.variances else moved
+        if self.statistics:
+            new |= self.statistics.moved(old, changes, aggregated.metrics, round)
         model = {names[key]: np.asarray(value, old[key].dtype) for key, value in new.items()}
         return model | _with_prefix(OPTIMIZER, slots)
 

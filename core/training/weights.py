@@ -7,13 +7,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.internals import keras_api
 from fedbeam.core.programs.program import Values
 from fedbeam.core.programs.rewrites.products import NARROW
 from fedbeam.core.stores.examples import aligned_empty
@@ -39,6 +40,29 @@ def _is_narrow_kernel(weight: keras.Variable) -> bool:
     return weight.name == "kernel" and len(shape) == 2 and shape[1] < NARROW <= shape[0]
 
 
+class BatchNorm(NamedTuple):
+    """A BatchNormalization layer: the keys of its moving statistics, and its settings."""
+
+    mean: str
+    variance: str
+    momentum: float
+    epsilon: float
+
+
+def _batch_norms(model: keras.Model) -> list[BatchNorm]:
+    keys = {id(weight): key(index) for index, weight in enumerate(model.weights)}
+    return [
+        BatchNorm(
+            keys[id(layer.moving_mean)],
+            keys[id(layer.moving_variance)],
+            layer.momentum,
+            layer.epsilon,
+        )
+        for layer in keras_api.all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.built
+    ]
+
+
 class Layout:
     """Sorts a model's weights by what training does to them, and converts between their forms.
 
@@ -49,6 +73,7 @@ class Layout:
         trained: The keys of the trained weights.
         statistics: The keys of the statistics.
         variances: Those of the statistics that must not fall below 0.
+        batch_norms: The layers whose moving mean and variance are among the statistics.
         uploaded: The trained weights and then the statistics.
         constraints: The constraint of each trained weight that has one.
         changing: All that a client changes, which includes integers that it does not upload.
@@ -70,6 +95,9 @@ class Layout:
         self.uploaded = self.trained + self.statistics
         self.changing = list(dict.fromkeys([*self.uploaded, *changing]))
         self.variances = [name for name in self.statistics if "variance" in variables[name].name]
+        self.batch_norms = [
+            each for each in _batch_norms(model) if {each.mean, each.variance} <= {*self.statistics}
+        ]
         self.shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
         self.size, self.trained_size = self._size(self.uploaded), self._size(self.trained)
         double = any(variables[name].dtype == "float64" for name in self.uploaded)

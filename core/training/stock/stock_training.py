@@ -128,7 +128,8 @@ class StockTraining:
                 for n, v in variables.items()
             }
 
-        state = LocalState(steps=np.int32(0), rows={}, weights={}, slots={}, tally=scores.tally)
+        taken = np.int32(len(client.batches.sizes))
+        state = LocalState(steps=taken, rows={}, weights={}, slots={}, tally=scores.tally)
         state["scores"] = np.array(list(scores.columns.values()), np.float64)
         if self._scores_training:
             if missed := replica.assigned - set(layout.changing):
