@@ -8,14 +8,14 @@ import pytest
 
 from fedbeam.core.contracts.resolved_task import EvaluationSet, TaskKind
 from fedbeam.core.errors import InputError
-from fedbeam.core.plans.validation import checked_noise_multiplier
+from fedbeam.core.plans.privacy.plan_privacy import checked_privacy
 from fedbeam.core.stores import ids
 from fedbeam.core.task.client_split import split_clients
 from fedbeam.core.task.reading import load_task
 from fedbeam.core.task.resolving import checked
 from tests.core.analytics import test_plans as query_plans
+from tests.core.plans import private_plans
 from tests.core.plans.building import Bench, make_plan
-from tests.core.plans.test_servers import PRIVATE, noisy_server
 
 MODEL = {"model": {"keras": __file__}}
 QUERY = {"analytics": {"client_sql": "SELECT 1 AS n", "sum": "n"}}
@@ -89,7 +89,7 @@ def test_a_keras_tasks_mistakes_are_refused(sections, message):
 def test_what_would_void_a_plans_epsilon_is_refused(bench):
     plain, noisy = (
         bench.source(make_plan()),
-        bench.source(make_plan(server=noisy_server()), PRIVATE),
+        bench.source(private_plans.private_plan(), private_plans.STATE),
     )
     for sections, message in [
         ({"plan": noisy, "privacy": {"noise_multiplier": 2}}, "noise_multiplier has no effect"),
@@ -98,4 +98,5 @@ def test_what_would_void_a_plans_epsilon_is_refused(bench):
         ({"plan": noisy, "evaluation": {"plan": noisy}} | STOPPING, "'eval_loss' is measured on"),
     ]:
         with pytest.raises(InputError, match=message):
-            checked_noise_multiplier(resolved(sections))
+            task = resolved(sections)
+            checked_privacy(task, split_clients(task, bench.store()), {})
