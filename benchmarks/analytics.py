@@ -51,7 +51,7 @@ def fedbeam(folder: pathlib.Path, case: str) -> None:
     bounds = {"seconds": {"linf": LINF, "non_negative": True}}
     privacy = {"epsilon": EPSILON, "delta": DELTA, "max_groups": MAX_GROUPS, "bounds": bounds}
     analytics = {"client_sql": QUERIES[case], "group_by": "page", "sum": "seconds"}
-    analytics |= {"min_clients": 1, "privacy": privacy}
+    analytics["privacy"] = privacy
     simulate(
         {"seed": 0, "data": {"store": folder / "store"}, "analytics": analytics}, folder / case
     )

@@ -26,7 +26,7 @@ from fedbeam.protos import rules_pb2 as fedbeam_dot_protos_dot_rules__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedbeam/protos/task_analytics.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xba\x03\n\tAnalytics\x12\x12\n\nclient_sql\x18\x01 \x01(\t\x12\x10\n\x08group_by\x18\x02 \x03(\t\x12\x0b\n\x03sum\x18\x03 \x03(\t\x12-\n\tquantiles\x18\x04 \x03(\x0b\x32\x1a.fedbeam.AnalyticsQuantile\x12\"\n\x0bmin_clients\x18\x05 \x01(\x03\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12*\n\x07privacy\x18\x06 \x01(\x0b\x32\x19.fedbeam.AnalyticsPrivacy\x12(\n\x06\x65rrors\x18\x07 \x01(\x0b\x32\x18.fedbeam.AnalyticsErrors\x12=\n\x0e\x63ollection_sql\x18\x08 \x03(\x0b\x32%.fedbeam.Analytics.CollectionSqlEntry\x12\x0b\n\x03now\x18\t \x01(\t\x12)\n\tmax_steps\x18\n \x01(\x03\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\xc0\xff\xff\xff\xdf\x41\x12$\n\rmax_memory_mb\x18\x0b \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x1a\x34\n\x12\x43ollectionSqlEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Z\n\x11\x41nalyticsQuantile\x12\x16\n\x06\x63olumn\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12-\n\x08quantile\x18\x02 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\"\x80\x03\n\x10\x41nalyticsPrivacy\x12 \n\x07\x65psilon\x18\x01 \x01(\x01\x42\x0f\x8a\xaa\x19\x0b\t\x8d\xed\xb5\xa0\xf7\xc6\xb0>0\x01\x12%\n\x05\x64\x65lta\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12!\n\nmax_groups\x18\x03 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12\x35\n\x06\x62ounds\x18\x04 \x03(\x0b\x32%.fedbeam.AnalyticsPrivacy.BoundsEntry\x12\x35\n\x06\x64omain\x18\x05 \x03(\x0b\x32%.fedbeam.AnalyticsPrivacy.DomainEntry\x1aG\n\x0b\x42oundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedbeam.AnalyticsBounds:\x02\x38\x01\x1aI\n\x0b\x44omainEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.ListValue:\x02\x38\x01\"\x95\x01\n\x0f\x41nalyticsBounds\x12$\n\x04linf\x18\x01 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x02l1\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x02l2\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\x14\n\x0cnon_negative\x18\x04 \x01(\x08\"]\n\x0f\x41nalyticsErrors\x12\x1f\n\x08\x65psilons\x18\x01 \x03(\x01\x42\r\x8a\xaa\x19\t\t\x8d\xed\xb5\xa0\xf7\xc6\xb0>\x12)\n\x05\x64raws\x18\x02 \x01(\x05:\x02\x31\x30\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\x00\x00\x00\x88\xc3@b\x08\x65\x64itionsp\xe8\x07')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#fedbeam/protos/task_analytics.proto\x12\x07\x66\x65\x64\x62\x65\x61m\x1a\x1a\x66\x65\x64\x62\x65\x61m/protos/rules.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xba\x03\n\tAnalytics\x12\x12\n\nclient_sql\x18\x01 \x01(\t\x12\x10\n\x08group_by\x18\x02 \x03(\t\x12\x0b\n\x03sum\x18\x03 \x03(\t\x12-\n\tquantiles\x18\x04 \x03(\x0b\x32\x1a.fedbeam.AnalyticsQuantile\x12\"\n\x0bmin_clients\x18\x05 \x01(\x03\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12*\n\x07privacy\x18\x06 \x01(\x0b\x32\x19.fedbeam.AnalyticsPrivacy\x12(\n\x06\x65rrors\x18\x07 \x01(\x0b\x32\x18.fedbeam.AnalyticsErrors\x12=\n\x0e\x63ollection_sql\x18\x08 \x03(\x0b\x32%.fedbeam.Analytics.CollectionSqlEntry\x12\x0b\n\x03now\x18\t \x01(\t\x12)\n\tmax_steps\x18\n \x01(\x03\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\xc0\xff\xff\xff\xdf\x41\x12$\n\rmax_memory_mb\x18\x0b \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x1a\x34\n\x12\x43ollectionSqlEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa4\x01\n\x11\x41nalyticsQuantile\x12\x16\n\x06\x63olumn\x18\x01 \x01(\tB\x06\x8a\xaa\x19\x02\x30\x01\x12-\n\x08quantile\x18\x02 \x01(\x01:\x03\x30.5B\x16\x8a\xaa\x19\x12\x19\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12#\n\x03min\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t}\xc3\x94%\xadI\xb2\xd4\x11}\xc3\x94%\xadI\xb2T\x12#\n\x03max\x18\x04 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t}\xc3\x94%\xadI\xb2\xd4\x11}\xc3\x94%\xadI\xb2T\"\xc1\x03\n\x10\x41nalyticsPrivacy\x12 \n\x07\x65psilon\x18\x01 \x01(\x01\x42\x0f\x8a\xaa\x19\x0b\t\x8d\xed\xb5\xa0\xf7\xc6\xb0>0\x01\x12%\n\x05\x64\x65lta\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12!\n\nmax_groups\x18\x03 \x01(\x05\x42\r\x8a\xaa\x19\t\t\x00\x00\x00\x00\x00\x00\xf0?\x12\x35\n\x06\x62ounds\x18\x04 \x03(\x0b\x32%.fedbeam.AnalyticsPrivacy.BoundsEntry\x12\x35\n\x06\x64omain\x18\x05 \x03(\x0b\x32%.fedbeam.AnalyticsPrivacy.DomainEntry\x12?\n\x10\x63hoose_groups_by\x18\x06 \x01(\t:\x0c\x63ontributorsB\x17\x8a\xaa\x19\x13*\x11\x63ontributors sums\x1aG\n\x0b\x42oundsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedbeam.AnalyticsBounds:\x02\x38\x01\x1aI\n\x0b\x44omainEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.ListValue:\x02\x38\x01\"\x95\x01\n\x0f\x41nalyticsBounds\x12$\n\x04linf\x18\x01 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x02l1\x18\x02 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\"\n\x02l2\x18\x03 \x01(\x01\x42\x16\x8a\xaa\x19\x12\x11}\xc3\x94%\xadI\xb2T\x19\x00\x00\x00\x00\x00\x00\x00\x00\x12\x14\n\x0cnon_negative\x18\x04 \x01(\x08\"]\n\x0f\x41nalyticsErrors\x12\x1f\n\x08\x65psilons\x18\x01 \x03(\x01\x42\r\x8a\xaa\x19\t\t\x8d\xed\xb5\xa0\xf7\xc6\xb0>\x12)\n\x05\x64raws\x18\x02 \x01(\x05:\x02\x31\x30\x42\x16\x8a\xaa\x19\x12\t\x00\x00\x00\x00\x00\x00\xf0?\x11\x00\x00\x00\x00\x00\x88\xc3@b\x08\x65\x64itionsp\xe8\x07')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,6 +45,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANALYTICSQUANTILE'].fields_by_name['column']._serialized_options = b'\212\252\031\0020\001'
   _globals['_ANALYTICSQUANTILE'].fields_by_name['quantile']._loaded_options = None
   _globals['_ANALYTICSQUANTILE'].fields_by_name['quantile']._serialized_options = b'\212\252\031\022\031\000\000\000\000\000\000\000\000!\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['min']._loaded_options = None
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['min']._serialized_options = b'\212\252\031\022\t}\303\224%\255I\262\324\021}\303\224%\255I\262T'
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['max']._loaded_options = None
+  _globals['_ANALYTICSQUANTILE'].fields_by_name['max']._serialized_options = b'\212\252\031\022\t}\303\224%\255I\262\324\021}\303\224%\255I\262T'
   _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._loaded_options = None
   _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_options = b'8\001'
   _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._loaded_options = None
@@ -55,6 +59,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANALYTICSPRIVACY'].fields_by_name['delta']._serialized_options = b'\212\252\031\022\t\000\000\000\000\000\000\000\000!\000\000\000\000\000\000\360?'
   _globals['_ANALYTICSPRIVACY'].fields_by_name['max_groups']._loaded_options = None
   _globals['_ANALYTICSPRIVACY'].fields_by_name['max_groups']._serialized_options = b'\212\252\031\t\t\000\000\000\000\000\000\360?'
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['choose_groups_by']._loaded_options = None
+  _globals['_ANALYTICSPRIVACY'].fields_by_name['choose_groups_by']._serialized_options = b'\212\252\031\023*\021contributors sums'
   _globals['_ANALYTICSBOUNDS'].fields_by_name['linf']._loaded_options = None
   _globals['_ANALYTICSBOUNDS'].fields_by_name['linf']._serialized_options = b'\212\252\031\022\021}\303\224%\255I\262T\031\000\000\000\000\000\000\000\000'
   _globals['_ANALYTICSBOUNDS'].fields_by_name['l1']._loaded_options = None
@@ -69,16 +75,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANALYTICS']._serialized_end=549
   _globals['_ANALYTICS_COLLECTIONSQLENTRY']._serialized_start=497
   _globals['_ANALYTICS_COLLECTIONSQLENTRY']._serialized_end=549
-  _globals['_ANALYTICSQUANTILE']._serialized_start=551
-  _globals['_ANALYTICSQUANTILE']._serialized_end=641
-  _globals['_ANALYTICSPRIVACY']._serialized_start=644
-  _globals['_ANALYTICSPRIVACY']._serialized_end=1028
-  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_start=882
-  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_end=953
-  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_start=955
-  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_end=1028
-  _globals['_ANALYTICSBOUNDS']._serialized_start=1031
-  _globals['_ANALYTICSBOUNDS']._serialized_end=1180
-  _globals['_ANALYTICSERRORS']._serialized_start=1182
-  _globals['_ANALYTICSERRORS']._serialized_end=1275
+  _globals['_ANALYTICSQUANTILE']._serialized_start=552
+  _globals['_ANALYTICSQUANTILE']._serialized_end=716
+  _globals['_ANALYTICSPRIVACY']._serialized_start=719
+  _globals['_ANALYTICSPRIVACY']._serialized_end=1168
+  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_start=1022
+  _globals['_ANALYTICSPRIVACY_BOUNDSENTRY']._serialized_end=1093
+  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_start=1095
+  _globals['_ANALYTICSPRIVACY_DOMAINENTRY']._serialized_end=1168
+  _globals['_ANALYTICSBOUNDS']._serialized_start=1171
+  _globals['_ANALYTICSBOUNDS']._serialized_end=1320
+  _globals['_ANALYTICSERRORS']._serialized_start=1322
+  _globals['_ANALYTICSERRORS']._serialized_end=1415
 # @@protoc_insertion_point(module_scope)

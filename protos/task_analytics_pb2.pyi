@@ -42,15 +42,19 @@ class Analytics(_message.Message):
     def __init__(self, client_sql: _Optional[str] = ..., group_by: _Optional[_Iterable[str]] = ..., sum: _Optional[_Iterable[str]] = ..., quantiles: _Optional[_Iterable[_Union[AnalyticsQuantile, _Mapping]]] = ..., min_clients: _Optional[int] = ..., privacy: _Optional[_Union[AnalyticsPrivacy, _Mapping]] = ..., errors: _Optional[_Union[AnalyticsErrors, _Mapping]] = ..., collection_sql: _Optional[_Mapping[str, str]] = ..., now: _Optional[str] = ..., max_steps: _Optional[int] = ..., max_memory_mb: _Optional[int] = ...) -> None: ...
 
 class AnalyticsQuantile(_message.Message):
-    __slots__ = ("column", "quantile")
+    __slots__ = ("column", "quantile", "min", "max")
     COLUMN_FIELD_NUMBER: _ClassVar[int]
     QUANTILE_FIELD_NUMBER: _ClassVar[int]
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
     column: str
     quantile: float
-    def __init__(self, column: _Optional[str] = ..., quantile: _Optional[float] = ...) -> None: ...
+    min: float
+    max: float
+    def __init__(self, column: _Optional[str] = ..., quantile: _Optional[float] = ..., min: _Optional[float] = ..., max: _Optional[float] = ...) -> None: ...
 
 class AnalyticsPrivacy(_message.Message):
-    __slots__ = ("epsilon", "delta", "max_groups", "bounds", "domain")
+    __slots__ = ("epsilon", "delta", "max_groups", "bounds", "domain", "choose_groups_by")
     class BoundsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,12 +74,14 @@ class AnalyticsPrivacy(_message.Message):
     MAX_GROUPS_FIELD_NUMBER: _ClassVar[int]
     BOUNDS_FIELD_NUMBER: _ClassVar[int]
     DOMAIN_FIELD_NUMBER: _ClassVar[int]
+    CHOOSE_GROUPS_BY_FIELD_NUMBER: _ClassVar[int]
     epsilon: float
     delta: float
     max_groups: int
     bounds: _containers.MessageMap[str, AnalyticsBounds]
     domain: _containers.MessageMap[str, _struct_pb2.ListValue]
-    def __init__(self, epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., max_groups: _Optional[int] = ..., bounds: _Optional[_Mapping[str, AnalyticsBounds]] = ..., domain: _Optional[_Mapping[str, _struct_pb2.ListValue]] = ...) -> None: ...
+    choose_groups_by: str
+    def __init__(self, epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., max_groups: _Optional[int] = ..., bounds: _Optional[_Mapping[str, AnalyticsBounds]] = ..., domain: _Optional[_Mapping[str, _struct_pb2.ListValue]] = ..., choose_groups_by: _Optional[str] = ...) -> None: ...
 
 class AnalyticsBounds(_message.Message):
     __slots__ = ("linf", "l1", "l2", "non_negative")

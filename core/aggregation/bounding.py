@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from fedbeam.core import randomness
+from fedbeam.core.aggregation import number_lists
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,26 @@ class Bounds:
             l1_scale = self.l1 / np.bincount(owners, np.abs(scaled))
             l2_scale = self.l2 / np.sqrt(np.bincount(owners, scaled * scaled))
         return scaled * np.minimum(units, np.minimum(l1_scale, l2_scale))[owners]
+
+
+def sample_numbers(
+    numbers: np.ndarray, lists: np.ndarray, owners: np.ndarray, bits: np.ndarray
+) -> np.ndarray:
+    """Returns one number of each list, chosen uniformly among those that are not NaN, or else NaN.
+
+    `lists` has each number's list, `owners` each list's client in ascending order, and `bits` each
+    client's random bits. The choice depends on no other client, nor on the order of the numbers.
+    """
+    valid = ~np.isnan(numbers)
+    numbers, lists = numbers[valid], lists[valid]
+    lengths = np.bincount(lists, minlength=len(owners))
+    places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    draws = randomness.mix(bits[owners] + places.astype(np.uint64))
+    ranks = (draws % np.maximum(lengths, 1).astype(np.uint64)).astype(np.int64)
+    rows = (np.cumsum(lengths) - lengths + ranks)[lengths > 0]
+    chosen = np.full(len(owners), np.nan)
+    chosen[lengths > 0] = numbers[number_lists.order(numbers, lists, len(owners))[rows]]
+    return chosen
 
 
 def sample_rows(owners: np.ndarray, bits: np.ndarray, limit: int) -> np.ndarray:

@@ -1,20 +1,24 @@
 """Reads the configs of the fedsql_* and GoogleSQL:* intrinsics, and runs them on tensors."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import randomness
-from fedbeam.core.aggregation.arguments import Config, Parameter, UploadTensors
+from fedbeam.core.aggregation.arguments import Config, UploadTensors
 from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.converters import TensorSpec
+from fedbeam.core.aggregation.domain import Domain
 from fedbeam.core.aggregation.group_by import Column, GroupBy
 from fedbeam.core.aggregation.mechanisms import Budget
+from fedbeam.core.aggregation.parameters import Parameters
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
+from fedbeam.core.aggregation.selection import Selection
 from fedbeam.core.aggregation.statistic import (
     Draw,
     PartialTables,
@@ -31,6 +35,8 @@ PRIVATE_GROUP_BY, PRIVATE_SUM = "fedsql_dp_group_by", "GoogleSQL:$differential_p
 BUNDLE = "differential_privacy_tensor_aggregator_bundle"
 QUANTILE = "GoogleSQL:$differential_privacy_percentile_cont"
 _MINIMUM = "min_contributors_to_group"
+MAX_KEY_BYTES = 256
+"""A real server's private group-by rejects an upload that has a longer key."""
 _WIDENINGS = {("int32", "int64"), ("float32", "float64")}
 
 
@@ -42,7 +48,7 @@ class StatisticIntrinsic:
     outputs: Sequence[TensorSpec]
     seed: int
 
-    def misfit(self, vectors: Mapping[str, Sized]) -> str:
+    def misfit(self, vectors: Mapping[str, Collection]) -> str:
         """Returns why an upload's lengths do not suit the statistic, or "" if they do."""
         lengths = {name: len(vectors[name]) for name in self.statistic.inputs}
         distinct = set(lengths.values())
@@ -50,7 +56,16 @@ class StatisticIntrinsic:
             return f"the columns of a group-by must have one length; found {lengths}"
         if distinct != {1} and isinstance(self.statistic, Quantile):
             return f"a quantile takes one number from each client; found {lengths}"
+        for name in self._text_keys:
+            if max(map(len, vectors[name]), default=0) > MAX_KEY_BYTES:
+                return f"{name!r} has a key of over {MAX_KEY_BYTES} bytes, the server's limit"
         return ""
+
+    @functools.cached_property
+    def _text_keys(self) -> list[str]:
+        """The uploaded columns whose values have a limit on their length."""
+        keys = self.statistic.keys if isinstance(self.statistic, PrivateGroupBy) else ()
+        return [key.input for key in keys if key.type == pa.binary()]
 
     def accumulate(self, upload: UploadTensors, client: int) -> PartialTables:
         tensors = {name: upload[name].ravel() for name in self.statistic.inputs}
@@ -116,24 +131,11 @@ def normalize(configs: Sequence[Config]) -> list[Config]:
     ]
 
 
-def _numeric_parameters(
-    config: Config, parameters: Sequence[Parameter], *names: str
-) -> list[float]:
-    """Returns the parameters' values, which must be one number for each of `names`."""
-    values = [value for _, value in parameters]
-    config.require(
-        len(values) == len(names) and all(v.size == 1 and v.dtype.kind in "iuf" for v in values),
-        f"these parameters, a number each: {', '.join(names) or 'none'}",
-    )
-    return [value.item() for value in values]
-
-
-def _min_contributors(config: Config, parameters: Sequence[Parameter]) -> int:
-    """Returns the optional last parameter, min_contributors_to_group, or 0 if there is none."""
-    if not parameters:
+def _min_contributors(config: Config, parameters: Parameters) -> int:
+    """Takes the optional min_contributors_to_group, which is 0 if there is none."""
+    if not parameters.has(_MINIMUM):
         return 0
-    (minimum,) = _numeric_parameters(config, parameters, _MINIMUM)
-    config.require(parameters[0].name.endswith(_MINIMUM), f"its last parameter named {_MINIMUM}")
+    minimum = parameters.number(_MINIMUM)
     config.require(1 <= minimum < math.inf, f"{_MINIMUM} of 1 or more")
     return math.ceil(minimum)
 
@@ -160,56 +162,66 @@ def _sum_column(config: Config, uri: str) -> Column:
         "an output of the same dtype, or of twice its width",
     )
     if uri == PRIVATE_SUM:
-        limits = _numeric_parameters(config, config.parameters, "linf", "l1", "l2")
+        limits = Parameters(config).numbers("L_inf", "L_1", "L_2")
         linf, l1, l2 = (limit if limit > 0 else math.inf for limit in limits)
-        bounds = Bounds(linf, l1, l2)
+        bounds = Bounds(linf, l1, l2, signed=linf == math.inf)  # Only L_inf clamps at 0.
     else:
-        _numeric_parameters(config, config.parameters)  # A plain sum must have none.
+        Parameters(config).numbers()  # A plain sum must have none.
         bounds = Bounds()
     return Column(value.name, output.name, arrow_type(output.dtype), bounds)
 
 
 def group_by(config: Config, seed: int) -> list[StatisticIntrinsic]:
     sums = [_sum_column(inner, SUM) for inner in config.inner]
-    statistic = GroupBy(
-        _key_columns(config), sums, _min_contributors(config, config.parameters), as_server=True
-    )
+    parameters = Parameters(config)
+    minimum = _min_contributors(config, parameters)
+    parameters.numbers(optional=_MINIMUM)
+    statistic = GroupBy(_key_columns(config), sums, minimum, as_server=True)
     return [StatisticIntrinsic(statistic, config.all_outputs(), seed)]
 
 
 def private_group_by(config: Config, seed: int) -> list[StatisticIntrinsic]:
-    first, rest = config.parameters[:3], config.parameters[3:]
-    epsilon, delta, max_groups = _numeric_parameters(
-        config, first, "epsilon", "delta", "max groups"
+    keys, parameters = _key_columns(config), Parameters(config)
+    domain, minimum = _domain(config, parameters), _min_contributors(config, parameters)
+    epsilon, delta, max_groups = parameters.numbers(
+        "epsilon", "delta", "max_groups_contributed", optional=_MINIMUM
     )
+    max_groups = max_groups if keys else 1
     config.require(epsilon > 0 and 0 < delta < 1, "epsilon above 0, and delta between 0 and 1")
     config.require(1 <= max_groups < math.inf, "max_groups_contributed of 1 or more")
     config.require(config.inner, "a private sum")
-    has_domain = bool(rest) and rest[0].value.dtype.kind == "O"
+    selection = Selection.SUMS if keys and not domain else Selection.ALL
     statistic = PrivateGroupBy(
-        _key_columns(config),
+        keys,
         [_sum_column(inner, PRIVATE_SUM) for inner in config.inner],
-        0 if has_domain else _min_contributors(config, rest),
+        minimum,
         as_server=True,
         spends=Budget(epsilon, delta),
         max_groups=int(max_groups),
-        domain=_domain(config, [value for _, value in rest]) if has_domain else None,
+        selection=Selection.SERVER if minimum else selection,
+        domain=domain or Domain(),
     )
+    if statistic.selection is not Selection.SUMS:
+        # Release 0.2.0 bounded or scaled these differently. If a round of its run were played again
+        # with the same noise, the two answers together would cancel it.
+        seed = randomness.subseed(seed, statistic.selection.name)
     return [StatisticIntrinsic(statistic, config.all_outputs(), seed)]
 
 
-def _domain(config: Config, parameters: Sequence[np.ndarray]) -> list[pa.Array]:
-    names, *domains = parameters
+def _domain(config: Config, parameters: Parameters) -> Domain | None:
+    tensors = parameters.domain()
+    if tensors is None:
+        return None
     config.require(
-        names.size == len(domains) == len(config.inputs)
-        and all(d.dtype == key.dtype for d, key in zip(domains, config.inputs, strict=True)),
-        "key_names, and then a domain for each key, in the key's dtype",
+        [values.dtype for values in tensors] == [key.dtype for key in config.inputs],
+        "key_names, and a domain for each key, in the key's dtype",
     )
-    return [_to_arrow(values.ravel()) for values in domains]
+    pairs = zip(config.inputs, tensors, strict=True)
+    return Domain([(key.name, _to_arrow(values.ravel())) for key, values in pairs])
 
 
 def quantiles(config: Config, seed: int) -> list[StatisticIntrinsic]:
-    epsilon, delta = _numeric_parameters(config, config.parameters, "epsilon", "delta")
+    epsilon, delta = Parameters(config).numbers("epsilon", "delta")
     config.require(epsilon > 0 and 0 <= delta < 1, "epsilon above 0, and delta in [0, 1)")
     config.require(config.inner and not config.inputs, "inner quantiles, and no input of its own")
     budget = Budget(epsilon, delta).share(1 / len(config.inner))
@@ -221,7 +233,7 @@ def quantiles(config: Config, seed: int) -> list[StatisticIntrinsic]:
         inner.require(value.dtype.kind in "if", "numeric values")
         single = output.dtype == np.float64 and output.shape in ((), (1,))
         inner.require(single, "one double as its output")
-        (quantile,) = _numeric_parameters(inner, inner.parameters, "quantile")
+        (quantile,) = Parameters(inner).numbers("quantile")
         inner.require(0 < quantile < 1, "a quantile between 0 and 1")
         statistic = Quantile(value.name, output.name, quantile, budget)
         parts.append(StatisticIntrinsic(statistic, [output], randomness.subseed(seed, index)))

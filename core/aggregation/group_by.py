@@ -1,12 +1,13 @@
-"""Grouped sums across clients: fedsql_group_by with GoogleSQL:sum."""
+"""Grouped sums and quantiles across clients. With sums alone, this is fedsql_group_by."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from fedbeam.core.aggregation import grouping
+from fedbeam.core.aggregation import grouping, number_lists
 from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.statistic import Draw, Release, Uploads
@@ -28,11 +29,23 @@ class Column:
 
 
 @dataclasses.dataclass(frozen=True)
+class QuantileColumn:
+    """A quantile of a group-by. Nulls and NaN are left out, and a group of only those has null."""
+
+    input: str
+    output: str
+    quantile: float
+    range: tuple[float, float] = (-math.inf, math.inf)
+    """What numbers are clamped to. Read by a private group-by only."""
+
+
+@dataclasses.dataclass(frozen=True)
 class GroupBy:
-    """Sums columns over the rows that have the same keys.
+    """Takes sums and quantiles of columns over the rows that have the same keys.
 
     Keys compare by their bits, and null is a key. With no keys there is one group. A partial has a
-    row for each group: the keys, then `sum0`, `sum1`, ..., then any counts.
+    row for each group: the keys, then `sum0`, `sum1`, ..., then any counts, and a list
+    `numbers/COLUMN` for each column that has quantiles.
     """
 
     keys: Sequence[Column]
@@ -42,10 +55,15 @@ class GroupBy:
     """Whether to behave as a real server: a client counts as a contributor once for each of its
     rows, and groups are in order of appearance, or shuffled if some may be left out. Otherwise a
     client counts once, and groups are sorted by key."""
+    quantiles: Sequence[QuantileColumn] = ()
 
     @property
     def inputs(self) -> list[str]:
-        return [column.input for column in (*self.keys, *self.sums)]
+        return [column.input for column in (*self.keys, *self.sums)] + self._quantile_inputs
+
+    @property
+    def _quantile_inputs(self) -> list[str]:
+        return list(dict.fromkeys(column.input for column in self.quantiles))
 
     @property
     def budget(self) -> Budget | None:
@@ -58,12 +76,16 @@ class GroupBy:
         values = [grouping.widen(uploads.columns[column.input]) for column in self.sums]
         columns = {f"key{index}": key for index, key in enumerate(keys)}
         columns |= {f"sum{i}": sums for i, sums in enumerate(grouping.add_by(groups, values))}
-        return pa.table(columns | self._extra_columns(uploads, groups, keys, len(first), seed))
+        columns |= self._extra_columns(uploads, groups, keys, len(first), seed)
+        for name in self._quantile_inputs:
+            numbers = grouping.floats(uploads.columns[name], null=math.nan)
+            columns[f"numbers/{name}"] = number_lists.collect(numbers, groups, len(first))
+        return pa.table(columns)
 
     def _extra_columns(
         self, uploads: Uploads, groups: np.ndarray, keys: list[pa.Array], size: int, seed: int
-    ) -> dict[str, np.ndarray]:
-        """Returns a partial's columns besides its keys and sums. They merge by addition too."""
+    ) -> dict[str, np.ndarray | pa.Array]:
+        """Returns a partial's further columns. Numbers merge by addition, and lists by joining."""
         if not self.min_contributors:
             return {}
         if not self.as_server:  # Keep one row for each pair of a client and a group.
@@ -74,14 +96,21 @@ class GroupBy:
         if len(partials) == 1:
             return partials[0]
         names, count = partials[0].column_names, len(self.keys)
-        labels = dict(zip(names, self.inputs, strict=False))
-        columns = [
-            grouping.unify([partial[name] for partial in partials], labels.get(name, name))
+        labels = dict(zip(names, self.inputs[: count + len(self.sums)], strict=False))
+        columns = {
+            name: grouping.unify([partial[name] for partial in partials], labels.get(name, name))
             for name in names
-        ]
-        groups, first = grouping.factorize(columns[:count], len(columns[0]))
-        keys = [key.take(first) for key in columns[:count]]
-        return pa.table([*keys, *grouping.add_by(groups, columns[count:])], names)
+        }
+        keys = [columns[name] for name in names[:count]]
+        groups, first = grouping.factorize(keys, len(columns[names[0]]))
+        merged = {name: columns[name].take(first) for name in names[:count]}
+        for name in names[count:]:
+            if columns[name].type == number_lists.LISTS:
+                merged[name] = number_lists.join_by(groups, columns[name], len(first))
+        if added := [name for name in names if name not in merged]:
+            sums = grouping.add_by(groups, [columns[name] for name in added])
+            merged |= zip(added, sums, strict=True)
+        return pa.table([merged[name] for name in names], names)
 
     def exact(self, total: pa.Table) -> pa.Table:
         return self._exact_output(total if self.as_server else self._sorted(total))
@@ -102,14 +131,25 @@ class GroupBy:
         return table.take(draw.rng.permutation(table.num_rows)) if self.as_server else table
 
     def _exact_output(self, total: pa.Table) -> pa.Table:
-        return self._output(total, [total[f"sum{index}"] for index in range(len(self.sums))])
+        sums = [total[f"sum{index}"] for index in range(len(self.sums))]
+        return self._output(total.columns[: len(self.keys)], sums, self._exact_quantiles(total))
 
-    def _output(self, groups: pa.Table, sums: Sequence[pa.Array]) -> pa.Table:
+    def _exact_quantiles(self, total: pa.Table) -> list[np.ndarray]:
+        return [
+            number_lists.at_rank(total[f"numbers/{column.input}"], column.quantile)
+            for column in self.quantiles
+        ]
+
+    def _output(
+        self, keys: Sequence[pa.Array], sums: Sequence[pa.Array], quantiles: Sequence[np.ndarray]
+    ) -> pa.Table:
         columns = {
             key.output: values.cast(key.type or values.type)
-            for key, values in zip(self.keys, groups.columns, strict=False)
+            for key, values in zip(self.keys, keys, strict=True)
             if key.output
         }
         for column, values in zip(self.sums, sums, strict=True):
             columns[column.output] = grouping.narrow(values, column.type, column.output)
+        for quantile, numbers in zip(self.quantiles, quantiles, strict=True):
+            columns[quantile.output] = pa.array(numbers, mask=np.isnan(numbers))
         return pa.table(columns)

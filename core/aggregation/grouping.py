@@ -15,7 +15,7 @@ _BITS = {pa.float32(): pa.int32(), pa.float64(): pa.int64()}
 _KINDS = {pa.string(): "text", pa.binary(): "bytes"}
 
 
-def _as_bits(column: pa.ChunkedArray) -> pa.Array:
+def as_bits(column: pa.ChunkedArray) -> pa.Array:
     """Views floats as integers, so that keys compare by their bits and NaN equals itself."""
     if pa.types.is_null(column.type):
         return pa.nulls(len(column), pa.int8())
@@ -31,7 +31,7 @@ def factorize(keys: Sequence[pa.ChunkedArray], rows: int) -> tuple[np.ndarray, n
     """Each row's group and each group's first row. Groups are numbered as they appear."""
     groups = np.zeros(rows, np.int64)
     for index, column in enumerate(keys):
-        codes = _dense_codes(_as_bits(column))
+        codes = _dense_codes(as_bits(column))
         groups = _dense_codes(pa.array(groups * rows + codes)) if index else codes
     return groups, np.flatnonzero(np.diff(np.maximum.accumulate(groups), prepend=-1))
 
@@ -39,7 +39,7 @@ def factorize(keys: Sequence[pa.ChunkedArray], rows: int) -> tuple[np.ndarray, n
 def key_order(keys: Sequence[pa.ChunkedArray], rows: int) -> np.ndarray:
     """The order of distinct keys, nulls last. It does not depend on the order that they came in."""
     columns = [column for column in keys if not pa.types.is_null(column.type)]
-    columns += [_as_bits(column) for column in columns if column.type in _BITS]
+    columns += [as_bits(column) for column in columns if column.type in _BITS]
     if not columns:
         return np.arange(rows)
     names = [str(index) for index in range(len(columns))]
@@ -52,9 +52,9 @@ def widen(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.cast(pa.float64() if pa.types.is_floating(column.type) else WIDE)
 
 
-def floats(column: pa.ChunkedArray) -> np.ndarray:
-    """As float64, with 0 for null."""
-    return column.cast(pa.float64(), safe=False).fill_null(0.0).to_numpy()
+def floats(column: pa.ChunkedArray, null: float = 0.0) -> np.ndarray:
+    """As float64, with `null` in place of each null."""
+    return column.cast(pa.float64(), safe=False).fill_null(null).to_numpy()
 
 
 def add_by(groups: np.ndarray, columns: Sequence[pa.ChunkedArray]) -> list[pa.ChunkedArray]:

@@ -29,6 +29,10 @@ class Budget:
         epsilon = self.epsilon if self.epsilon >= NO_NOISE else self.epsilon * part
         return Budget(epsilon, self.delta * part)
 
+    def per_group(self, groups: int) -> "Budget":
+        """What each of `groups` independent choices may spend, for all to spend this budget."""
+        return Budget(self.epsilon / groups, -math.expm1(math.log1p(-self.delta) / groups))
+
     def scaled(self, factor: float) -> "Budget":
         return Budget(self.epsilon * factor, self.delta)
 
@@ -48,31 +52,42 @@ class Mechanism:
         return rng.normal(0, self.stddev, size)
 
 
-@functools.cache
 def calibrate(budget: Budget, bounds: Bounds, max_groups: int, selects: bool) -> Mechanism:
     """Laplace or Gaussian noise, whichever has less variance.
 
     If it `selects` keys, the threshold is one that a client alone in its groups passes with
-    probability delta at most. Gaussian noise spends half of delta on that.
+    probability delta at most.
     """
     if budget.epsilon >= NO_NOISE:
         return Mechanism("none", 0.0, 0.0 if selects else None)
+    choices = (laplace, gaussian) if budget.delta > 0 else (laplace,)
+    mechanisms = [each(budget, bounds, max_groups, selects) for each in choices]
+    return min(mechanisms, key=lambda mechanism: mechanism.stddev)
+
+
+def laplace(budget: Budget, bounds: Bounds, max_groups: int, selects: bool) -> Mechanism:
+    """Laplace noise. A threshold gets all of delta."""
+    scale = bounds.sensitivities(max_groups)[0] / budget.epsilon
+    threshold = None
+    if selects:
+        chance = budget.per_group(2 * max_groups).delta
+        tail = -math.log(2 * chance) if chance < 0.5 else math.log(2 - 2 * chance)
+        threshold = bounds.linf + scale * tail
+    return Mechanism("laplace", scale * math.sqrt(2), threshold)
+
+
+@functools.cache
+def gaussian(budget: Budget, bounds: Bounds, max_groups: int, selects: bool) -> Mechanism:
+    """Gaussian noise. A threshold gets half of delta."""
     # These take a second to import, which an exact answer should not pay.
     from dp_accounting import get_sigma_gaussian
-    from scipy import stats
+    from scipy import special
 
-    l1, l2 = bounds.sensitivities(max_groups)
-    mechanism = Mechanism("laplace", l1 / budget.epsilon * math.sqrt(2))
-    distribution, delta = stats.laplace(scale=l1 / budget.epsilon), budget.delta
-    if budget.delta > 0:
-        gaussian_delta = budget.delta / 2 if selects else budget.delta
-        with np.errstate(divide="ignore"):
-            sigma = l2 * get_sigma_gaussian(budget.epsilon, gaussian_delta)
-        if sigma < mechanism.stddev:
-            mechanism = Mechanism("gaussian", sigma)
-            distribution, delta = stats.norm(scale=sigma), gaussian_delta
+    budget = Budget(budget.epsilon, budget.delta / 2) if selects else budget
+    with np.errstate(divide="ignore"):
+        unit = get_sigma_gaussian(budget.epsilon, budget.delta)
+    sigma = bounds.sensitivities(max_groups)[1] * unit
     if not selects:
-        return mechanism
-    delta_per_group = -math.expm1(math.log1p(-delta) / (2 * max_groups))
-    threshold = bounds.linf + float(distribution.isf(delta_per_group))
-    return dataclasses.replace(mechanism, threshold=threshold)
+        return Mechanism("gaussian", sigma)
+    tail = -float(special.ndtri(budget.per_group(2 * max_groups).delta))
+    return Mechanism("gaussian", sigma, bounds.linf + sigma * tail)

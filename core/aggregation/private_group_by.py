@@ -1,76 +1,80 @@
-"""Grouped sums with differential privacy for each client: fedsql_dp_group_by.
+"""Grouped sums and quantiles with differential privacy for each client.
 
-Keys come from a known domain, or are chosen by a noisy threshold on the sums or on the number
-of contributors (Wilson et al., 2020, "Differentially private SQL with bounded user contribution").
+With sums alone, this is fedsql_dp_group_by (Wilson et al., 2020, "Differentially private SQL with
+bounded user contribution").
 """
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from fedbeam.core import randomness
-from fedbeam.core.aggregation import grouping
-from fedbeam.core.aggregation.bounding import Bounds, sample_rows
-from fedbeam.core.aggregation.group_by import CONTRIBUTORS, Column, GroupBy
+from fedbeam.core.aggregation import grouping, number_lists
+from fedbeam.core.aggregation.bounding import sample_numbers, sample_rows
+from fedbeam.core.aggregation.domain import Domain
+from fedbeam.core.aggregation.group_by import CONTRIBUTORS, GroupBy
 from fedbeam.core.aggregation.mechanisms import Budget, Mechanism, calibrate
-from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads, empty_partial
+from fedbeam.core.aggregation.quantile_scan import QuantileScan, scan_noise
+from fedbeam.core.aggregation.selection import Selection
+from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads
 from fedbeam.core.errors import InputError
 
 MAX_DOMAIN = 10_000_000
 
 
+class _NoisyColumn(NamedTuple):
+    mechanism: Mechanism
+    values: np.ndarray
+    """One for each group that might be shown."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PrivateGroupBy(GroupBy):
-    """A group-by that bounds each client's contribution and adds noise to the sums.
+    """A group-by that bounds each client's contribution, chooses groups and adds noise.
 
-    A partial holds the exact sums, and the bounded ones as `bounded0`, `bounded1`, ...
+    Beside the exact columns, a partial holds the bounded sums as `bounded0`, `bounded1`, ..., and
+    one number of each contributor in the lists `chosen/COLUMN`.
     """
 
     spends: Budget
-    """The privacy budget of one release."""
+    """The privacy budget of one release. Choosing groups by their contributors takes half."""
     max_groups: int
     """The most groups that one client contributes to."""
-    domain: Sequence[pa.Array] | None = None
-    """The values of each key. Every combination is released, and no other."""
+    selection: Selection
+    domain: Domain = dataclasses.field(default_factory=Domain)
+    """No group outside it is shown. One that lists no key leaves out nothing."""
+    filters_first: bool = True
+    """Whether groups outside the domain are dropped before they can use up a client's bounds."""
 
     def __post_init__(self) -> None:
-        if self.min_contributors and self._knows_keys:
-            raise InputError(
-                "a minimum number of contributors cannot be kept where the groups are known "
-                "beforehand, as every one of them is released"
-            )
-        if not self._knows_keys and not self.spends.delta:
-            raise InputError("choosing keys privately needs a delta above 0; or give their domain")
+        if self.selection is not Selection.ALL and not self.spends.delta:
+            remedy = "" if self.min_contributors else "; or give their domain"
+            raise InputError(f"choosing groups privately needs a delta above 0{remedy}")
         for column in self.sums:
             l1, l2 = column.bounds.sensitivities(self.max_groups)
-            if self._selects_by_sums and column.bounds.linf == math.inf:
-                raise InputError(f"choosing keys by the sum of {column.input!r} needs its linf")
+            if self.selection is Selection.SUMS and column.bounds.linf == math.inf:
+                raise InputError(f"choosing groups by the sum of {column.input!r} needs its linf")
             if l1 == math.inf and (l2 == math.inf or not self.spends.delta):
                 raise InputError(f"the sum of {column.input!r} needs linf, l1, or l2 and a delta")
-        size = math.prod(map(len, self.domain or ()))
-        if size > MAX_DOMAIN:
+        if self.selection is Selection.ALL and (size := self.domain.size) > MAX_DOMAIN:
             raise InputError(f"the domain has {size:,} groups; the limit is {MAX_DOMAIN:,}")
-        if self.domain:
-            self._known_groups(empty_partial(self))  # Raises InputError now if the domain is bad.
 
     @property
     def budget(self) -> Budget:
         return self.spends
 
     @property
-    def _knows_keys(self) -> bool:
-        return self.domain is not None or not self.keys
-
-    @property
-    def _selects_by_sums(self) -> bool:
-        return not self._knows_keys and not self.min_contributors
+    def guarantee(self) -> Budget:
+        """What a release costs where a client is replaced: more than `spends` on a real server."""
+        return self.spends.share(1.5 if self.selection is Selection.SERVER and self.keys else 1)
 
     def _extra_columns(
         self, uploads: Uploads, groups: np.ndarray, keys: list[pa.Array], size: int, seed: int
-    ) -> dict[str, np.ndarray]:
+    ) -> dict[str, np.ndarray | pa.Array]:
         # A client's groups are taken in key order, so that its choice among them depends
         # neither on the order of its rows nor on the other clients.
         order = grouping.key_order(keys, size)
@@ -78,105 +82,117 @@ class PrivateGroupBy(GroupBy):
         ranks[order] = np.arange(size)
         pairs, pair_of_row = np.unique(uploads.owners * size + ranks[groups], return_inverse=True)
         owners, ranks = np.divmod(pairs, max(size, 1))
+        groups = order[ranks]
         bits = randomness.client_bits(uploads.keys, seed, "groups")
-        kept = sample_rows(owners, bits, self.max_groups)
-        owners, groups = owners[kept], order[ranks[kept]]
+        if self.domain.values and self.filters_first:
+            kept = self.domain.contains(keys, size)[groups]
+            kept[np.flatnonzero(kept)] = sample_rows(owners[kept], bits, self.max_groups)
+        else:
+            kept = sample_rows(owners, bits, self.max_groups)
+        groups = groups[kept]
         extra = {CONTRIBUTORS: np.bincount(groups, minlength=size)}
         for index, column in enumerate(self.sums):
             sums = np.bincount(pair_of_row, grouping.floats(uploads.columns[column.input]))
-            bounded = column.bounds.apply(sums[kept], owners)
+            bounded = column.bounds.apply(sums[kept], owners[kept])
             if column.type and pa.types.is_integer(column.type):
                 bounded = np.trunc(bounded)
             extra[f"bounded{index}"] = np.bincount(groups, bounded, size).astype(float)
+        for name in self._quantile_inputs:
+            numbers = grouping.floats(uploads.columns[name], null=math.nan)
+            bits = randomness.client_bits(uploads.keys, seed, "quantile", name)
+            chosen = sample_numbers(numbers, pair_of_row, owners, bits)[kept]
+            extra[f"chosen/{name}"] = number_lists.collect(chosen, groups, size)
         return extra
 
     def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
-        groups, known = total.num_rows, 0
-        if self._knows_keys:
-            domain = self._known_groups(total)
-            total, known = self.compact([domain, total]), domain.num_rows
-        else:
-            total = self._sorted(total)
-        counts = total[CONTRIBUTORS].fill_null(0).to_numpy()
-        # A group that every client left out of its choice was never seen by the server.
-        seen = counts >= max(self.min_contributors, 1)
-        candidates = np.arange(known) if self._knows_keys else np.flatnonzero(seen)
+        groups = total.num_rows
+        total, candidates = self._candidates(total)
+        keys = total.columns[: len(self.keys)]
+        counts = total[CONTRIBUTORS].fill_null(0).to_numpy()[candidates]
         indexes = range(len(self.sums))
         exact = [grouping.floats(total[f"sum{index}"]) for index in indexes]
-        bounded = [grouping.floats(total[f"bounded{index}"]) for index in indexes]
+        exact += map(_zero_for_nan, self._exact_quantiles(total))
+        sums = [grouping.floats(total[f"bounded{index}"]) for index in indexes]
+        scans = [QuantileScan(each, total[f"chosen/{each.input}"]) for each in self.quantiles]
+        bounded = sums + [_zero_for_nan(scan.noiseless) for scan in scans]
+        if self.filters_first:  # What is outside the domain is lost by dropping, not by bounding.
+            inside = self.domain.contains(keys, total.num_rows)
+            bounded = [np.where(inside, *pair) for pair in zip(bounded, exact, strict=True)]
+        outputs = [each.output for each in self.sums] + [each.output for each in self.quantiles]
         for draw in draws:
-            mechanisms, noisy, kept = self._add_noise(
-                draw, counts[candidates], [sums[candidates] for sums in bounded]
+            kept, noisy = self._add_noise(draw, candidates, counts, sums, scans)
+            shown, values = candidates[kept], [column.values[kept] for column in noisy]
+            table = self._output(
+                [key.take(shown) for key in keys],
+                [pa.array(each) for each in values[: len(sums)]],
+                values[len(sums) :],
             )
-            shown = candidates[kept]
-            table = self._output(total.take(shown), [pa.array(sums[kept]) for sums in noisy])
             deviations = [
-                _deviation(column, table, groups, shown, noise, truth, sums)
-                for column, noise, truth, sums in zip(
-                    self.sums, mechanisms, exact, bounded, strict=True
-                )
+                _deviation(name, table[name], groups, shown, column.mechanism, *truths)
+                for name, column, *truths in zip(outputs, noisy, exact, bounded, strict=True)
             ]
-            yield Release(table if self._knows_keys else self._shuffled(table, draw), deviations)
+            is_known = self.selection is Selection.ALL
+            yield Release(table if is_known else self._shuffled(table, draw), deviations)
+
+    def _candidates(self, total: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        """The total in an order that tells nothing, and its rows that might be shown."""
+        if self.selection is Selection.ALL:
+            known = self.domain.groups(total.schema)
+            return self.compact([known, total]), np.arange(known.num_rows)
+        total = self._sorted(total)
+        # A group that every client left out of its choice was never seen by the server.
+        least = max(self.min_contributors, 1)
+        return total, np.flatnonzero(total[CONTRIBUTORS].to_numpy() >= least)
 
     def _add_noise(
-        self, draw: Draw, counts: np.ndarray, bounded: list[np.ndarray]
-    ) -> tuple[list[Mechanism], list[np.ndarray], np.ndarray]:
-        """Each sum's mechanism and noisy values, and which groups are shown."""
-        budget, size = self.spends.scaled(draw.factor), len(counts)
-        kept = np.ones(size, bool)
-        if self.min_contributors:
+        self,
+        draw: Draw,
+        candidates: np.ndarray,
+        counts: np.ndarray,
+        sums: Sequence[np.ndarray],
+        scans: Sequence[QuantileScan],
+    ) -> tuple[np.ndarray, list[_NoisyColumn]]:
+        """Returns a mask of the candidates that are shown, and the noisy sums and quantiles."""
+        budget, kept = self.spends.scaled(draw.factor), np.ones(len(candidates), bool)
+        if self.selection.counts_contributors:
             budget = budget.share(0.5)
-            selection = calibrate(budget, Bounds(linf=1), self.max_groups, selects=True)
-            surplus = counts - (self.min_contributors - 1)
-            kept = surplus + selection.draw(draw.rng, size) >= selection.threshold
-        budget = budget.share(1 / len(self.sums))
-        mechanisms, noisy = [], []
-        for column, sums in zip(self.sums, bounded, strict=True):
-            mechanism = calibrate(budget, column.bounds, self.max_groups, self._selects_by_sums)
-            noisy_sums = sums + mechanism.draw(draw.rng, size)
-            if self._selects_by_sums:
-                kept &= np.abs(noisy_sums) >= mechanism.threshold
-            mechanisms.append(mechanism)
-            noisy.append(noisy_sums)
-        return mechanisms, noisy, kept
-
-    def _known_groups(self, total: pa.Table) -> pa.Table:
-        """A partial of nulls with a row for each combination, the first key varying fastest."""
-        domain = self.domain or ()
-        size = math.prod(map(len, domain))
-        columns, stride = [], 1
-        for key, values, found in zip(self.keys, domain, total.columns, strict=False):
-            values = _cast_domain(values, found.type, key)
-            columns.append(values.take(np.arange(size) // stride % len(values)))
-            stride *= len(values)
-        columns += [pa.nulls(size, kind) for kind in total.schema.types[len(columns) :]]
-        return pa.table(columns, total.column_names)
+            surplus = counts - max(self.min_contributors - 1, 0)
+            kept = self.selection.choose(surplus, budget, self.max_groups, draw.rng)
+        epsilon = budget.share(1 / (len(sums) + len(scans))).epsilon
+        by_sums, noisy = self.selection is Selection.SUMS, []
+        for column, bounded in zip(self.sums, sums, strict=True):
+            share = Budget(epsilon, budget.share(1 / len(sums)).delta)
+            mechanism = calibrate(share, column.bounds, self.max_groups, by_sums)
+            values = bounded[candidates] + mechanism.draw(draw.rng, len(candidates))
+            if by_sums:
+                kept &= np.abs(values) >= mechanism.threshold
+            noisy.append(_NoisyColumn(mechanism, values))
+        for each, scan in zip(self.quantiles, scans, strict=True):
+            mechanism = scan_noise(each.quantile, epsilon, self.max_groups if self.keys else None)
+            noisy.append(_NoisyColumn(mechanism, scan.draw(mechanism, draw.rng)[candidates]))
+        return kept, noisy
 
 
-def _cast_domain(values: pa.Array, kind: pa.DataType, key: Column) -> pa.Array:
-    """A key's domain in the type of the uploaded keys, so that the two compare."""
-    fractions = pa.types.is_floating(values.type) and pa.types.is_integer(kind)
-    try:
-        values = values if fractions or pa.types.is_null(kind) else values.cast(kind)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"the domain of {key.input!r} must be {kind}: {error}") from None
-    if not len(values) or len(values.unique()) < len(values):
-        raise InputError(f"the domain of {key.input!r} must list one or more values, each once")
-    return values
+def _zero_for_nan(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), 0.0, values)
 
 
 def _deviation(
-    column: Column,
-    released: pa.Table,
+    name: str,
+    released: pa.ChunkedArray,
     groups: int,
     shown: np.ndarray,
     mechanism: Mechanism,
     exact: np.ndarray,
     bounded: np.ndarray,
 ) -> Deviation:
-    """Splits a released column's error into that from bounding, dropped groups and noise."""
+    """Splits a released column's error into that from bounding, dropped groups and noise.
+
+    A quantile that is null counts as dropped.
+    """
+    shown = shown[released.is_valid().to_numpy()]
     private, survives = np.zeros(len(exact)), np.zeros(len(exact), bool)
-    private[shown], survives[shown] = grouping.floats(released[column.output]), True
+    private[shown], survives[shown] = grouping.floats(released.drop_null()), True
     with np.errstate(all="ignore"):  # An exact sum need not be finite.
         errors = (
             exact,
@@ -186,4 +202,4 @@ def _deviation(
             private - exact,
         )
         sizes = [float(np.abs(each).sum()) for each in errors]
-    return Deviation(column.output, mechanism, groups, len(shown), *sizes)
+    return Deviation(name, mechanism, groups, len(shown), *sizes)

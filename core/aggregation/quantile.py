@@ -1,7 +1,8 @@
 """A quantile of clients' numbers: GoogleSQL:$differential_privacy_percentile_cont.
 
 The private answer is the top of the first bucket whose noisy running count passes the noisy
-target rank (AboveThreshold; Dwork and Roth, 2014, section 3.6).
+target rank (AboveThreshold; Dwork and Roth, 2014, section 3.6). The buckets are a real server's,
+which suit neither negative nor small numbers: a task's quantiles are in `quantile_scan`.
 """
 
 import dataclasses

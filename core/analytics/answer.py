@@ -42,8 +42,10 @@ _ERRORS = pa.schema(
 def spent(parts: Sequence[StatisticIntrinsic]) -> Budget | None:
     """The budget that one release of all the statistics spends; None if none is private."""
     budgets = [part.statistic.budget for part in parts if part.statistic.budget]
-    if not budgets:
-        return None
+    return add_budgets(budgets) if budgets else None
+
+
+def add_budgets(budgets: Sequence[Budget]) -> Budget:
     epsilon = math.fsum(budget.epsilon for budget in budgets)
     # Rounded, so that the shares of a task's budget add up to the number that it gave.
     epsilon, delta = (float(f"{x:.14g}") for x in (epsilon, sum(each.delta for each in budgets)))

@@ -17,13 +17,14 @@ from fedbeam.core.aggregation.statistic import PartialTables, Uploads, empty_par
 from fedbeam.core.analytics import answer, running, sqlite_values, statements
 from fedbeam.core.analytics.answer import Answer
 from fedbeam.core.analytics.query import prepare
-from fedbeam.core.analytics.statistics import build_statistics
+from fedbeam.core.analytics.statistics import MECHANISMS, build_statistics
 from fedbeam.core.contracts.arrays import to_python
 from fedbeam.core.contracts.computation import Block, BlockResult, Conclusion, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.errors import InputError
 from fedbeam.core.randomness import subseed
+from fedbeam.core.task.checks.query_keys import quantile_column
 from fedbeam.protos.fl_runner_pb2 import FLRunnerResult
 from fedbeam.protos.task_analytics_pb2 import Analytics
 
@@ -40,7 +41,7 @@ _COUNTED, _ROUND = "counted", "round"
 class AnalyticsQuery:
     """The task's query and statistics, checked against each other and the data's columns."""
 
-    def __init__(self, analytics: Analytics, schema: pa.Schema) -> None:
+    def __init__(self, analytics: Analytics, schema: pa.Schema, version: int = MECHANISMS) -> None:
         self.analytics = analytics
         query = prepare(analytics.client_sql, "analytics.client_sql", schema, analytics)
         self.query = query
@@ -60,7 +61,7 @@ class AnalyticsQuery:
             for name in analytics.group_by
             if name in origins and sqlite_values.is_restored(origins[name])
         }
-        self.statistics = build_statistics(analytics, self.key_types)
+        self.statistics = build_statistics(analytics, self.key_types, version)
         self.require_numbers(
             {n: sqlite_values.stored_type(kind) for n, kind in origins.items() if kind != pa.null()}
         )
@@ -200,7 +201,7 @@ class QueryPhase:
         tables = found.tables(self._analytics_query.analytics.errors)
         answer.write_tables(tables, folder)
         if self.budget and tables["exact"].num_rows:
-            _warn_if_no_true_groups(self._analytics_query.analytics, tables)
+            _explain_empty_answer(self._analytics_query.analytics, tables)
 
     def _unpack_totals(self, state: Tensors) -> list[pa.Table]:
         return [answer.unpack(state[f"total/{index}"]) for index in range(len(self._parts))]
@@ -219,15 +220,24 @@ class QueryPhase:
         )
 
 
-def _warn_if_no_true_groups(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
-    """Explains a private answer that has none of the data's groups."""
+def _explain_empty_answer(analytics: Analytics, tables: dict[str, pa.Table]) -> None:
+    """Explains a private answer that has none of the data's groups, or lacks quantiles."""
     exact, result = tables["exact"], tables["result"]
     if not result.num_rows:
         _log.warning(
             "No group passed the threshold that hides rare keys. Raise epsilon or delta, lower "
-            "max_groups or the bounds, or list the keys in analytics.privacy.domain"
+            "max_groups or min_clients, or list the keys in analytics.privacy.domain"
         )
         return
+    for name in map(quantile_column, analytics.quantiles):
+        if nulls := result[name].null_count:
+            _log.warning(
+                "%s is null in %d of %d groups, which have too few clients for a private quantile. "
+                "Raise epsilon, or ask for fewer columns or groups",
+                name,
+                nulls,
+                result.num_rows,
+            )
     for key in analytics.privacy.domain:
         if not pc.any(pc.is_in(exact[key], result[key])).as_py():
             _log.warning(

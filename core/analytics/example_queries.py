@@ -86,8 +86,8 @@ class ExampleQuery:
             raise InputError("the plan has an output vector with no data type")
         if spec.direct_output_tensor_name:
             self.types = {spec.direct_output_tensor_name: "bytes"}
-        self._sql = find_query(spec, examples.schema, analytics)
-        if not (self._sql or examples.has_records or spec.direct_output_tensor_name):
+        self.sql = find_query(spec, examples.schema, analytics)
+        if not (self.sql or examples.has_records or spec.direct_output_tensor_name):
             raise InputError(
                 f"the plan's query of {spec.example_selector.collection_uri!r} finds a table, and "
                 "no ExampleQueryResult records: give its SQL as analytics.client_sql"
@@ -104,7 +104,7 @@ class ExampleQuery:
             return
         clients = outcomes.clients[positions]
         results = (
-            self._run_sql(*self._sql, clients, seed) if self._sql else self._read_stored(clients)
+            self._run_sql(*self.sql, clients, seed) if self.sql else self._read_stored(clients)
         )
         for position, result in zip(positions.tolist(), results, strict=True):
             if isinstance(result, _QueryFailure):

@@ -73,6 +73,8 @@ class QueryClients:
             ExampleQuery(spec, store.select(spec.example_selector.SerializeToString()), analytics)
             for spec in phase.example_query_spec.example_queries
         ]
+        self.sql = [each.sql.query for each in self._queries if each.sql]
+        """The task's SQL that answers the plan's queries."""
         self._keys, self._screen = store.keys, screen
         self.types = {name: kind for each in self._queries for name, kind in each.types.items()}
         self.dtypes = {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in self.types.items()}

@@ -45,6 +45,8 @@ class Query:
     max_steps: int
     max_memory_mb: int
     """Limits on one client. 0 means the default, which grows with the client's data."""
+    functions: frozenset[str]
+    """The names of the functions that it calls, in lower case."""
 
     def position(self, name: str, key: str) -> int:
         """The index of the output column `name`, ignoring case as SQL does.
@@ -121,6 +123,7 @@ def prepare(sql: str, key: str, schema: pa.Schema, analytics: Analytics) -> Quer
         now,
         analytics.max_steps,
         analytics.max_memory_mb,
+        frozenset(name.lower() for name in functions if name),
     )
 
 

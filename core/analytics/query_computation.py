@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from fedbeam.core.analytics import plan_clients
+from fedbeam.core.analytics.bare_columns import refuse_bare_columns
 from fedbeam.core.analytics.collecting import AnalyticsQuery, QueryPhase
 from fedbeam.core.analytics.example_queries import find_query
 from fedbeam.core.analytics.query_server_v2 import QueryServerV2
+from fedbeam.core.analytics.statistics import MECHANISMS
 from fedbeam.core.contracts.computation import Computation, RunContext, Workload
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans.plan_phase import PlanPhase
@@ -28,7 +30,7 @@ _BYTES_PER_VALUE = 8
 
 def check_query_columns(task: Task, schema: pa.Schema) -> None:
     """Raises InputError where the task's SQL or statistics do not fit the data's columns."""
-    AnalyticsQuery(task.analytics, schema)
+    refuse_bare_columns(AnalyticsQuery(task.analytics, schema).query)
 
 
 def check_query_plan_columns(task: Task, schema: pa.Schema) -> None:
@@ -37,7 +39,8 @@ def check_query_plan_columns(task: Task, schema: pa.Schema) -> None:
     plan_clients.check_phase(phase)
     if task.data.files and not task.data.collections:  # Otherwise the columns may be others.
         for spec in phase.example_query_spec.example_queries:
-            find_query(spec, schema, task.analytics)
+            if sql := find_query(spec, schema, task.analytics):
+                refuse_bare_columns(sql.query)
 
 
 def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
@@ -49,14 +52,14 @@ def _workload(download_bytes: int, columns: int, rows: float) -> Workload:
     return Workload(download_bytes, round(_BYTES_PER_VALUE * columns * rows), np.asarray)
 
 
-def _privacy_assumptions(context: RunContext) -> str:
+def _privacy_assumptions(context: RunContext, caveat: str = "") -> str:
     """Says what a private answer assumes. Raises InputError for a task that would void it."""
     task = context.task
     if task.training.HasField("early_stopping"):
         raise InputError(
             "training.early_stopping voids the privacy guarantee, as `rounds/` is not private"
         )
-    assumptions = analytics_assumptions(task)
+    assumptions = f"{analytics_assumptions(task)} {caveat}".strip()
     if not context.notes:
         _log.info("%s", assumptions)
     return assumptions
@@ -65,15 +68,21 @@ def _privacy_assumptions(context: RunContext) -> str:
 def build_query(context: RunContext) -> Computation:
     """Builds the Computation of an `analytics` task that has no plan."""
     task, population = context.task, context.population
-    analytics_query = AnalyticsQuery(task.analytics, population.schema)
+    version = context.notes.get("mechanisms", 1) if context.notes else MECHANISMS
+    analytics_query = AnalyticsQuery(task.analytics, population.schema, version)
     phase = QueryPhase(analytics_query, population, task.seed, context.noise_seed)
     columns = ["contributors", "groups", "groups_released"]
-    notes = {"key_columns": list(task.analytics.group_by), "sqlite": apsw.sqlite_lib_version()}
+    notes = {
+        "key_columns": list(task.analytics.group_by),
+        "sqlite": apsw.sqlite_lib_version(),
+        "mechanisms": version,
+    }
     assumptions = ""
     if phase.budget:
         assumptions = _privacy_assumptions(context)
         columns += ["relative_error", "epsilon", "delta"]
     if not context.notes:  # Workers and resumed runs get the notes, and need not try again.
+        refuse_bare_columns(analytics_query.query)
         phase.check_on_sample()
     rows = 1
     if task.analytics.group_by:
@@ -114,15 +123,20 @@ def build_query_plan(context: RunContext) -> Computation:
     clients = plan_clients.QueryClients(
         plan_phase.client_phase, context.population, task.analytics, screen
     )
+    if not context.notes:  # A stored run goes on with the SQL that it began with.
+        for query in clients.sql:
+            refuse_bare_columns(query)
     initial = initial_state(task.plan, plan)
     server: Server
     key_columns: list[str] = []
+    caveat = ""
     is_private, rows = False, clients.counts.mean()
     if plan_phase.HasField("server_phase_v2"):
         server = QueryServerV2(task, plan, clients, initial)
         key_columns = list(server.key_columns)
         if server.is_private:
             is_private, rows = True, server.max_groups
+            caveat = server.caveat
     elif plan_phase.HasField("server_phase"):
         from fedbeam.core.analytics.query_server_v1 import QueryServerV1  # Imports TensorFlow.
 
@@ -133,7 +147,7 @@ def build_query_plan(context: RunContext) -> Computation:
     phase: PlanPhase = PlanPhase(clients, server, seed, plan_clients.QUERY_CONVENTIONS)
     assumptions = ""
     if is_private:
-        assumptions = _privacy_assumptions(context)
+        assumptions = _privacy_assumptions(context, caveat)
     elif task.analytics.HasField("errors"):
         raise InputError("analytics.errors has no effect, as the plan has no private aggregation")
     workload = _workload(plan_phase.client_phase.ByteSize(), len(clients.types), rows)

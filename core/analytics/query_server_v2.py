@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from fedbeam.core.aggregation import fedsql
 from fedbeam.core.aggregation.fedsql import StatisticIntrinsic
 from fedbeam.core.aggregation.group_by import GroupBy
 from fedbeam.core.aggregation.intrinsics import Aggregation, IntrinsicTotals
+from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.statistic import Uploads
 from fedbeam.core.analytics import answer
@@ -33,6 +34,10 @@ _TABLE = "(table) "
 """The prefix of the state's entries that hold tables."""
 _SPENT = "(epsilon and delta)"
 """The state's entry that holds the budget spent so far."""
+_SELECTION_CAVEAT = (
+    "The server chooses groups by their contributors as if a client could only be added or "
+    "removed, so such a group-by counts as 1.5 times the plan's epsilon and delta."
+)
 
 
 class QueryServerV2(ServerV2):
@@ -53,6 +58,9 @@ class QueryServerV2(ServerV2):
             (each.max_groups for each in group_bys if isinstance(each, PrivateGroupBy)), default=1
         )
         """The most groups that a client may contribute to a private aggregation."""
+        is_dearer = self.is_private and _cost(parts) != answer.spent(parts)
+        self.caveat = _SELECTION_CAVEAT if is_dearer else ""
+        """What a reader must know of the epsilon, beside what holds for every query."""
         self.key_columns = {
             key.output: key.input for each in group_bys for key in each.keys if key.output
         }
@@ -110,7 +118,7 @@ class QueryServerV2(ServerV2):
         next_state = entries | {_TABLE + name: answer.pack(table) for name, table in tables.items()}
         metrics = release.metrics() | conclusion.metrics
         if release.budget:
-            spent = state.get(_SPENT, 0) + np.array(dataclasses.astuple(release.budget))
+            spent = state.get(_SPENT, 0) + np.array(dataclasses.astuple(_cost(release.parts)))
             next_state[_SPENT] = spent
             epsilon, delta = spent.tolist()
             private = [part for part in release.parts if part.statistic.budget]
@@ -140,6 +148,13 @@ class QueryServerV2(ServerV2):
         return answer.side_by_side(
             [pa.table({name: columns.get(name, aggregate[name].ravel())}) for name in aggregate]
         )
+
+
+def _cost(parts: Sequence[StatisticIntrinsic]) -> Budget:
+    """What one release of the private statistics costs, where a client's data is replaced."""
+    statistics = [part.statistic for part in parts]
+    costs = [s.guarantee if isinstance(s, PrivateGroupBy) else s.budget for s in statistics]
+    return answer.add_budgets([cost for cost in costs if cost])
 
 
 def _server_entries(state: Tensors) -> Tensors:

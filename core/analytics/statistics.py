@@ -1,59 +1,108 @@
 """Turns a task's `analytics` section into the statistics that the server computes."""
 
+import math
 from typing import Any
 
 import pyarrow as pa
 
 from fedbeam.core.aggregation.bounding import Bounds
-from fedbeam.core.aggregation.group_by import Column, GroupBy
+from fedbeam.core.aggregation.domain import Domain
+from fedbeam.core.aggregation.group_by import Column, GroupBy, QuantileColumn
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
+from fedbeam.core.aggregation.selection import Selection
 from fedbeam.core.aggregation.statistic import Statistic
 from fedbeam.core.analytics import sqlite_values
 from fedbeam.core.errors import InputError
 from fedbeam.core.task.checks.query_keys import quantile_column
-from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds
+from fedbeam.protos.task_analytics_pb2 import Analytics, AnalyticsBounds, AnalyticsQuantile
+
+MECHANISMS = 2
+"""The version of the mechanisms that a new run gets. A stored run keeps its own: its totals have
+that version's form, and two mechanisms that drew the same noise would cancel it between them."""
 
 
-def build_statistics(analytics: Analytics, key_types: dict[str, pa.DataType]) -> list[Statistic]:
-    """Builds the group-by, if there are sums, and then the quantiles.
+def build_statistics(
+    analytics: Analytics, key_types: dict[str, pa.DataType], version: int = MECHANISMS
+) -> list[Statistic]:
+    """Builds what the server computes, with the mechanisms of that version.
 
-    Each sum and each quantile gets an equal share of epsilon. `key_types` has the types of the keys
-    that are dates, times or booleans in the data.
+    `key_types` has the types of the keys that are dates, times or booleans in the data.
     """
-    privacy = analytics.privacy
-    total_budget = Budget(privacy.epsilon, privacy.delta) if analytics.HasField("privacy") else None
+    if version == 1:
+        return _first_version(analytics, key_types)
+    quantiles = [
+        QuantileColumn(each.column, quantile_column(each), each.quantile, _range(each))
+        for each in analytics.quantiles
+    ]
+    budget = Budget(analytics.privacy.epsilon, analytics.privacy.delta)
+    return [_group_by(analytics, key_types, quantiles, budget, _selection(analytics))]
+
+
+def _selection(analytics: Analytics) -> Selection:
+    if not analytics.min_clients and (analytics.privacy.domain or not analytics.group_by):
+        return Selection.ALL
+    if analytics.privacy.choose_groups_by == "sums":
+        return Selection.SUMS
+    # With no keys there is one count, which replacing a client changes no more than removing one.
+    return Selection.CONTRIBUTORS if analytics.group_by else Selection.SERVER
+
+
+def _first_version(analytics: Analytics, key_types: dict[str, pa.DataType]) -> list[Statistic]:
+    """The statistics of release 0.2.0: a group-by of any sums, and then a server's quantiles."""
+    total = Budget(analytics.privacy.epsilon, analytics.privacy.delta)
     shares = len(analytics.sum) + len(analytics.quantiles)
     statistics: list[Statistic] = []
-    keys = [Column(name, name) for name in analytics.group_by]
-    if analytics.sum and total_budget:
-        sums = [Column(name, name, bounds=_bounds(privacy.bounds[name])) for name in analytics.sum]
-        domain = []
-        if privacy.domain:
-            domain = [
-                _domain(list(privacy.domain[key]), key, key_types.get(key))
-                for key in analytics.group_by
-            ]
-        try:
-            group_by = PrivateGroupBy(
-                keys,
-                sums,
-                analytics.min_clients,
-                spends=Budget(total_budget.share(len(sums) / shares).epsilon, total_budget.delta),
-                max_groups=privacy.max_groups or 1,
-                domain=domain or None,
-            )
-        except InputError as error:
-            raise InputError(f"analytics.privacy: {error}") from None
-        statistics.append(group_by)
-    elif analytics.sum:
-        sums = [Column(name, name) for name in analytics.sum]
-        statistics.append(GroupBy(keys, sums, analytics.min_clients))
-    budget = Budget(total_budget.share(1 / shares).epsilon, 0.0) if total_budget else None
+    if analytics.sum:
+        selection = _selection(analytics)
+        if selection is not Selection.ALL:
+            selection = Selection.NOISY_COUNT if analytics.min_clients else Selection.SUMS
+        budget = Budget(total.share(len(analytics.sum) / shares).epsilon, total.delta)
+        statistics.append(_group_by(analytics, key_types, [], budget, selection, False))
+    each = Budget(total.share(1 / shares).epsilon, 0.0) if analytics.HasField("privacy") else None
     return statistics + [
-        Quantile(q.column, quantile_column(q), q.quantile, budget) for q in analytics.quantiles
+        Quantile(q.column, quantile_column(q), q.quantile, each) for q in analytics.quantiles
     ]
+
+
+def _group_by(
+    analytics: Analytics,
+    key_types: dict[str, pa.DataType],
+    quantiles: list[QuantileColumn],
+    budget: Budget,
+    selection: Selection,
+    filters_first: bool = True,
+) -> GroupBy:
+    """The task's group-by. The last three arguments count only if the task has `privacy`."""
+    keys, privacy = [Column(name, name) for name in analytics.group_by], analytics.privacy
+    if not analytics.HasField("privacy"):
+        sums = [Column(name, name) for name in analytics.sum]
+        return GroupBy(keys, sums, analytics.min_clients, quantiles=quantiles)
+    domain = [
+        (key, _domain(list(privacy.domain[key]), key, key_types.get(key)))
+        for key in analytics.group_by
+        if privacy.domain
+    ]
+    try:
+        return PrivateGroupBy(
+            keys,
+            [Column(name, name, bounds=_bounds(privacy.bounds[name])) for name in analytics.sum],
+            analytics.min_clients,
+            quantiles=quantiles,
+            spends=budget,
+            max_groups=privacy.max_groups or 1,
+            selection=selection,
+            domain=Domain(domain),
+            filters_first=filters_first,
+        )
+    except InputError as error:
+        raise InputError(f"analytics.privacy: {error}") from None
+
+
+def _range(quantile: AnalyticsQuantile) -> tuple[float, float]:
+    low = quantile.min if quantile.HasField("min") else -math.inf
+    return low, quantile.max if quantile.HasField("max") else math.inf
 
 
 def _bounds(bounds: AnalyticsBounds) -> Bounds:

@@ -12,5 +12,6 @@ analytics:
     epsilon: 1
     delta: 1.0e-7
     max_groups: 4
+    choose_groups_by: sums  # The sum counts people, so no budget need go to a second count.
     bounds: {people: {linf: 1}}
   errors: {epsilons: [0.25, 4], draws: 20}

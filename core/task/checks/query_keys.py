@@ -32,10 +32,12 @@ def check_query(analytics: Analytics) -> None:
         raise InputError("analytics.collection_sql has no effect without `plan`")
     if not (analytics.sum or analytics.quantiles):
         raise InputError("analytics.sum or analytics.quantiles is required")
-    if analytics.quantiles and analytics.group_by:
-        raise InputError("analytics.quantiles are over all clients: remove group_by")
-    if analytics.quantiles and analytics.min_clients:
-        raise InputError("analytics.min_clients is for sums: remove it or quantiles")
+    for quantile in analytics.quantiles:
+        ends = [end for end in ("min", "max") if quantile.HasField(end)]
+        if ends and not analytics.HasField("privacy"):
+            raise InputError(f"analytics.quantiles.{ends[0]} needs analytics.privacy")
+        if len(ends) == 2 and quantile.min >= quantile.max:
+            raise InputError(f"analytics.quantiles: min of {quantile.column!r} must be below max")
     if analytics.HasField("errors") and not analytics.HasField("privacy"):
         raise InputError("analytics.errors needs analytics.privacy")
     columns = [*analytics.group_by, *analytics.sum, *map(quantile_column, analytics.quantiles)]
@@ -50,8 +52,13 @@ def check_query(analytics: Analytics) -> None:
 
 def _check_query_privacy(analytics: Analytics) -> None:
     privacy = analytics.privacy
-    if privacy.delta and not analytics.sum:
+    chooses_groups = analytics.min_clients or (analytics.group_by and not privacy.domain)
+    if privacy.delta and not (analytics.sum or chooses_groups):
         raise InputError("analytics.privacy.delta has no effect, as quantiles need none")
+    if privacy.HasField("choose_groups_by") and not chooses_groups:
+        raise InputError("analytics.privacy.choose_groups_by has no effect: the groups are known")
+    if privacy.choose_groups_by == "sums" and (analytics.min_clients or not analytics.sum):
+        raise InputError("analytics.privacy.choose_groups_by: sums needs sum, and no min_clients")
     _require_entries("analytics.privacy.bounds", privacy.bounds, analytics.sum)
     if privacy.domain:
         _require_entries("analytics.privacy.domain", privacy.domain, analytics.group_by)

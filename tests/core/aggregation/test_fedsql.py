@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedbeam.core.aggregation import fedsql
@@ -119,6 +119,64 @@ def test_noise_follows_the_seed_and_no_upload_shows_no_group():
     assert report(private(), [], state) == {"k": [], "total": []}
 
 
+def listed(*values):
+    return np.array([value.encode() for value in values], object)
+
+
+DOMAIN = {"key_names": listed("k"), "k": listed("a", "b", "c")}
+MINIMUM = "min_contributors_to_group"
+
+
+def test_keys_are_filtered_before_a_clients_groups_are_bounded():
+    uploads = [upload("wxaybz", [1] * 6)] * 30
+    assert report(private(*DOMAIN), uploads, STATE | DOMAIN)["total"] == [30, 30, 0]
+
+
+def test_only_linf_clamps_a_negative_sum():
+    uploads, state = [upload("ab", [-3, 1])] * 10, STATE | DOMAIN | {"l1": 8}
+    assert report(private(*DOMAIN), uploads, state)["total"] == [0, 10, 0]
+    assert report(private(*DOMAIN), uploads, state | {"linf": -1})["total"] == [-30, 10, 0]
+
+
+def test_a_minimum_with_a_domain_shows_the_listed_groups_that_reach_it():
+    uploads = [upload("ax", [1, 1])] * 3 + [upload("b", [1])] * 2
+    found = report(private(*DOMAIN, MINIMUM), uploads, STATE | DOMAIN | {MINIMUM: 3})
+    assert found == {"k": [b"a"], "total": [3]}
+
+
+def test_with_no_keys_the_noise_is_that_of_one_group():
+    values = column("v", DOUBLE)
+    inner = config(fedsql.PRIVATE_SUM, [values], [values], ["linf", "l1", "l2"])
+    configs = [config(fedsql.PRIVATE_GROUP_BY, [], [], ["epsilon", "delta", "max_groups"], [inner])]
+    (part,) = Aggregation(configs, STATE | {"epsilon": 1, "max_groups": 8, "linf": 1}, 0).intrinsics
+    releases = part.statistic.release(part.total(None), map(part.draw, range(1500)))
+    assert np.std([each.table["v"][0].as_py() for each in releases]) == pytest.approx(2.83, rel=0.1)
+
+
+def test_only_a_private_group_by_rejects_a_key_of_over_256_bytes():
+    longest, longer = upload(["é" * 128], [1]), upload(["é" * 128 + "x"], [1])
+    assert report(private(), [longest], STATE)["total"] == [1]
+    assert report([GROUP_BY], [longer])["total"] == [1]
+    with pytest.raises(InputError, match="'k' has a key of over 256 bytes"):
+        report(private(), [longer], STATE)
+
+
+@pytest.mark.parametrize("prefix", ["", "visits/"])
+@given(st.randoms())
+@settings(max_examples=10)
+def test_parameters_are_found_by_name_in_any_order(prefix, random):
+    outer = {"epsilon": 1e20, "delta": 1e-6, "max_groups_contributed": 3, MINIMUM: 2}
+    outer = {prefix + name: value for name, value in outer.items()}
+    outer |= {prefix + "key_names": listed("time_delta"), "time_delta": listed("a", "b", "c")}
+    bounds = {prefix + "L_inf": 6, prefix + "L_1": 4, prefix + "L_2": -1}
+    inner = config(fedsql.PRIVATE_SUM, [VALUE], [TOTAL], random.sample(list(bounds), 3))
+    names = random.sample(list(outer), len(outer))
+    configs = [config(fedsql.PRIVATE_GROUP_BY, [KEY], [KEY], names, [inner])]
+    uploads = [upload("abx", [50, 2, 9])] * 2 + [upload("c", [1])]
+    found = report(configs, uploads, outer | bounds)
+    assert dict(zip(found["k"], found["total"], strict=True)) == {b"a": 6, b"b": 2}
+
+
 def test_calibration_by_hand():
     laplace = calibrate(Budget(0.5, 1e-6), Bounds(linf=3, l1=4), 2, selects=True)
     each = 1 - (1 - 1e-6) ** (1 / 4)
@@ -160,6 +218,9 @@ def test_a_private_quantile_is_the_top_of_a_bucket():
         (private(), {"max_groups": 0}, "max_groups"),
         (private(), {"linf": -1}, "needs its linf"),
         (private("l1"), {}, "named min_contributors_to_group"),
+        (private("key_names"), DOMAIN, "a domain for the key 'k'"),
+        (private(*DOMAIN), DOMAIN | {"k": [1]}, "in the key's dtype"),
+        (private(MINIMUM), {MINIMUM: 0}, "of 1 or more"),
         (private(total=column("total", FLOAT)), {}, "same dtype"),
         ([config(fedsql.GROUP_BY, [KEY], [], inner=[SUM])], {}, "an output for each key"),
         ([config(fedsql.GROUP_BY, [], [], inner=[GROUP_BY])], {}, "to be GoogleSQL:sum"),

@@ -145,6 +145,26 @@ def test_a_private_plan_spends_its_budget_in_each_round(tmp_path):
     assert first["noise_error"] == abs(found.result["total"][0].as_py() - 900)
 
 
+def test_the_servers_choice_by_contributors_is_counted_for_replacing_a_client(tmp_path):
+    inner = config(fedsql.PRIVATE_SUM, [COUNT], [TOTAL], ["L_inf", "off", "off"])
+    state = {"min_contributors_to_group": 1, "max_groups_contributed": 1, "delta": 1e-6}
+    state["epsilon"] = 2.0
+    plan = make_plan([config(fedsql.PRIVATE_GROUP_BY, [WORD], [WORD], state, [inner])])
+    clients = {str(index): [result(["zero"], [0])] for index in range(40)}
+    clients["long"] = [result(["é" * 129], [1])]
+    found = run(tmp_path, plan, clients, state=state | {"L_inf": 1, "off": -1})
+    assert found.result["w"].to_pylist() == ["zero"]
+    assert found.clients["error_status"].to_pylist().count("INVALID_ARGUMENT") == 1
+    assert rows(found.rounds.select(["epsilon", "delta"])) == [(3, 1.5e-6)]
+    assert "1.5 times" in found.record["privacy"]["assumptions"]
+
+
+def test_a_plans_sql_may_have_no_bare_column(tmp_path):
+    clients = {"a": pa.table({"text": ["x", "y"], "times": [1, 2]})}
+    with pytest.raises(InputError, match="'text' is neither grouped"):
+        run(tmp_path, make_plan(), clients, analytics={"client_sql": SQL.split(" GROUP")[0]})
+
+
 def test_empty_rounds_cost_budget_and_a_resume_remembers_it(tmp_path):
     plan, state = private_plan()
     clients = {str(index): [result(["x"], [5])] for index in range(30)}

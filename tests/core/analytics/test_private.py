@@ -4,19 +4,22 @@ import math
 import numpy as np
 import pyarrow as pa
 import pytest
+from dp_accounting import get_sigma_gaussian
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
 from fedbeam.core.errors import InputError
+from tests.core.aggregation.test_selection import recurrence
 from tests.core.analytics.harness import Clients, computation, rows, run
 
 SCHEMA = {"k": pa.string(), "v": pa.float64()}
 NOISELESS = 1e20
+SIGMA = get_sigma_gaussian(0.5, 0.25e-6)
 
 
-def task(epsilon=NOISELESS, bounds=None, max_groups=1, domain=None, delta=1e-6, **keys):
-    privacy = {"epsilon": epsilon, "delta": delta, "max_groups": max_groups}
+def task(epsilon=NOISELESS, bounds=None, max_groups=1, domain=None, delta=1e-6, by=None, **keys):
+    privacy = {"epsilon": epsilon, "delta": delta, "max_groups": max_groups, "choose_groups_by": by}
     privacy |= {"bounds": {"v": bounds or {"linf": 1}}, "domain": domain and {"k": domain}}
     sql = "SELECT k, v FROM examples"
     return {"client_sql": sql, "group_by": "k", "sum": "v", "privacy": privacy} | keys
@@ -105,7 +108,7 @@ def test_sums_and_quantiles_share_epsilon_and_not_noise():
     assert (found.metrics["epsilon"], found.metrics["delta"]) == (0.9, 0)
 
 
-@pytest.mark.parametrize("keys", [{}, {"min_clients": 1}])
+@pytest.mark.parametrize("keys", [{}, {"by": "sums"}])
 def test_a_lone_clients_key_is_shown_with_probability_delta_at_most(keys):
     population = Clients(SCHEMA, [[(f"k{index}", 1)] for index in range(2000)])
     shown = run(population, task(1.0, delta=0.02, **keys)).errors["groups_released"].to_numpy()
@@ -116,7 +119,48 @@ def test_a_minimum_of_clients_chooses_keys_whatever_their_sums():
     clients = [[("zero", 0)]] * 500 + [[("rare", 1)]] * 299
     found = run(Clients(SCHEMA, clients), task(2.0, min_clients=300))
     assert found.result["k"].to_pylist() == ["zero"]
-    assert run(Clients(SCHEMA, clients), task(2.0)).result["k"].to_pylist() == ["rare"]
+    assert run(Clients(SCHEMA, clients), task(2.0)).result["k"].to_pylist() == ["rare", "zero"]
+    assert run(Clients(SCHEMA, clients), task(2.0, by="sums")).result["k"].to_pylist() == ["rare"]
+
+
+@pytest.mark.parametrize(
+    ("max_groups", "clients", "chance"),
+    [
+        (1, 52, recurrence(52, 0.5 / 2, 0.5e-6 / 2)[-1]),
+        # Gaussian noise for an L2 sensitivity of 4, with half of the selection's delta for the
+        # threshold, which each of 16 groups may pass.
+        (8, 180, stats.norm.sf(stats.norm.isf(0.25e-6 / 16) - 179 / (4 * SIGMA))),
+    ],
+)
+def test_groups_are_chosen_with_half_the_budget_for_replacing_a_client(max_groups, clients, chance):
+    population = Clients(SCHEMA, [[(f"k{n % 20}", 0)] for n in range(20 * clients)])
+    found = run(population, task(1.0, max_groups=max_groups, errors={"draws": 200}))
+    assert 0.1 < chance < 0.9
+    assert found.errors["groups_released"].to_numpy().mean() / 20 == pytest.approx(chance, abs=0.03)
+    # Laplace noise of scale 2 max_groups / (epsilon / 2) has that mean magnitude.
+    noise = found.errors["noise_error"].to_numpy().sum()
+    assert noise / found.errors["groups_released"].to_numpy().sum() == pytest.approx(
+        4 * max_groups, rel=0.1
+    )
+
+
+def test_groups_outside_the_domain_use_up_no_bound():
+    population = Clients(SCHEMA, [[(key, 4) for key in ("a", "b", "x", "y", None)]] * 50)
+    found = run(population, task(bounds={"l1": 8}, max_groups=2, domain=["a", "b", "c"]), [20])
+    assert rows(found.result) == [("a", 200), ("b", 200), ("c", 0)]
+    assert rows(found.errors.select(["bounding_error", "dropped_error"]))[0] == (0, 600)
+
+
+def test_a_domain_and_a_minimum_both_leave_groups_out():
+    clients = [[("in", 1), ("out", 1)]] * 300 + [[("rare", 1)]] * 99
+    found = run(Clients(SCHEMA, clients), task(9.0, domain=["in", "rare", "none"], min_clients=100))
+    assert rows(found.result) == [("in", pytest.approx(300, abs=5))]
+
+
+@pytest.mark.parametrize(("least", "expected"), [(50, 1), (101, 0)])
+def test_a_minimum_can_hide_the_one_group_of_a_task_with_no_keys(least, expected):
+    keys = task(4.0, max_groups=None, group_by=None, min_clients=least)
+    assert run(Clients(SCHEMA, [[("a", 1)]] * 100), keys).result.num_rows == expected
 
 
 def test_the_private_table_holds_the_answer_alone_in_key_order():
@@ -132,7 +176,8 @@ def test_the_private_table_holds_the_answer_alone_in_key_order():
 def test_the_error_is_split_for_each_epsilon_and_draw():
     clients = [[("big", 3)]] * 1000 + [[("rare", 5)]]
     found = run(
-        Clients(SCHEMA, clients), task(1.0, {"linf": 2}, errors={"epsilons": 10, "draws": 200})
+        Clients(SCHEMA, clients),
+        task(1.0, {"linf": 2}, by="sums", errors={"epsilons": 10, "draws": 200}),
     )
     errors = {name: np.array(values) for name, values in found.errors.to_pydict().items()}
     assert errors["epsilon"].tolist() == [1] * 200 + [10] * 200
@@ -170,16 +215,19 @@ def test_a_private_quantile_is_near_the_exact_one_and_takes_one_number_a_client(
     ("keys", "cause"),
     [
         (task(delta=None), "needs a delta above 0"),
-        (task(bounds={"l2": 1}), "needs its linf"),
+        (task(bounds={"l2": 1}, by="sums"), "needs its linf"),
         (task(bounds={"l2": 1}, delta=None, domain=["a"]), "l2 and a delta"),
         (task(max_groups=None), "max_groups is required"),
         (task(group_by=None), "max_groups has no effect"),
         (task(domain=["a", "a"]), "each once"),
         (task(domain=["1", "01"], client_sql="SELECT 1 AS k, 1 AS v"), "each once"),
         (task(domain=["a"], client_sql="SELECT 1 AS k, 1 AS v"), "domain of 'k' must be int64"),
-        (task(domain=["a"], min_clients=2), "minimum number"),
+        (task(domain=["a"], min_clients=2, delta=None), "needs a delta above 0$"),
+        (task(domain=["a"], by="sums"), "choose_groups_by has no effect"),
+        (task(min_clients=2, by="sums"), "no min_clients"),
         (task(sum="w", client_sql="SELECT k, v AS w FROM examples"), "bounds: unknown 'v'"),
-        (task(quantiles={"column": "v"}), "remove group_by"),
+        (task(quantiles={"column": "v", "min": 1, "max": 1}), "must be below max"),
+        (task(quantiles={"column": "v", "min": 0}, privacy=None), "min needs analytics.privacy"),
         (task(privacy=None, errors={"draws": 2}), "errors needs"),
         (task(group_by="v", privacy=None), "'v' twice"),
         (task(client_sql=None), "client_sql is required"),

@@ -178,8 +178,9 @@ def test_the_examples_come_near_the_truth(folder, tmp_path, name):
     elif name == "frequent_strings":
         assert result["search"][np.argmax(result["people"])] == "weather"
     else:
-        means = central(folder, "SELECT AVG(load_ms) FROM examples GROUP BY user")
-        assert result["load_ms_p50"][0] == pytest.approx(np.median(means), rel=0.03)
+        sql = "SELECT AVG(load_ms) FROM examples WHERE country = '{}' GROUP BY user"
+        medians = [np.median(central(folder, sql.format(name))) for name in result["country"]]
+        assert result["load_ms_p50"] == pytest.approx(medians, rel=0.05)
 
 
 def test_a_csv_file_is_answered_without_tensorflow(tmp_path):
