@@ -92,15 +92,17 @@ class QueryServerV2(ServerV2):
     ) -> tuple[IntrinsicTotals | None, Rejections]:
         """Adds the uploads as one table where it can, which is much faster than one by one."""
         assert isinstance(uploads, QueryUploads)
-        total, tabular = None, _tabular(aggregation, uploads.vectors)
-        if tabular:
-            keys = uploads.keys[list(tabular)]
-            total = _accumulate_as_table(aggregation, list(tabular.values()), keys)
+        parts = _columnar(aggregation)
+        rejected = _misfits(parts, uploads.vectors)
+        fitting = {at: upload for at, upload in uploads.vectors.items() if at not in rejected}
+        if fitting and len(parts) == len(aggregation.intrinsics):
+            keys = uploads.keys[list(fitting)]
+            return _accumulate_as_table(aggregation, list(fitting.values()), keys), rejected
         scalars = [spec.name for spec in aggregation.inputs if not spec.shape]
-        others = sorted(uploads.vectors.keys() - tabular.keys())
-        return aggregation.collect(
-            (_with_scalars(uploads.upload(position), scalars) for position in others), total
+        total, others = aggregation.collect(
+            _with_scalars(uploads.upload(position), scalars) for position in fitting
         )
+        return total, rejected | others
 
     def _apply(
         self,
@@ -173,15 +175,13 @@ def _with_scalars(upload: Upload, names: list[str]) -> Upload:
     return upload._replace(tensors=upload.tensors | squeezed)
 
 
-def _tabular(aggregation: Aggregation, uploads: dict[int, Vectors]) -> dict[int, Vectors]:
-    """The uploads that can be added as one table: those that every intrinsic would accept."""
-    parts = _columnar(aggregation)
-    if len(parts) < len(aggregation.intrinsics):
-        return {}
+def _misfits(parts: list[StatisticIntrinsic], uploads: dict[int, Vectors]) -> dict[int, str]:
+    """For each upload that one of the statistics rejects, the first one's cause."""
     return {
-        position: upload
+        position: cause
+        for part in reversed(parts)
         for position, upload in uploads.items()
-        if not any(part.misfit(upload) for part in parts)
+        if (cause := part.misfit(upload))
     }
 
 

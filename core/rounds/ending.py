@@ -1,6 +1,7 @@
 """How a launch ends: finished, interrupted or failed."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 from fedbeam.core import files
@@ -14,6 +15,8 @@ from fedbeam.core.results.summary import commonest_failure
 from fedbeam.core.rounds import driver
 from fedbeam.core.rounds.job import Job
 from fedbeam.core.task import stopping
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -50,7 +53,10 @@ def finish(job: Job) -> None:
         record.save(status="interrupted", message=f"stopped after round {record.fields['round']}")
         return
     if not record.fields["contributed"]:
-        raise RunError(f"no client contributed to any round: {_why_nobody(job)}")
+        message = f"no client contributed to any round: {_why_nobody(job)}"
+        if not _answers_anyway(job):
+            raise RunError(message)
+        _log.warning("The answer is only noise, as %s", message)
     last = driver.committed_state(job)
     delivered = _best_state(job, last)
     job.simulation().computation.save(delivered.server, job.folder)
@@ -90,6 +96,16 @@ def _closing_message(job: Job, last: RoundState, delivered: RoundState) -> str:
     if delivered is not last:
         remarks.append(f"the model and its metrics are those of round {delivered.round}, the best")
     return "; ".join(remarks)
+
+
+def _answers_anyway(job: Job) -> bool:
+    """Whether the run is a private query that got to its release, which needs no upload.
+
+    An error in its place would tell, outside of epsilon, that every upload was rejected.
+    """
+    is_query = job.task.kind in (TaskKind.QUERY, TaskKind.QUERY_PLAN)
+    is_private = bool(job.simulation().computation.privacy_assumptions)
+    return is_query and is_private and not Run(job.folder).metrics.get("abandoned")
 
 
 def _why_nobody(job: Job) -> str:

@@ -39,11 +39,13 @@ class Clients:
         return ClientRows(table, np.cumsum([0, *self.counts[clients]]), {}, {})
 
 
-def computation(population, analytics, seed=0, **sections):
+def computation(population, analytics, seed=0, notes=(), **sections):
     task = Task()
     yaml_proto.fill(task, {"seed": seed, "analytics": analytics, **sections})
     check_query(task.analytics)
-    return build_query(RunContext(task, population, None, "", len(population.ids)))
+    return build_query(
+        RunContext(task, population, None, "", len(population.ids), notes=dict(notes))
+    )
 
 
 def run(population, analytics, cuts=(), **sections):

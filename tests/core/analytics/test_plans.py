@@ -159,6 +159,13 @@ def test_the_servers_choice_by_contributors_is_counted_for_replacing_a_client(tm
     assert "1.5 times" in found.record["privacy"]["assumptions"]
 
 
+def test_a_private_plan_answers_though_every_upload_is_rejected(tmp_path, caplog):
+    plan, state = private_plan()
+    found = run(tmp_path, plan, {"a": [result(["x" * 257], [1])]}, state=state)
+    assert (found.record["status"], found.result["w"].drop_null().to_pylist()) == ("finished", [])
+    assert "only noise" in caplog.text and "256 bytes" in caplog.text
+
+
 def test_a_plans_sql_may_have_no_bare_column(tmp_path):
     clients = {"a": pa.table({"text": ["x", "y"], "times": [1, 2]})}
     with pytest.raises(InputError, match="'text' is neither grouped"):

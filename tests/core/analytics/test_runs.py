@@ -92,7 +92,7 @@ def test_epsilon_is_spent_once_over_all_rounds(folder, tmp_path):
 
 
 def test_one_failing_query_cannot_take_other_clients_out_of_a_private_answer(tmp_path):
-    privacy = {"epsilon": 1, "bounds": {"v": {"linf": 2}}}
+    privacy = {"epsilon": 1e4, "bounds": {"v": {"linf": 2}}}
     analytics = {"client_sql": "SELECT SUM(v) AS v FROM examples", "sum": "v", "privacy": privacy}
     answers = []
     for name, odd in (("sound", 1), ("overflowing", 2**62)):
@@ -101,13 +101,13 @@ def test_one_failing_query_cannot_take_other_clients_out_of_a_private_answer(tmp
         keys = task(tmp_path / name, analytics, fleet={"min_reports": 20})
         run = simulate(keys, tmp_path / name / "out")
         answers.append(run.result["v"][0].as_py())
-    assert answers[0] - answers[1] == pytest.approx(2)
+    assert answers == pytest.approx([40, 38], abs=0.01)
     assumptions = run.record["privacy"]["assumptions"]
     assert "being replaced" in assumptions and assumptions.endswith("is taken as public.")
 
 
 def test_one_large_client_cannot_make_the_others_late_for_a_private_answer(tmp_path):
-    privacy = {"epsilon": 1, "max_groups": 1, "bounds": {"v": {"linf": 2}}, "domain": {"k": [0]}}
+    privacy = {"epsilon": 1e4, "max_groups": 1, "bounds": {"v": {"linf": 2}}, "domain": {"k": [0]}}
     analytics = {"client_sql": "SELECT 0 AS k, v FROM examples", "group_by": "k", "sum": "v"}
     fleet = {"upload_mbps": {"median": 0.001}, "deadline_seconds": 1}  # Time for 125 bytes.
     answers = []
@@ -115,8 +115,8 @@ def test_one_large_client_cannot_make_the_others_late_for_a_private_answer(tmp_p
         clients = {str(i): pa.table({"v": [1] * (1 if i else size)}) for i in range(20)}
         write_store(tmp_path / name / "store", clients)
         keys = task(tmp_path / name, analytics | {"privacy": privacy}, fleet=fleet)
-        answers.append(simulate(keys, tmp_path / name / "out").result)
-    assert answers[0] == answers[1]
+        answers.append(simulate(keys, tmp_path / name / "out").result["v"][0].as_py())
+    assert answers == pytest.approx([21, 21], abs=0.01)
 
 
 @pytest.mark.parametrize(
