@@ -180,7 +180,9 @@ def _axes(x_label: str) -> Axes:
 def _logarithmic(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_locator(ticker.LogLocator(numticks=6))
+    low, high = axis.get_data_interval()
+    steps = (1, 2, 5) if 0 < high < 200 * low else (1,)  # Few decades would have few ticks.
+    axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=6))
     axis.set_major_formatter(_tick)
     axis.set_minor_locator(ticker.NullLocator())
 

@@ -7,7 +7,14 @@ import numpy as np
 from fedbeam.core.report import charts, elements
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.elements import Chart, Element, Section, Table, TableCell
-from fedbeam.core.report.views import CLIENT_MEAN, EVAL, RunView, all_metrics, table_by_run
+from fedbeam.core.report.views import (
+    CLIENT_MEAN,
+    EPSILONS,
+    EVAL,
+    RunView,
+    all_metrics,
+    table_by_run,
+)
 
 MAX_CHARTS = 9
 CLOCK = "simulated_seconds"
@@ -18,8 +25,9 @@ def by_round(views: Sequence[RunView], limit: int = MAX_CHARTS) -> Section:
     found = [
         _metric_chart(views, metric, "round", 1, "round") for metric in all_metrics(views)[:limit]
     ]
-    if private := [view for view in views if np.isfinite(view.values("epsilon")).any()]:
-        found.append(_column_chart(private, "epsilon", "The privacy spent so far."))
+    for name in EPSILONS:
+        if private := [view for view in views if np.isfinite(view.values(name)).any()]:
+            found.append(_column_chart(private, name, "The privacy spent so far."))
     return Section("By round", found)
 
 

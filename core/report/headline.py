@@ -1,5 +1,6 @@
 """The top of the page: final metrics, epsilon, and thresholds met or missed."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fedbeam.core.report.elements import (
     number,
 )
 from fedbeam.core.report.views import (
+    EPSILONS,
     EVAL,
     HIDDEN_CAUSE,
     RunView,
@@ -51,9 +53,9 @@ def result(views: Sequence[RunView]) -> Section:
             text = f"The model's features: {view.encoder.describe_features(most=200)}."
             found.append(Note(prefixed(text, view, views)))
         if view.has("epsilon"):
-            text = (view.record["privacy"] or {}).get("assumptions", "")
-            if text:
-                found.append(Note(prefixed(text, view, views)))
+            privacy = view.record["privacy"] or {}
+            texts = (each.get("assumptions") for each in (privacy.get("deployment", {}), privacy))
+            found += [Note(prefixed(text, view, views)) for text in texts if text]
     if any(view.hides_clients for view in views):
         found.append(Note(_NOT_PRIVATE))
     return Section("Result", found)
@@ -94,9 +96,9 @@ def _status_note(view: RunView, named: bool) -> Note | None:
 
 def _tiles(view: RunView) -> list[Tile]:
     tiles = [_metric_tile(view, metric) for metric in view.metrics[:MAX_METRICS]]
-    if view.has("epsilon"):
-        epsilon, delta = view.last("epsilon")[0], view.last("delta")[0]
-        tiles.append(Tile("epsilon", number(epsilon), f"at delta {number(delta, 3)}"))
+    for name in filter(view.has, EPSILONS):
+        epsilon, delta = view.last(name)[0], view.last(EPSILONS[name])[0]
+        tiles.append(Tile(name, number(epsilon), f"at delta {number(delta, 3)}"))
     if verdicts := view.record["thresholds"]:
         missed = sum(not verdict["met"] for verdict in verdicts)
         value = f"{missed} missed" if missed else "All met"
@@ -127,7 +129,7 @@ def _comparison(views: Sequence[RunView]) -> list[Element]:
     }
     columns = [
         column
-        for column in (*scores, "epsilon", "delta")
+        for column in (*scores, *itertools.chain(*EPSILONS.items()))
         if any(view.has(column) for view in views)
     ]
     rows = [

@@ -9,7 +9,7 @@ import pyarrow as pa
 from fedbeam.core import files
 from fedbeam.core.contracts import tables
 from fedbeam.core.contracts.names import SWEEP_FILE
-from fedbeam.core.report import charts, curves, elements
+from fedbeam.core.report import charts, curves, elements, tradeoff
 from fedbeam.core.report.charts import Line
 from fedbeam.core.report.clients import lead_metric
 from fedbeam.core.report.elements import (
@@ -23,7 +23,7 @@ from fedbeam.core.report.elements import (
     Tiles,
     number,
 )
-from fedbeam.core.report.views import EVAL, HIDDEN_CAUSE, RunView, all_metrics
+from fedbeam.core.report.views import EPSILONS, EVAL, HIDDEN_CAUSE, RunView, all_metrics
 from fedbeam.core.results import record
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import counted
@@ -129,7 +129,7 @@ def _comparison(
     tiles = [Tile("trials", f"{total:,}", f"of {counted(len(rows), 'setting')}")]
     if failed:
         tiles.append(Tile("trials failed", f"{failed:,}", tone="bad"))
-    shown = [*scores, "epsilon"] if "epsilon_mean" in names else scores
+    shown = [*scores, *(name for name in EPSILONS if f"{name}_mean" in names)]
     drawn: list[Element] = []
     if lead:
         rows.sort(key=lambda row: _sort_key(row[f"{lead}_mean"], lead))
@@ -139,8 +139,9 @@ def _comparison(
                 f"best {lead}", _mean_and_spread(rows[0], lead).text, _setting_label(rows[0], keys)
             ),
         )
-        if (epsilon := rows[0].get("epsilon_mean")) is not None:
-            tiles.insert(1, Tile("its epsilon", number(epsilon)))
+        judged = tradeoff.epsilon_name(rows[0])
+        if (epsilon := rows[0].get(f"{judged}_mean")) is not None:
+            tiles.insert(1, Tile(f"its {judged}", number(epsilon)))
         drawn += _charts(rows, keys, lead)
     listed, counts = rows[: 4 * elements.MAX_ROWS], ["trials", "failed"]
     if has_thresholds:
@@ -174,7 +175,7 @@ def _mean_and_spread(row: dict, metric: str) -> TableCell:
 
 
 def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
-    """The lead metric against each numeric key, and against epsilon where that varies."""
+    """The lead metric against epsilon where that varies, and against each numeric key."""
 
     def varies(column: str) -> bool:
         given = {row[column] for row in rows if isinstance(row.get(column), int | float)}
@@ -193,11 +194,10 @@ def _charts(rows: list[dict], keys: list[str], lead: str) -> list[Chart]:
         wide = charts.spans_decades(np.concatenate([line.x for line in series]), 30)
         return charts.lines(f"{lead} by {title}", series, title, log_x=wide)
 
-    found = [
+    found = tradeoff.by_epsilon(rows, keys, lead, lambda row, of: _setting_label(row, of, keys))
+    # A chart by the target would repeat the first.
+    drawn = [key for key in keys if varies(key) and not (found and key == "privacy.target_epsilon")]
+    return found + [
         chart(key, _short_key(key, keys), [other for other in keys if other != key])
-        for key in filter(varies, keys)
-    ][:5]
-    if varies("epsilon_mean"):
-        others = [key for key in keys if not key.startswith("privacy.")]
-        found.append(chart("epsilon_mean", "epsilon", others))
-    return found
+        for key in drawn[:5]
+    ]

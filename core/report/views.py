@@ -30,6 +30,8 @@ _EVALUATED_ON = {
 EVAL = "eval_"
 CLIENT_MEAN = "_client_mean"
 NON_FINITE = "non_finite"
+EPSILONS = {"deployment_epsilon": "deployment_delta", "epsilon": "delta"}
+"""The columns of the privacy spent, each with that of its delta."""
 NOT_SHOWN = "not shown"
 HIDDEN_CAUSE = "its cause may quote a client's data, and is in run.json"
 
