@@ -13,6 +13,7 @@ from fedbeam.core.analytics.example_queries import find_query
 from fedbeam.core.analytics.query_server_v2 import QueryServerV2
 from fedbeam.core.analytics.statistics import MECHANISMS
 from fedbeam.core.contracts.computation import Computation, RunContext, Workload
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans.plan_phase import PlanPhase
 from fedbeam.core.plans.server.protocol import Server
@@ -70,7 +71,7 @@ def build_query(context: RunContext) -> Computation:
     task, population = context.task, context.population
     version = context.notes.get("mechanisms", 1) if context.notes else MECHANISMS
     analytics_query = AnalyticsQuery(task.analytics, population.schema, version)
-    phase = QueryPhase(analytics_query, population, task.seed, context.noise_seed)
+    phase = QueryPhase(analytics_query, population, whole_seed(task), context.noise_seed)
     columns = ["contributors", "groups", "groups_released"]
     notes = {
         "key_columns": list(task.analytics.group_by),
@@ -119,7 +120,9 @@ def build_query_plan(context: RunContext) -> Computation:
     if task.plan.HasField("eligibility"):
         from fedbeam.core.plans.client.eligibility import EligibilityCheck  # Imports TensorFlow.
 
-        screen = EligibilityCheck(task.plan, task.options, context.population, task.seed).screen
+        screen = EligibilityCheck(
+            task.plan, task.options, context.population, whole_seed(task)
+        ).screen
     clients = plan_clients.QueryClients(
         plan_phase.client_phase, context.population, task.analytics, screen
     )
@@ -143,7 +146,7 @@ def build_query_plan(context: RunContext) -> Computation:
         server = QueryServerV1(task, plan, clients)
     else:
         raise InputError(f"{task.plan.file} has no server phase to aggregate the uploads")
-    seed = context.noise_seed if is_private else task.seed
+    seed = context.noise_seed if is_private else whole_seed(task)
     phase: PlanPhase = PlanPhase(clients, server, seed, plan_clients.QUERY_CONVENTIONS)
     assumptions = ""
     if is_private:

@@ -9,6 +9,7 @@ import numpy as np
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.population import Population
 from fedbeam.core.contracts.privacy_choices import PrivacyChoices
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.contracts.trial_cache import TrialCache
 from fedbeam.protos.task_pb2 import Task
 
@@ -130,4 +131,4 @@ class RunContext:
     def noise_seed(self) -> int:
         """The seed of all the noise that an epsilon rests on."""
         chosen = self.privacy_choices.noise_seed
-        return self.task.seed if chosen is None else chosen
+        return whole_seed(self.task) if chosen is None else chosen

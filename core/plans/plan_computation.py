@@ -11,6 +11,7 @@ from fedbeam.core import randomness
 from fedbeam.core.contracts import tensors
 from fedbeam.core.contracts.computation import Computation, RunContext, Tensors, Workload
 from fedbeam.core.contracts.population import Population
+from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError, RunError
 from fedbeam.core.plans import outline, validation
 from fedbeam.core.plans.client.eligibility import EligibilityCheck
@@ -116,7 +117,7 @@ def _set_up(
     `role` is "plan" or "evaluation_plan". It labels the plan's seed and its notes.
     """
     assert isinstance(population, Store)
-    options, seed = context.task.options, randomness.subseed(context.task.seed, role)
+    options, seed = context.task.options, randomness.subseed(whole_seed(context.task), role)
     with plan_files.naming(source.file):
         client = load_client(plan, options, source)
         try:
