@@ -37,7 +37,7 @@ class Model(_message.Message):
     def __init__(self, keras: _Optional[str] = ..., features: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., label: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., loss: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., metrics: _Optional[_Iterable[_Union[_struct_pb2.Value, _Mapping]]] = ..., custom_objects: _Optional[str] = ..., exclude: _Optional[_Iterable[str]] = ..., next_token: _Optional[str] = ..., encode: _Optional[_Iterable[_Union[Encoding, _Mapping]]] = ..., preprocess: _Optional[str] = ..., sample_weight: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., class_weight: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ...) -> None: ...
 
 class Encoding(_message.Message):
-    __slots__ = ("columns", "method", "divide_by", "fill", "mean", "stddev", "min", "max", "vocabulary", "vocabulary_file", "hashed", "size", "length")
+    __slots__ = ("columns", "method", "divide_by", "fill", "mean", "stddev", "min", "max", "vocabulary", "vocabulary_file", "hashed", "size", "length", "shared_only")
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     METHOD_FIELD_NUMBER: _ClassVar[int]
     DIVIDE_BY_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Encoding(_message.Message):
     HASHED_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ONLY_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedScalarFieldContainer[str]
     method: str
     divide_by: float
@@ -64,4 +65,5 @@ class Encoding(_message.Message):
     hashed: bool
     size: int
     length: int
-    def __init__(self, columns: _Optional[_Iterable[str]] = ..., method: _Optional[str] = ..., divide_by: _Optional[float] = ..., fill: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., mean: _Optional[_Iterable[float]] = ..., stddev: _Optional[_Iterable[float]] = ..., min: _Optional[_Iterable[float]] = ..., max: _Optional[_Iterable[float]] = ..., vocabulary: _Optional[_Iterable[_Union[_struct_pb2.Value, _Mapping]]] = ..., vocabulary_file: _Optional[str] = ..., hashed: _Optional[bool] = ..., size: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+    shared_only: bool
+    def __init__(self, columns: _Optional[_Iterable[str]] = ..., method: _Optional[str] = ..., divide_by: _Optional[float] = ..., fill: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ..., mean: _Optional[_Iterable[float]] = ..., stddev: _Optional[_Iterable[float]] = ..., min: _Optional[_Iterable[float]] = ..., max: _Optional[_Iterable[float]] = ..., vocabulary: _Optional[_Iterable[_Union[_struct_pb2.Value, _Mapping]]] = ..., vocabulary_file: _Optional[str] = ..., hashed: _Optional[bool] = ..., size: _Optional[int] = ..., length: _Optional[int] = ..., shared_only: _Optional[bool] = ...) -> None: ...

@@ -79,8 +79,9 @@ class Reader:
         columns: Sequence[str] = list(self._requests)
         if self._preprocess:
             columns = self._population.schema.names
-        table = self._population.read(clients, columns).table
-        return summaries.summarize(table, self._requests, self._preprocess)
+        rows = self._population.read(clients, columns)
+        owners = np.repeat(clients.astype(np.int64), np.diff(rows.offsets))
+        return summaries.summarize(rows.table, self._requests, self._preprocess, owners)
 
 
 def _merge(key: int, parts: Iterable[tuple[int, Summaries]]) -> tuple[int, Summaries]:

@@ -24,8 +24,8 @@ def _values(field: Field, scale: float, rng: np.random.Generator) -> np.ndarray:
     if field.method == "one_hot":
         return np.arange(field.width) == rng.integers(field.width)
     if field.method != "number":
-        known = field.buckets or len(field.vocabulary)
-        return field.first_id + rng.integers(known, size=field.width)
+        last = field.first_id + (field.buckets or len(field.vocabulary)) - 1
+        return rng.integers(min(field.first_id, last), last, field.width, endpoint=True)
     if field.whole:  # It may be an id for a table whose size is not known. 0 would be padding.
         return np.full(field.width, min([1, *field.bounds[1:]]))
     return scale * rng.uniform(0.1, 0.9, field.width)

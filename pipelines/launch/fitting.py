@@ -34,8 +34,13 @@ def check_columns(task: Task, schema: pa.Schema) -> None:
         matching.encoder({})
 
 
-def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: BeamRunner) -> str:
-    """The Encoder as JSON, fitted on those clients only and tried on a sample of their rows."""
+def fit_encoder(
+    task: Task, store: Store, clients: np.ndarray, runner: BeamRunner, all_words: bool = False
+) -> str:
+    """The Encoder as JSON, fitted on those clients only and tried on a sample of their rows.
+
+    With `all_words`, free text keeps the words of a single client by default, as up to 0.2.0.
+    """
     preprocess, columns = task.model.preprocess, store.schema.names
     if not preprocess:
         columns = selection.select(task, store.schema).columns
@@ -49,6 +54,9 @@ def fit_encoder(task: Task, store: Store, clients: np.ndarray, runner: BeamRunne
         if matching.requests
         else {}
     )
+    if not all_words:
+        count = int(np.count_nonzero(store.counts[clients]))
+        fitted = {name: dataclasses.replace(each, clients=count) for name, each in fitted.items()}
     encoder = matching.encoder(fitted)
     sample.check(encoder)
     _log.info("Features: %s", encoder.describe_features())

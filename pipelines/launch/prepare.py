@@ -185,8 +185,11 @@ def _repair(job: Job, inspection: Inspection, store: Store, runner: BeamRunner) 
     for name, fault in inspection.damage.items():
         path = files.join(job.folder, name)
         if name == names.ENCODER_FILE:
-            _write_encoder(job, store, None, runner)
-            if files.checksum(path) != inspection.changes["checksums"][name]:
+            for all_words in False, True:  # An earlier release may have begun the run.
+                _write_encoder(job, store, None, runner, all_words)
+                if files.checksum(path) == inspection.changes["checksums"][name]:
+                    break
+            else:
                 files.delete(path)
                 raise InputError(
                     f"{path} is {fault}, and fitting it again does not give the same: restore it, "
@@ -200,11 +203,13 @@ def _repair(job: Job, inspection: Inspection, store: Store, runner: BeamRunner) 
     return inspection.changes
 
 
-def _write_encoder(job: Job, store: Store, test_store: Store | None, runner: BeamRunner) -> None:
+def _write_encoder(
+    job: Job, store: Store, test_store: Store | None, runner: BeamRunner, all_words: bool = False
+) -> None:
     runtime.load_tensorflow(job.task.settings.options)
     from fedbeam.pipelines.launch.fitting import fit_encoder
 
-    encoder = fit_encoder(job.task.settings, store, job.clients().training, runner)
+    encoder = fit_encoder(job.task.settings, store, job.clients().training, runner, all_words)
     if test_store:
         preflight.check_test_set(encoder, test_store, job.code, runner)
     # An object's reference differs in each process. The file has its name, and stays the same.

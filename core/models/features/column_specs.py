@@ -142,6 +142,8 @@ class ColumnSpec:
             missing["length"] = "`length`"
         if self.trained:
             missing.pop("scale", None)
+            if self.trained.method != "number":  # Its vocabulary may be empty.
+                missing.pop("vocabulary", None)
             if self.trained.padded:
                 missing.pop("length", None)
             if self._trained_mean():

@@ -18,6 +18,8 @@ from fedbeam.core.stores import column_values
 
 DEFAULT_IDS = 10_000
 """The size of a vocabulary where neither the task nor an Embedding gives one."""
+MANY_CLIENTS = 10
+"""With fewer, most words are one client's alone, and a vocabulary of free text keeps them."""
 
 _log = logging.getLogger(__name__)
 
@@ -151,14 +153,16 @@ def with_categories(spec: ColumnSpec, field: Field, summary: Summary) -> Field:
     """Fits a one-hot field: the commonest categories, in sorted order."""
     if field.method != "one_hot":
         return field
-    if not field.width and (count := len(summary.commonest())) > DEFAULT_IDS:
+    count = len(spec.vocabulary or summary.commonest())
+    if not field.width and not spec.vocabulary and count > DEFAULT_IDS:
         raise InputError(
             f"column {spec.column!r} has {count} categories, too many for one_hot; "
             f"in {spec.key}, give `size`, or use `method: index` with an Embedding"
         )
     field = with_ids(spec, field, summary, model_ids=field.width)
     vocabulary = spec.vocabulary or sorted_names(field.vocabulary)
-    return dataclasses.replace(field, vocabulary=vocabulary, width=field.width or len(vocabulary))
+    # A category that is left out as one client's keeps a place, as the model may be built for it.
+    return dataclasses.replace(field, vocabulary=vocabulary, width=field.width or count)
 
 
 def with_ids(spec: ColumnSpec, field: Field, summary: Summary, model_ids: int) -> Field:
@@ -180,16 +184,39 @@ def with_ids(spec: ColumnSpec, field: Field, summary: Summary, model_ids: int) -
         if not size:
             raise InputError(f"{spec.key}: `hashed` needs `size`")
         return dataclasses.replace(field, buckets=size - field.first_id)
-    if spec.vocabulary:
+    if spec.vocabulary or spec.trained:
         return dataclasses.replace(field, vocabulary=spec.vocabulary)
     values = summary.commonest()
     if not values:
         raise InputError(f"{spec.key}: column {spec.column!r} has no values to fit")
+    if _takes_shared_only(spec, values, summary.clients):
+        count, values = len(values), summary.commonest(shared_only=True)
+        if len(values) < count:
+            _log.log(
+                logging.INFO if values else logging.WARNING,
+                "Column %r: %d of %d values are one client's alone, and get no id; "
+                "`shared_only: false` keeps them.",
+                *(spec.column, count - len(values), count),
+            )
     vocabulary = values[: (size or DEFAULT_IDS) - field.first_id]
     if len(vocabulary) < len(values):
         message = "Column %r: the %d commonest of %d values get ids, and the rest are unknown."
         _log.info(message, spec.column, len(vocabulary), len(values))
     return dataclasses.replace(field, vocabulary=vocabulary)
+
+
+def _takes_shared_only(spec: ColumnSpec, values: Sequence[str], clients: int) -> bool:
+    """The vocabulary is shipped with the model, and a rare word may be a name or a secret.
+
+    Free text is text that is cut into tokens, lists of strings, or categories that are mostly
+    phrases.
+    """
+    if spec.rule.HasField("shared_only"):
+        return spec.rule.shared_only
+    if clients < MANY_CLIENTS or not column_values.is_text(spec.sample.type):
+        return False
+    is_tokens = spec.method in column_values.TOKENS or spec.is_list
+    return is_tokens or 2 * sum(" " in value for value in values) > len(values)
 
 
 def sorted_names(names: Sequence[str]) -> list[str]:

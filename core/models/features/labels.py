@@ -161,6 +161,8 @@ def _field(spec: ColumnSpec, summaries: Summaries, classes: int) -> Field:
         return spec.field(summary)
     if spec.method in column_values.TOKENS or spec.rule.hashed or spec.rule.size:
         raise InputError(f"{spec.key}: a label's classes cannot be tokenised, hashed or cut")
+    if spec.rule.shared_only:
+        raise InputError(f"{spec.key}.shared_only: a label needs all its classes")
     names = spec.vocabulary or inputs.sorted_names(summary.commonest())
     if not 0 < len(names) <= classes:
         listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")

@@ -14,7 +14,8 @@ from fedbeam.core.stores import column_values
 
 MAX_VOCABULARY = 1_000_000
 """Counts are exact up to this many distinct values in a column. Then rare ones are dropped."""
-_COUNTS = pa.schema({"values": pa.large_string(), "counts": pa.int64()})
+_MERGES = {"counts": "sum", "first_client": "min", "last_client": "max"}
+_COUNTS = pa.schema({"values": pa.large_string()} | dict.fromkeys(_MERGES, pa.int64()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +84,11 @@ class Summary:
     """The values or tokens in its longest row."""
     moments: Moments | None = None
     counts: pa.Table | None = None
-    """The columns `values` and `counts`."""
+    """The columns `values` and `counts`, and the `first_client` and `last_client` to have each."""
     lengths: Mapping[int, int] = dataclasses.field(default_factory=dict)
     """For a padded column: how many rows have each length."""
+    clients: int = 0
+    """How many clients have examples. It is set after the last merge."""
 
     def merge(self, other: "Summary") -> "Summary":
         moments, counts = self.moments or other.moments, self.counts
@@ -95,8 +98,8 @@ class Summary:
             counts = other.counts
         elif other.counts is not None:
             both = pa.concat_tables([counts, other.counts])
-            sums = both.group_by("values", use_threads=False).aggregate([("counts", "sum")])
-            counts = _frequent_values(sums["values"], sums["counts_sum"])
+            merged = both.group_by("values", use_threads=False).aggregate(list(_MERGES.items()))
+            counts = _frequent_values(merged.rename_columns(_COUNTS.names))
         lengths = collections.Counter(self.lengths) + collections.Counter(other.lengths)
         return Summary(max(self.longest, other.longest), moments, counts, dict(lengths))
 
@@ -113,27 +116,40 @@ class Summary:
         percentile = lengths[np.searchsorted(rows, int(0.95 * (rows[-1] - 1)), side="right")]
         return max(length for length in lengths if length <= max(4 * percentile, least))
 
-    def commonest(self) -> list[str]:
-        """The distinct values, by falling count and then in code-point order."""
-        if self.counts is None:
+    def commonest(self, shared_only: bool = False) -> list[str]:
+        """The distinct values, by falling count and then in code-point order.
+
+        `shared_only` leaves out those that one client alone has.
+        """
+        if (counts := self.counts) is None:
             return []
+        if shared_only:
+            counts = counts.filter(pc.field("first_client") != pc.field("last_client"))
         order = [("counts", "descending"), ("values", "ascending")]
-        return self.counts.sort_by(order)["values"].to_pylist()
+        return counts.sort_by(order)["values"].to_pylist()
 
 
 Summaries = dict[str, Summary]
 
 
 def summarize(
-    table: pa.Table, requests: Mapping[str, SummaryRequest], preprocess: str = ""
+    table: pa.Table,
+    requests: Mapping[str, SummaryRequest],
+    preprocess: str = "",
+    owners: np.ndarray | None = None,
 ) -> Summaries:
-    """Rows that cannot be encoded are passed over: they will fail their clients."""
+    """Rows that cannot be encoded are passed over: they will fail their clients.
+
+    `owners` has each row's client. By default, one client has them all.
+    """
 
     def work(part: pa.Table) -> Summaries:
-        part = rows.preprocess(preprocess, part)
-        return {column: _summarize(part[column], request) for column, request in requests.items()}
+        clients = part.column(0).to_numpy()
+        part = rows.preprocess(preprocess, part.remove_column(0))
+        return {name: _summarize(part[name], clients, each) for name, each in requests.items()}
 
-    parts, _ = rows.apply_around_errors(work, table)
+    owners = np.zeros(table.num_rows, np.int64) if owners is None else owners
+    parts, _ = rows.apply_around_errors(work, table.add_column(0, "", pa.array(owners)))
     return merge(summaries for _, summaries in parts)
 
 
@@ -168,14 +184,13 @@ def from_json(text: str | bytes) -> Summaries:
     return summaries
 
 
-def _summarize(column: pa.ChunkedArray, request: SummaryRequest) -> Summary:
+def _summarize(column: pa.ChunkedArray, owners: np.ndarray, request: SummaryRequest) -> Summary:
     flat = column_values.flatten(column)
     moments = counts = None
     if request.method not in ("number", "text"):
         flat = column_values.symbols(flat, request.method, request.fill)
     if request.counts:
-        tally = pc.value_counts(flat.values.drop_null())
-        counts = _frequent_values(tally.field("values"), tally.field("counts"))
+        counts = _frequent_values(_count(flat.values, np.repeat(owners, flat.lengths)))
     if request.channels:
         numbers = column_values.numbers(flat.values)
         if request.padded:
@@ -192,9 +207,21 @@ def _summarize(column: pa.ChunkedArray, request: SummaryRequest) -> Summary:
     return Summary(int(flat.lengths.max(initial=0)), moments, counts, lengths)
 
 
-def _frequent_values(distinct: pa.Array, counts: pa.Array) -> pa.Table:
+def _count(values: pa.Array, owners: np.ndarray) -> pa.Table:
+    """A row of `_COUNTS` for each distinct value."""
+    if values.null_count:
+        values, owners = values.drop_null(), owners[~column_values.nulls(values)]
+    encoded = values.dictionary_encode()
+    ids, size = encoded.indices.to_numpy(), len(encoded.dictionary)
+    first, last = np.full(size, np.iinfo(np.int64).max), np.full(size, -1)
+    np.minimum.at(first, ids, owners)
+    np.maximum.at(last, ids, owners)
+    return pa.table([encoded.dictionary, np.bincount(ids), first, last], schema=_COUNTS)
+
+
+def _frequent_values(counts: pa.Table) -> pa.Table:
     """The mergeable Misra-Gries summary (Agarwal et al., 2012): frequent values survive."""
-    tally = counts.to_numpy()
+    tally = counts["counts"].to_numpy()
     if len(tally) > MAX_VOCABULARY:
         tally = tally - np.partition(tally, -MAX_VOCABULARY - 1)[-MAX_VOCABULARY - 1]
-    return pa.table({"values": distinct, "counts": tally}).filter(tally > 0)
+    return counts.set_column(1, "counts", pa.array(tally)).filter(tally > 0)

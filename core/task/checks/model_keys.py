@@ -9,7 +9,7 @@ from fedbeam.core.errors import InputError
 from fedbeam.core.task.checks.keys import given
 from fedbeam.protos.task_model_pb2 import Encoding, Model
 
-_SYMBOLS = ("vocabulary", "vocabulary_file", "hashed", "size")
+_SYMBOLS = ("vocabulary", "vocabulary_file", "hashed", "size", "shared_only")
 _KEYS = {
     "number": ("divide_by", "length"),
     "standardize": ("mean", "stddev", "length"),
@@ -68,6 +68,8 @@ def _check_encoding(key: str, rule: Encoding) -> None:
     sources = [each for each in (rule.vocabulary, rule.vocabulary_file, rule.hashed) if each]
     if len(sources) > 1:
         raise InputError(f"{key}: give only one of vocabulary, vocabulary_file and hashed")
+    if sources and rule.shared_only:
+        raise InputError(f"{key}.shared_only has no effect, as the vocabulary is not fitted")
     for first, second in (("mean", "stddev"), ("min", "max")):
         if len(getattr(rule, first)) != len(getattr(rule, second)):
             raise InputError(f"{key}: `{first}` and `{second}` must have as many numbers")
