@@ -90,7 +90,9 @@ class Computation:
     evaluation: Phase | None
     workload: Workload
     save: Callable[[Tensors, str], None]
-    """Writes the product of a state (model.keras, server.ckp or result/) into a folder."""
+    """Writes the product of a state (model.keras, server.ckp or result/) into a folder.
+
+    A model's state comes with one more entry, `model_history.HISTORY`, for its file to carry."""
     columns: Sequence[str] = ()
     """The metrics that `rounds/` will have, where they are known beforehand."""
     notes: Notes = dataclasses.field(default_factory=dict)

@@ -46,6 +46,10 @@ class ResolvedTask:
         return self.evaluation_set is not EvaluationSet.NONE
 
     @property
+    def trains_a_model(self) -> bool:
+        return self.kind in (TaskKind.KERAS, TaskKind.PLAN)
+
+    @property
     def has_plan(self) -> bool:
         return self.kind in (TaskKind.PLAN, TaskKind.QUERY_PLAN)
 

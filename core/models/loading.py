@@ -14,6 +14,7 @@ from typing import Any
 import keras
 
 from fedbeam.core import files, randomness, user_code
+from fedbeam.core.contracts.model_history import HISTORY
 from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.models import model_files
 from fedbeam.core.models.features.encoder import Encoder
@@ -84,8 +85,8 @@ def _custom_objects(config: Model) -> dict[str, Any]:
     return dict(custom)
 
 
-def save_model(model: keras.Model, encoder: Encoder, path: str) -> None:
-    """Writes a .keras file that stock Keras loads, with the preprocessing inside it.
+def save_model(model: keras.Model, encoder: Encoder, path: str, history: bytes = b"") -> None:
+    """Writes a .keras file that stock Keras loads, with the preprocessing and history inside it.
 
     It is written uncompiled if its loss or a metric would not load as it is.
     """
@@ -97,6 +98,8 @@ def save_model(model: keras.Model, encoder: Encoder, path: str) -> None:
             model.compiled = was_compiled
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(ENCODER_ENTRY, encoder.to_json())
+            if history:
+                archive.writestr(HISTORY, history)
             if with_lora := adapters.find(model):
                 archive.writestr(ADAPTERS_ENTRY, json.dumps(with_lora))
 

@@ -22,6 +22,11 @@ FCV1_MAGIC = b"FCv1"
 V1_MAGIC = bytes.fromhex("57fb808b247547db")
 """The last bytes of a V1 checkpoint."""
 
+_V1_FOOTER_BYTES = 48
+_ATTACHMENT_MARK = b"fedbeam1"
+"""Between a V1 checkpoint's tables and its footer may stand an attachment, its length in eight
+bytes, and this mark. The footer says where the tables are, so a reader passes over the rest."""
+
 _FCV1_FIELDS = {
     "float32": "float_val",
     "float64": "double_val",
@@ -55,13 +60,14 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Tensors:
     raise InputError(f"{path} is truncated, or is not a TensorFlow V1 or FCv1 checkpoint")
 
 
-def write_v1(path: str, entries: Tensors) -> None:
+def write_v1(path: str, entries: Tensors, attachment: bytes = b"") -> None:
     """Writes a TensorFlow V1 checkpoint: the single file that a server or a device restores.
 
     Args:
         path: The file to write.
         entries: The arrays by name. A string tensor is an object array of bytes. The format needs
             at least one tensor, so with no entries it gets an empty one named "empty".
+        attachment: Bytes for the file to carry, which are no entry of it.
 
     Raises:
         InputError: If an entry is uint32 or uint64, which the format cannot hold.
@@ -80,6 +86,22 @@ def write_v1(path: str, entries: Tensors) -> None:
         tf.raw_ops.SaveSlices(
             filename=draft, tensor_names=names, shapes_and_slices=[""] * len(names), data=values
         )
+        if attachment:
+            with open(draft, "r+b") as file:
+                end_of_tables = file.seek(-_V1_FOOTER_BYTES, os.SEEK_END)
+                footer = file.read()
+                file.seek(end_of_tables)
+                file.write(attachment + len(attachment).to_bytes(8) + _ATTACHMENT_MARK + footer)
+
+
+def read_attachment(path: str) -> bytes | None:
+    """What `write_v1` attached to a checkpoint, plain or gzipped; None if there is nothing."""
+    content = read_unzipped(path)
+    mark_start = len(content) - _V1_FOOTER_BYTES - len(_ATTACHMENT_MARK)
+    if not (content.endswith(V1_MAGIC) and content.startswith(_ATTACHMENT_MARK, mark_start)):
+        return None
+    end = mark_start - 8
+    return content[end - int.from_bytes(content[end:mark_start]) : end]
 
 
 def _decode_v1(content: bytes) -> Tensors:

@@ -21,7 +21,7 @@ from fedbeam.core.plans.graph_clients import GRAPH_CONVENTIONS, GraphClients
 from fedbeam.core.plans.lowered.inlining import NotLoweredError
 from fedbeam.core.plans.lowered.lowering import LoweredClient
 from fedbeam.core.plans.plan_phase import PlanPhase
-from fedbeam.core.plans.privacy import denominators
+from fedbeam.core.plans.privacy import denominators, deployed_server
 from fedbeam.core.plans.server import server_state
 from fedbeam.core.plans.server.protocol import Server
 from fedbeam.core.plans.server.server_v1 import ServerV1
@@ -53,8 +53,6 @@ def build(context: RunContext) -> Computation:
     plans = validation.load_plans(task)
     plan, initial = plans.training
     training = _set_up(context, "plan", task.plan, plan, initial, context.population)
-    if not context.notes:  # A run that has begun goes on as it is.
-        denominators.check_cohort(training.phase.server, plan, initial, context.cohort_size)
     notes = {"plan": training.notes}
     evaluation_phase = None
     if plans.evaluation:
@@ -123,6 +121,8 @@ def _set_up(
         try:
             server = build_server(plan, initial, options, source)
             download = server.broadcast(initial, 0)
+            if role == "plan":
+                server = _for_the_cohort(server, plan, initial, context)
         except RunError as error:
             raise InputError(f"{error} (with {source.checkpoint or 'no checkpoint'})") from error
         _check_download(client, download)
@@ -143,6 +143,18 @@ def _set_up(
         seed = randomness.subseed(context.noise_seed, role)
     phase = PlanPhase(clients, server, seed, GRAPH_CONVENTIONS)
     return _PlanSetup(phase, clients, {"graph": client.format, **notes})
+
+
+def _for_the_cohort(server: Server, plan: Plan, initial: Tensors, context: RunContext) -> Server:
+    """The server as the run's cohort needs it. Raises InputError if a new run's does not suit."""
+    is_new, scale = not context.notes, context.noise_scale
+    if is_new:
+        denominators.check_cohort(server, plan, initial, context)
+    if scale == 1:
+        return server
+    if is_new:
+        deployed_server.check_scaling(server, plan, initial, scale)
+    return deployed_server.DeployedServer(server, scale)
 
 
 def _check_download(client: Client, download: Tensors) -> None:

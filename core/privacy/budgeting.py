@@ -170,4 +170,6 @@ def _solve_noise(ledger: Ledger, task: Task) -> float:
 def _already_spent(ledger: Ledger) -> str:
     if not ledger.earlier:
         return ""
+    if not all(each.noise_multiplier for each in ledger.earlier):
+        return "; the model that the run starts from was trained on the same data without noise"
     return f"; the model that the run starts from has already spent {ledger.epsilon(0):.3g}"

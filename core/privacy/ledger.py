@@ -56,6 +56,11 @@ class Ledger:
     def assumptions(self) -> str:
         if not self.noise_multiplier:
             return "No noise is added, so there is no guarantee."
+        if not all(each.noise_multiplier for each in self.earlier):
+            return (
+                "The model that the run started from was trained on the same data without noise, "
+                "so there is no guarantee."
+            )
         sentences = [
             f"User-level privacy from {self.source} with multiplier {self.noise_multiplier:.6g}.",
             self.exposure.statement,

@@ -78,6 +78,8 @@ class RunRecord(TypedDict, total=False):
     privacy: dict[str, Any] | None
     privacy_choices: dict[str, Any]
     """A `PrivacyChoices`."""
+    starting_history: dict[str, Any]
+    """The `ModelHistory` of the model that the run started from."""
     thresholds: list[Verdict]
     placement: str
     launch: str

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Iterator
 
 from fedbeam.core import files
+from fedbeam.core.contracts.model_history import HISTORY
 from fedbeam.core.contracts.resolved_task import TaskKind
 from fedbeam.core.contracts.round_state import RoundState
 from fedbeam.core.errors import FedbeamError, RunError
-from fedbeam.core.results import integrity, round_checkpoints
+from fedbeam.core.results import histories, integrity, round_checkpoints
 from fedbeam.core.results.record import PENDING, Record, Status
 from fedbeam.core.results.run import Run
 from fedbeam.core.results.summary import commonest_failure
@@ -59,7 +60,10 @@ def finish(job: Job) -> None:
         _log.warning("The answer is only noise, as %s", message)
     last = driver.committed_state(job)
     delivered = _best_state(job, last)
-    job.simulation().computation.save(delivered.server, job.folder)
+    simulation, state = job.simulation(), dict(delivered.server)
+    if job.task.trains_a_model:
+        state[HISTORY] = histories.delivered_history(record.fields, simulation.privacy)
+    simulation.computation.save(state, job.folder)
     products = files.checksums(job.folder, integrity.product_files(job.folder))
     record.save(
         status="finished",

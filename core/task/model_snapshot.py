@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from fedbeam.core.contracts.model_history import ModelHistory
 from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.task.code_digest import code_digests
@@ -18,6 +19,8 @@ from fedbeam.core.task.unsaved import CONFIG_ADVICE, Unsaved, is_keras
 
 trained_encoders: weakref.WeakKeyDictionary[keras.Model, bytes] = weakref.WeakKeyDictionary()
 """For each model that `Run.model` has given: its encoder.json, which a later run must keep."""
+_histories: weakref.WeakKeyDictionary[keras.Layer, ModelHistory] = weakref.WeakKeyDictionary()
+"""By layer, so that a new model which is built around some of a trained one's has its history."""
 
 
 class KerasDefaults(NamedTuple):
@@ -55,6 +58,7 @@ class ModelSnapshot:
     keras_defaults: KerasDefaults
     encoder: bytes | None
     """For a run's trained model: the preprocessing that it was trained with."""
+    history: ModelHistory
 
     @classmethod
     def of(cls, model: object) -> "ModelSnapshot":
@@ -79,7 +83,25 @@ class ModelSnapshot:
         states = [unsaved.layers, [weight[1:] for weight in unsaved.weights], unsaved.adapters]
         code = code_digests([custom, compiled, states, sorted(unsaved.settings), encoder])
         defaults = KerasDefaults.current()
-        return cls(archive.getvalue(), unsaved, custom, fingerprint, code, defaults, encoder)
+        history = history_of(model)
+        return cls(
+            archive.getvalue(), unsaved, custom, fingerprint, code, defaults, encoder, history
+        )
+
+
+def remember_history(model: keras.Model, history: ModelHistory) -> None:
+    for layer in keras_api.all_layers(model):
+        if layer.weights:
+            _histories[layer] = history
+
+
+def history_of(model: keras.Model | ModelSnapshot) -> ModelHistory:
+    """Those of all the runs' models that it has layers of, added up."""
+    if isinstance(model, ModelSnapshot):
+        return model.history
+    found = [_histories[layer] for layer in keras_api.all_layers(model) if layer in _histories]
+    # Two runs may have equal histories, and then both count.
+    return sum({id(history): history for history in found}.values(), ModelHistory())
 
 
 def cannot_copy(error: Exception) -> InputError:

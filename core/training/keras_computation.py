@@ -7,6 +7,7 @@ import keras
 
 from fedbeam.core import files
 from fedbeam.core.contracts.computation import Computation, Notes, RunContext, Tensors, Workload
+from fedbeam.core.contracts.model_history import HISTORY
 from fedbeam.core.contracts.names import MODEL_FILE
 from fedbeam.core.contracts.seeds import whole_seed
 from fedbeam.core.errors import InputError
@@ -93,6 +94,5 @@ def model_at(task: Task, state: Tensors, encoder: str = "") -> keras.Model:
 
 def _save(context: RunContext, state: Tensors, folder: str) -> None:
     encoder = Encoder.from_json(context.encoder)
-    save_model(
-        model_at(context.task, state, context.encoder), encoder, files.join(folder, MODEL_FILE)
-    )
+    model = model_at(context.task, state, context.encoder)
+    save_model(model, encoder, files.join(folder, MODEL_FILE), state[HISTORY].item())

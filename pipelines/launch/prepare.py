@@ -13,12 +13,13 @@ from typing import Any
 
 from fedbeam.core import files, user_code
 from fedbeam.core.contracts import names, seeds
+from fedbeam.core.contracts.model_history import ModelHistory
 from fedbeam.core.contracts.privacy_choices import PrivacyChoices
 from fedbeam.core.contracts.resolved_task import EvaluationSet, ResolvedTask, TaskKind
 from fedbeam.core.errors import InputError
 from fedbeam.core.privacy import choosing
 from fedbeam.core.programs import runtime
-from fedbeam.core.results import integrity, ownership
+from fedbeam.core.results import histories, integrity, ownership
 from fedbeam.core.results.integrity import Inspection
 from fedbeam.core.results.record import PENDING, Record, RunRecord
 from fedbeam.core.rounds.job import Job
@@ -83,6 +84,7 @@ def prepared(
         copies = InputCopies(task, home)
         if changes := list(identity.differences(now["task"], identity.task_identity(copies.task))):
             raise InputError(f"while the run was starting, {changes[0]}: start it again")
+        start = _starting_history(record, resolved)
         job = Job(
             dataclasses.replace(resolved, settings=copies.task),
             folder,
@@ -90,7 +92,7 @@ def prepared(
             store=store.path,
             test_store=test_store.path if test_store else "",
             notes=record.fields["notes"] if resumes else {},
-            privacy_choices=_privacy_choices(record, now),
+            privacy_choices=_privacy_choices(record, now, start),
             code=_code(task, runner),
             sweep=sweep,
         )
@@ -105,7 +107,9 @@ def prepared(
                 preflight.check_calibration(simulation, folder)
             if simulation.privacy:
                 job = dataclasses.replace(job, privacy_choices=simulation.privacy.choices)
+                histories.explain_start(start, simulation.privacy)
             position["first_model"] = copies.model
+            position["starting_history"] = start.to_json()
             _claim(record, task, job, now, position)
             yield dataclasses.replace(
                 job, notes=simulation.computation.notes, last_round=simulation.last_round
@@ -133,9 +137,16 @@ def _refuse_fewer_rounds(record: Record, task: Task) -> None:
         )
 
 
-def _privacy_choices(record: Record, now: dict[str, Any]) -> PrivacyChoices:
+def _starting_history(record: Record, task: ResolvedTask) -> ModelHistory:
+    if record.fields.get("round") and "starting_history" in record.fields:
+        return ModelHistory.from_json(record.fields["starting_history"])
+    return histories.starting_history(task.settings) if task.trains_a_model else ModelHistory()
+
+
+def _privacy_choices(record: Record, now: dict[str, Any], start: ModelHistory) -> PrivacyChoices:
     if not record.fields.get("round"):
-        return choosing.new_choices(now["task"], now["data"])
+        choices = choosing.new_choices(now["task"], now["data"])
+        return histories.with_spending(choices, start, now["data"]["data"])
     return choosing.stored_choices(record.fields.get("privacy_choices"), record.fields["privacy"])
 
 

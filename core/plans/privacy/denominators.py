@@ -1,6 +1,6 @@
 """The fixed numbers by which a plan's server divides, in place of the number of uploads."""
 
-from fedbeam.core.contracts.computation import Tensors
+from fedbeam.core.contracts.computation import RunContext, Tensors
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans import outline
 from fedbeam.core.plans.privacy import stated, trial_rounds
@@ -20,8 +20,10 @@ def is_used(trial: TrialServer, state: Tensors, name: str) -> bool:
     return bool(trial_rounds.changes(usual, with_another).keys() - {name})
 
 
-def check_cohort(server: Server, plan: Plan, state: Tensors, cohort_size: float) -> None:
+def check_cohort(server: Server, plan: Plan, state: Tensors, context: RunContext) -> None:
     """Raises InputError for a cohort whose sum would make the server's step far too long."""
+    section = "privacy.deployment" if context.task.privacy.HasField("deployment") else "training"
+    cohort_size = round(context.cohort_size / context.noise_scale, 6)
     for name in stated.entries(state, DENOMINATOR):
         denominator = state[name].item()
         is_too_small = 0 < denominator < cohort_size / _MOST_UPLOADS_PER_DENOMINATOR
@@ -29,6 +31,6 @@ def check_cohort(server: Server, plan: Plan, state: Tensors, cohort_size: float)
             raise InputError(
                 f"the plan divides the sum of a round's updates by its denominator, which is "
                 f"{denominator:g}, so a cohort of {cohort_size:g} would take "
-                f"{cohort_size / denominator:.3g} times the step. Set training.clients_per_round "
+                f"{cohort_size / denominator:.3g} times the step. Set {section}.clients_per_round "
                 f"to {denominator:g}, or set plan.overrides to {{{name}: {cohort_size:g}}}"
             )

@@ -10,6 +10,7 @@ import numpy as np
 from fedbeam.core import files
 from fedbeam.core.aggregation.dense import Term
 from fedbeam.core.contracts.computation import Conclusion, Tensors
+from fedbeam.core.contracts.model_history import HISTORY
 from fedbeam.core.contracts.names import SERVER_FILE
 from fedbeam.core.contracts.tensors import Spec
 from fedbeam.core.errors import RunError
@@ -71,7 +72,9 @@ class Server(Protocol[Aggregate]):
 
     def save(self, state: Tensors, folder: str) -> None:
         """Writes a run's final state into its folder."""
-        checkpoints.write_v1(files.join(folder, SERVER_FILE), state)
+        entries = dict(state)
+        history = entries.pop(HISTORY).item() if HISTORY in entries else b""
+        checkpoints.write_v1(files.join(folder, SERVER_FILE), entries, history)
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def spec(name, shape=(), dtype=DT_FLOAT):
     return {"name": name, "dtype": dtype, "shape": {"dim": [{"size": size} for size in shape]}}
 
 
-def server_v2(aggregations=None):
+def server_v2(aggregations=None, entries=STATE, update=tiny_plan.average):
     """The example's server as a ServerPhaseV2."""
     plan = Plan(phase=[{}])
     phase = plan.phase[0].server_phase_v2
@@ -95,13 +95,13 @@ def server_v2(aggregations=None):
             step.input_tensor_specs.add(**spec(path.name, dtype=DT_STRING))
 
     def prepare(state, download, intermediate):
-        state = {name: restore(state, name) for name in STATE}
+        state = {name: restore(state, name) for name in entries}
         return save(download, {"weights": state["server/weights"]}), save(intermediate, state)
 
     def result(intermediate, aggregate, output):
-        state = {name: restore(intermediate, name) for name in STATE}
+        state = {name: restore(intermediate, name) for name in entries}
         sums = {name: restore(aggregate, f"all/{name}") for name in UPLOAD}
-        changed, metrics = tiny_plan.average(state, sums)
+        changed, metrics = update(state, sums)
         for name, value in metrics.items():
             phase.tensorflow_spec_result.output_tensor_specs.add(name=tf.identity(value, name).name)
         return [save(output, state | changed)]

@@ -9,7 +9,7 @@ from fedbeam import pipelines
 from fedbeam.core.errors import InputError
 from fedbeam.core.plans.privacy import plan_privacy
 from fedbeam.core.stores.readers import tfrecord
-from tests.core.plans.building import WHOLE, make_plan, observe, record
+from tests.core.plans.building import WHOLE, make_plan, observe, record, server_v2
 from tests.core.plans.private_plans import (
     CLIP,
     DENOMINATOR,
@@ -172,6 +172,22 @@ def test_an_adaptive_clips_count_is_observed_as_a_sum_of_its_own(bench):
     assert "l2_norm_clip of 0.5" in observed(vote=1.0).flaw
     assert "'extra' reaches" in observed(count_noise=0.0).flaw
     assert observed(count_noise=0.5).noise_multiplier is None
+
+
+@pytest.mark.parametrize(("share", "multiplier"), [(1.0, 2.0), (0.5, None)])
+def test_a_server_of_the_second_version_is_observed_too(bench, share, multiplier):
+    state = tiny_plan.STATE | {name: STATE[name] for name in (CLIP, STDDEV)}
+
+    def client(device):
+        upload = tiny_plan.train(device)
+        return upload | clipped({"delta": upload["delta"]}, 0.1)
+
+    def update(state, sums):
+        noised = sums["delta"] + share * state[STDDEV] * tf.random.normal([2])
+        return {"server/weights": state["server/weights"] - noised}, {"loss": sums["loss"]}
+
+    plan = make_plan(client, server_v2(entries=state, update=update))
+    assert observe(bench.source(plan, state), bench.store()).noise_multiplier == multiplier
 
 
 def test_the_multiplier_is_read_after_the_overrides(bench):

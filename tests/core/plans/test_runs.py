@@ -13,8 +13,8 @@ from fedbeam.core.plans.describe import describe_plan
 from fedbeam.core.results.run import Run
 from fedbeam.core.stores.writing import write_store
 from fedbeam.protos.plan_pb2 import Dataset
+from tests.core.plans import private_plans
 from tests.core.plans.building import CLIENTS, PLAIN, WHOLE, make_plan, server_v2, with_tflite
-from tests.core.plans.test_servers import PRIVATE, noisy_server
 
 
 def test_the_example_learns_its_weights(tmp_path):
@@ -52,7 +52,7 @@ def test_a_private_plan_gives_one_answer_in_both_placements_and_after_a_resume(b
     task = {
         "seed": 3,
         "data": data(bench, CLIENTS),
-        "plan": bench.source(make_plan(server=noisy_server()), PRIVATE),
+        "plan": bench.source(private_plans.private_plan(), private_plans.STATE),
         "training": {"rounds": 2, "clients_per_round": 2, "sampling": "poisson"},
         "privacy": {"delta": 1e-3},
         "options": PLAIN,
