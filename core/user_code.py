@@ -155,9 +155,13 @@ def search_in(folder: str) -> None:
         names = module_names(folder)
         clashes = {other: names & module_names(other) for other in folders[:-1]}
         _shadowed[folder] = {other for other, shared in clashes.items() if shared}
+        replaced = set()
         for name, module in users_modules.loaded().items():
             path, package = pathlib.Path(users_modules.source_file(module)), name.partition(".")[0]
             if any(package in clashes[other] and path.is_relative_to(other) for other in clashes):
+                replaced.add(package)
+        for name in list(sys.modules):  # Subpackages go too, also those that have no file.
+            if name.partition(".")[0] in replaced:
                 del sys.modules[name]
         if owned.is_owned():
             _put_on_path(folder)

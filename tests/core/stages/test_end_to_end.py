@@ -219,4 +219,4 @@ def test_scaffold_remembers_a_client_that_returns_after_a_resume(run, tmp_path, 
         w = np.mean(ends, 0)
     assert_allclose(weights(result), w, atol=1e-5)
     kept = {path.name.split("-")[0] for path in (tmp_path / "run/state").rglob("*.bin")}
-    assert kept == {"5", "6", "7"}
+    assert kept == {"5", "7"}  # Round 6's one current row was repacked.
