@@ -14,11 +14,11 @@ from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.converters import TensorSpec
 from fedbeam.core.aggregation.domain import Domain
 from fedbeam.core.aggregation.group_by import Column, GroupBy
+from fedbeam.core.aggregation.group_selection import GroupSelection
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.parameters import Parameters
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
-from fedbeam.core.aggregation.selection import Selection
 from fedbeam.core.aggregation.statistic import (
     Draw,
     PartialTables,
@@ -190,7 +190,7 @@ def private_group_by(config: Config, seed: int) -> list[StatisticIntrinsic]:
     config.require(epsilon > 0 and 0 < delta < 1, "epsilon above 0, and delta between 0 and 1")
     config.require(1 <= max_groups < math.inf, "max_groups_contributed of 1 or more")
     config.require(config.inner, "a private sum")
-    selection = Selection.SUMS if keys and not domain else Selection.ALL
+    selection = GroupSelection.SUMS if keys and not domain else GroupSelection.ALL
     statistic = PrivateGroupBy(
         keys,
         [_sum_column(inner, PRIVATE_SUM) for inner in config.inner],
@@ -198,10 +198,10 @@ def private_group_by(config: Config, seed: int) -> list[StatisticIntrinsic]:
         as_server=True,
         spends=Budget(epsilon, delta),
         max_groups=int(max_groups),
-        selection=Selection.SERVER if minimum else selection,
+        selection=GroupSelection.SERVER if minimum else selection,
         domain=domain or Domain(),
     )
-    if statistic.selection is not Selection.SUMS:
+    if statistic.selection is not GroupSelection.SUMS:
         # Release 0.2.0 bounded or scaled these differently. If a round of its run were played again
         # with the same noise, the two answers together would cancel it.
         seed = randomness.subseed(seed, statistic.selection.name)

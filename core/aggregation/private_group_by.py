@@ -17,9 +17,9 @@ from fedbeam.core.aggregation import grouping, number_lists
 from fedbeam.core.aggregation.bounding import sample_numbers, sample_rows
 from fedbeam.core.aggregation.domain import Domain
 from fedbeam.core.aggregation.group_by import CONTRIBUTORS, GroupBy
+from fedbeam.core.aggregation.group_selection import GroupSelection
 from fedbeam.core.aggregation.mechanisms import Budget, Mechanism, calibrate
 from fedbeam.core.aggregation.quantile_scan import QuantileScan, scan_noise
-from fedbeam.core.aggregation.selection import Selection
 from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads
 from fedbeam.core.errors import InputError
 
@@ -44,23 +44,23 @@ class PrivateGroupBy(GroupBy):
     """The privacy budget of one release. Choosing groups by their contributors takes half."""
     max_groups: int
     """The most groups that one client contributes to."""
-    selection: Selection
+    selection: GroupSelection
     domain: Domain = dataclasses.field(default_factory=Domain)
     """No group outside it is shown. One that lists no key leaves out nothing."""
     filters_first: bool = True
     """Whether groups outside the domain are dropped before they can use up a client's bounds."""
 
     def __post_init__(self) -> None:
-        if self.selection is not Selection.ALL and not self.spends.delta:
+        if self.selection is not GroupSelection.ALL and not self.spends.delta:
             remedy = "" if self.min_contributors else "; or give their domain"
             raise InputError(f"choosing groups privately needs a delta above 0{remedy}")
         for column in self.sums:
             l1, l2 = column.bounds.sensitivities(self.max_groups)
-            if self.selection is Selection.SUMS and column.bounds.linf == math.inf:
+            if self.selection is GroupSelection.SUMS and column.bounds.linf == math.inf:
                 raise InputError(f"choosing groups by the sum of {column.input!r} needs its linf")
             if l1 == math.inf and (l2 == math.inf or not self.spends.delta):
                 raise InputError(f"the sum of {column.input!r} needs linf, l1, or l2 and a delta")
-        if self.selection is Selection.ALL and (size := self.domain.size) > MAX_DOMAIN:
+        if self.selection is GroupSelection.ALL and (size := self.domain.size) > MAX_DOMAIN:
             raise InputError(f"the domain has {size:,} groups; the limit is {MAX_DOMAIN:,}")
 
     @property
@@ -70,7 +70,9 @@ class PrivateGroupBy(GroupBy):
     @property
     def guarantee(self) -> Budget:
         """What a release costs where a client is replaced: more than `spends` on a real server."""
-        return self.spends.share(1.5 if self.selection is Selection.SERVER and self.keys else 1)
+        return self.spends.share(
+            1.5 if self.selection is GroupSelection.SERVER and self.keys else 1
+        )
 
     def _extra_columns(
         self, uploads: Uploads, groups: np.ndarray, keys: list[pa.Array], size: int, seed: int
@@ -131,12 +133,12 @@ class PrivateGroupBy(GroupBy):
                 _deviation(name, table[name], groups, shown, column.mechanism, *truths)
                 for name, column, *truths in zip(outputs, noisy, exact, bounded, strict=True)
             ]
-            is_known = self.selection is Selection.ALL
+            is_known = self.selection is GroupSelection.ALL
             yield Release(table if is_known else self._shuffled(table, draw), deviations)
 
     def _candidates(self, total: pa.Table) -> tuple[pa.Table, np.ndarray]:
         """The total in an order that tells nothing, and its rows that might be shown."""
-        if self.selection is Selection.ALL:
+        if self.selection is GroupSelection.ALL:
             known = self.domain.groups(total.schema)
             return self.compact([known, total]), np.arange(known.num_rows)
         total = self._sorted(total)
@@ -159,7 +161,7 @@ class PrivateGroupBy(GroupBy):
             surplus = counts - max(self.min_contributors - 1, 0)
             kept = self.selection.choose(surplus, budget, self.max_groups, draw.rng)
         epsilon = budget.share(1 / (len(sums) + len(scans))).epsilon
-        by_sums, noisy = self.selection is Selection.SUMS, []
+        by_sums, noisy = self.selection is GroupSelection.SUMS, []
         for column, bounded in zip(self.sums, sums, strict=True):
             share = Budget(epsilon, budget.share(1 / len(sums)).delta)
             mechanism = calibrate(share, column.bounds, self.max_groups, by_sums)

@@ -70,7 +70,8 @@ class QuantileScan:
         # A stretch begins at the grid's first point, and at each point that has a number.
         origins = np.arange(len(lengths)) * size
         filled = np.sort(np.repeat(origins, lengths) + places)
-        begins = np.unique(np.concatenate([origins, filled]))
+        begins = np.sort(np.concatenate([origins, filled]))
+        begins = begins[np.diff(begins, prepend=-1) > 0]  # Far faster here than np.unique.
         self._groups, self._starts = np.divmod(begins, size)
         self._lengths = np.diff(begins, append=len(lengths) * size)
         self._firsts = np.flatnonzero(self._starts == 0)

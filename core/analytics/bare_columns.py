@@ -156,12 +156,14 @@ class _Select:
             if item["class"] != "STAR":
                 items.append(item)
                 continue
-            items += [
-                {"class": "COLUMN_REF", "column_names": [table.name, column]}
+            # A column that is joined on comes once, and with no table's name.
+            paths = dict.fromkeys(
+                (column,) if column in _joined_on(self.node["from_table"]) else (table.name, column)
                 for table in self.tables
                 if item["relation_name"].lower() in ("", table.name)
                 for column in table.columns
-            ]
+            )
+            items += [{"class": "COLUMN_REF", "column_names": list(path)} for path in paths]
         return items
 
     @property

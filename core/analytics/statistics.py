@@ -8,10 +8,10 @@ import pyarrow as pa
 from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.domain import Domain
 from fedbeam.core.aggregation.group_by import Column, GroupBy, QuantileColumn
+from fedbeam.core.aggregation.group_selection import GroupSelection
 from fedbeam.core.aggregation.mechanisms import Budget
 from fedbeam.core.aggregation.private_group_by import PrivateGroupBy
 from fedbeam.core.aggregation.quantile import Quantile
-from fedbeam.core.aggregation.selection import Selection
 from fedbeam.core.aggregation.statistic import Statistic
 from fedbeam.core.analytics import sqlite_values
 from fedbeam.core.errors import InputError
@@ -40,13 +40,13 @@ def build_statistics(
     return [_group_by(analytics, key_types, quantiles, budget, _selection(analytics))]
 
 
-def _selection(analytics: Analytics) -> Selection:
+def _selection(analytics: Analytics) -> GroupSelection:
     if not analytics.min_clients and (analytics.privacy.domain or not analytics.group_by):
-        return Selection.ALL
+        return GroupSelection.ALL
     if analytics.privacy.choose_groups_by == "sums":
-        return Selection.SUMS
+        return GroupSelection.SUMS
     # With no keys there is one count, which replacing a client changes no more than removing one.
-    return Selection.CONTRIBUTORS if analytics.group_by else Selection.SERVER
+    return GroupSelection.CONTRIBUTORS if analytics.group_by else GroupSelection.SERVER
 
 
 def _first_version(analytics: Analytics, key_types: dict[str, pa.DataType]) -> list[Statistic]:
@@ -56,8 +56,8 @@ def _first_version(analytics: Analytics, key_types: dict[str, pa.DataType]) -> l
     statistics: list[Statistic] = []
     if analytics.sum:
         selection = _selection(analytics)
-        if selection is not Selection.ALL:
-            selection = Selection.NOISY_COUNT if analytics.min_clients else Selection.SUMS
+        if selection is not GroupSelection.ALL:
+            selection = GroupSelection.NOISY_COUNT if analytics.min_clients else GroupSelection.SUMS
         budget = Budget(total.share(len(analytics.sum) / shares).epsilon, total.delta)
         statistics.append(_group_by(analytics, key_types, [], budget, selection, False))
     each = Budget(total.share(1 / shares).epsilon, 0.0) if analytics.HasField("privacy") else None
@@ -71,7 +71,7 @@ def _group_by(
     key_types: dict[str, pa.DataType],
     quantiles: list[QuantileColumn],
     budget: Budget,
-    selection: Selection,
+    selection: GroupSelection,
     filters_first: bool = True,
 ) -> GroupBy:
     """The task's group-by. The last three arguments count only if the task has `privacy`."""

@@ -83,6 +83,7 @@ def test_a_bare_column_is_refused(sql, name):
         "SELECT a, COUNT(*) AS b FROM examples GROUP BY a ORDER BY b DESC LIMIT 3",
         "SELECT a FROM examples GROUP BY a ORDER BY b",
         "SELECT y.a, COUNT(*) FROM examples x JOIN examples y USING (a) GROUP BY a",
+        "SELECT * FROM (SELECT a FROM examples) JOIN (SELECT 1 a, 2 b) USING (a) GROUP BY 1, 2",
         "SELECT column1, COUNT(*) FROM (VALUES (1), (2)) GROUP BY column1",
         "WITH RECURSIVE n(v) AS (SELECT 1 UNION ALL SELECT v + 1 FROM n) SELECT SUM(v) FROM n",
     ],

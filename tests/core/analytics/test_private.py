@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedbeam.core.errors import InputError
-from tests.core.aggregation.test_selection import recurrence
+from tests.core.aggregation.test_group_selection import recurrence
 from tests.core.analytics.harness import Clients, computation, rows, run
 
 SCHEMA = {"k": pa.string(), "v": pa.float64()}

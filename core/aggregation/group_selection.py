@@ -9,7 +9,7 @@ from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.mechanisms import NO_NOISE, Budget, calibrate, gaussian
 
 
-class Selection(enum.Enum):
+class GroupSelection(enum.Enum):
     """A rule for choosing groups. The last three go by the number of contributors."""
 
     ALL = enum.auto()
@@ -27,7 +27,7 @@ class Selection(enum.Enum):
 
     @property
     def counts_contributors(self) -> bool:
-        return self not in (Selection.ALL, Selection.SUMS)
+        return self not in (GroupSelection.ALL, GroupSelection.SUMS)
 
     def choose(
         self, counts: np.ndarray, budget: Budget, max_groups: int, rng: np.random.Generator
@@ -35,12 +35,12 @@ class Selection(enum.Enum):
         """Returns a mask of the groups to show, from their numbers of contributors, all above 0."""
         if budget.epsilon >= NO_NOISE:
             return np.ones(len(counts), bool)
-        each = budget.per_group(max_groups if self is Selection.SERVER else 2 * max_groups)
-        if self is not Selection.SERVER:
-            mechanism = calibrate if self is Selection.NOISY_COUNT else gaussian
+        each = budget.per_group(max_groups if self is GroupSelection.SERVER else 2 * max_groups)
+        if self is not GroupSelection.SERVER:
+            mechanism = calibrate if self is GroupSelection.NOISY_COUNT else gaussian
             noise = mechanism(budget, Bounds(linf=1), max_groups, True)
             assert noise.threshold is not None
-            if self is Selection.NOISY_COUNT or noise.threshold < _crossover(each):
+            if self is GroupSelection.NOISY_COUNT or noise.threshold < _crossover(each):
                 return counts + noise.draw(rng, len(counts)) >= noise.threshold
         return rng.random(len(counts)) < keep_probability(counts, each)
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
+from fedbeam.core.aggregation.group_selection import GroupSelection, keep_probability
 from fedbeam.core.aggregation.mechanisms import Budget
-from fedbeam.core.aggregation.selection import Selection, keep_probability
 
 
 def recurrence(most, epsilon, delta):
@@ -38,11 +38,11 @@ def test_a_huge_epsilon_still_hides_a_lone_client():
 @pytest.mark.parametrize(("count", "expected"), [(150, 0.98), (250, 1.0)])
 def test_the_servers_chances(count, expected):
     # Half of epsilon 1 and delta 1e-7, for four groups.
-    shown = share_shown(Selection.SERVER, count, Budget(0.5, 5e-8), 4)
+    shown = share_shown(GroupSelection.SERVER, count, Budget(0.5, 5e-8), 4)
     assert shown == pytest.approx(expected, abs=0.005)
 
 
-@pytest.mark.parametrize("selection", [Selection.CONTRIBUTORS, Selection.NOISY_COUNT])
+@pytest.mark.parametrize("selection", [GroupSelection.CONTRIBUTORS, GroupSelection.NOISY_COUNT])
 def test_moving_a_client_between_two_groups_costs_the_budget_at_most(selection):
     budget = Budget(1.0, 0.01)
     chances = np.array([0] + [share_shown(selection, n, budget, 1) for n in range(1, 25)])
@@ -56,4 +56,4 @@ def test_moving_a_client_between_two_groups_costs_the_budget_at_most(selection):
 def test_a_client_in_many_groups_gets_gaussian_noise_on_the_count():
     budget = Budget(0.5, 1e-7)
     assert recurrence(1500, 0.5 / 200, 1e-7 / 200)[-1] < 1e-4
-    assert share_shown(Selection.CONTRIBUTORS, 1500, budget, 100) > 0.99
+    assert share_shown(GroupSelection.CONTRIBUTORS, 1500, budget, 100) > 0.99
