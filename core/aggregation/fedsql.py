@@ -22,7 +22,7 @@ from fedbeam.core.aggregation.quantile import Quantile
 from fedbeam.core.aggregation.statistic import (
     Draw,
     PartialTables,
-    Release,
+    ReleasedTable,
     Statistic,
     Uploads,
     empty_partial,
@@ -88,7 +88,7 @@ class StatisticIntrinsic:
         """Returns draw `number` of the noise, with epsilon multiplied by `factor`."""
         return Draw(randomness.stream(self.seed, "noise", number), factor)
 
-    def release(self, total: pa.Table) -> Release:
+    def release(self, total: pa.Table) -> ReleasedTable:
         """Returns the server's answer, which uses draw 0 of the noise."""
         return next(self.statistic.release(total, [self.draw(0)]))
 

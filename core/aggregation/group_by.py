@@ -10,7 +10,7 @@ import pyarrow as pa
 from fedbeam.core.aggregation import grouping, number_lists
 from fedbeam.core.aggregation.bounding import Bounds
 from fedbeam.core.aggregation.mechanisms import Budget
-from fedbeam.core.aggregation.statistic import Draw, Release, Uploads
+from fedbeam.core.aggregation.statistic import Draw, ReleasedTable, Uploads
 
 CONTRIBUTORS = "contributors"
 
@@ -115,13 +115,13 @@ class GroupBy:
     def exact(self, total: pa.Table) -> pa.Table:
         return self._exact_output(total if self.as_server else self._sorted(total))
 
-    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
+    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[ReleasedTable]:
         for draw in draws:
             if not self.min_contributors:
-                yield Release(self.exact(total))
+                yield ReleasedTable(self.exact(total))
                 continue
             kept = total.filter(total[CONTRIBUTORS].to_numpy() >= self.min_contributors)
-            yield Release(self._shuffled(self._exact_output(self._sorted(kept)), draw))
+            yield ReleasedTable(self._shuffled(self._exact_output(self._sorted(kept)), draw))
 
     def _sorted(self, total: pa.Table) -> pa.Table:
         return total.take(grouping.key_order(total.columns[: len(self.keys)], total.num_rows))

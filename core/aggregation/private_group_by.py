@@ -20,7 +20,7 @@ from fedbeam.core.aggregation.group_by import CONTRIBUTORS, GroupBy
 from fedbeam.core.aggregation.group_selection import GroupSelection
 from fedbeam.core.aggregation.mechanisms import Budget, Mechanism, calibrate
 from fedbeam.core.aggregation.quantile_scan import QuantileScan, scan_noise
-from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads
+from fedbeam.core.aggregation.statistic import Deviation, Draw, ReleasedTable, Uploads
 from fedbeam.core.errors import InputError
 
 MAX_DOMAIN = 10_000_000
@@ -106,7 +106,7 @@ class PrivateGroupBy(GroupBy):
             extra[f"chosen/{name}"] = number_lists.collect(chosen, groups, size)
         return extra
 
-    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
+    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[ReleasedTable]:
         groups = total.num_rows
         total, candidates = self._candidates(total)
         keys = total.columns[: len(self.keys)]
@@ -134,7 +134,7 @@ class PrivateGroupBy(GroupBy):
                 for name, column, *truths in zip(outputs, noisy, exact, bounded, strict=True)
             ]
             is_known = self.selection is GroupSelection.ALL
-            yield Release(table if is_known else self._shuffled(table, draw), deviations)
+            yield ReleasedTable(table if is_known else self._shuffled(table, draw), deviations)
 
     def _candidates(self, total: pa.Table) -> tuple[pa.Table, np.ndarray]:
         """The total in an order that tells nothing, and its rows that might be shown."""

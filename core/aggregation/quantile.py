@@ -15,7 +15,7 @@ import pyarrow as pa
 from fedbeam.core import randomness
 from fedbeam.core.aggregation.bounding import sample_rows
 from fedbeam.core.aggregation.mechanisms import NO_NOISE, Budget, Mechanism
-from fedbeam.core.aggregation.statistic import Deviation, Draw, Release, Uploads
+from fedbeam.core.aggregation.statistic import Deviation, Draw, ReleasedTable, Uploads
 
 RESERVOIR = 50_000
 """A real server looks at a random sample of this many numbers."""
@@ -58,13 +58,13 @@ class Quantile:
     def exact(self, total: pa.Table) -> pa.Table:
         return self._table(self._at_rank(total["value"].to_numpy()))
 
-    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
+    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[ReleasedTable]:
         exact = self._at_rank(total["value"].to_numpy())
         chosen = total["value"].filter(total["chosen"]).to_numpy()
         counts = np.bincount(_bucket(chosen), minlength=len(BUCKET_TOPS))
         for draw in draws:
             if self.budget is None:
-                yield Release(self._table(exact))
+                yield ReleasedTable(self._table(exact))
                 continue
             epsilon = self.budget.scaled(draw.factor).epsilon
             bounded = private = self._at_rank(chosen)
@@ -75,7 +75,7 @@ class Quantile:
                 private = self._above_threshold(counts, mechanism, draw.rng)
             errors = abs(bounded - exact), 0.0, abs(private - bounded), abs(private - exact)
             deviation = Deviation(self.output, mechanism, 1, 1, abs(exact), *errors)
-            yield Release(self._table(private), [deviation])
+            yield ReleasedTable(self._table(private), [deviation])
 
     def _above_threshold(
         self, counts: np.ndarray, noise: Mechanism, rng: np.random.Generator

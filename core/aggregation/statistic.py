@@ -48,7 +48,7 @@ class Deviation:
 
 
 @dataclasses.dataclass(frozen=True)
-class Release:
+class ReleasedTable:
     """A statistic's answer and, if it is private, how far each column is from the exact one."""
 
     table: pa.Table
@@ -75,7 +75,7 @@ class Statistic(Protocol):
     def exact(self, total: pa.Table) -> pa.Table:
         """The answer with no bound, no group left out and no noise."""
 
-    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[Release]:
+    def release(self, total: pa.Table, draws: Iterable[Draw]) -> Iterator[ReleasedTable]:
         """What the server gives out, once for each draw."""
 
 

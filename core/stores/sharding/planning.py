@@ -15,7 +15,7 @@ from fedbeam.core.contracts.population import RECORD
 from fedbeam.core.stores import ids, schemas
 from fedbeam.core.stores.readers import example_parsing, text_conversion, text_surveys, text_types
 from fedbeam.core.stores.recipe import TEST_PIECE, Recipe
-from fedbeam.core.stores.sharding import labels, partitions, surveying
+from fedbeam.core.stores.sharding import label_classes, partitions, surveying
 from fedbeam.core.stores.sharding.pieces import CollectionKey
 from fedbeam.core.stores.sharding.surveying import PieceSurvey
 from fedbeam.core.task.checks.data_keys import RANDOM_PARTITIONS
@@ -39,7 +39,7 @@ class Routing:
     """The least client id of each part but the first."""
     rows_before: dict[tuple[int, int], int]
     """How many rows precede each piece, by the piece's position."""
-    labels: pa.Array
+    label_classes: pa.Array
     """The different labels, as text."""
     classes: np.ndarray
     """The class of each of `labels`. The partition shares out classes."""
@@ -179,7 +179,7 @@ def _classes(
     )
     values = decisions[column].apply(names) if column in decisions and is_text else names
     options = getattr(recipe.data.partition, recipe.scheme)
-    return names, labels.classes(values, counts, options, f"data.partition.{recipe.scheme}")
+    return names, label_classes.classes(values, counts, options, f"data.partition.{recipe.scheme}")
 
 
 def _features(surveys: list[PieceSurvey]) -> pa.Schema:
