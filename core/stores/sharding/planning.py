@@ -39,7 +39,7 @@ class Routing:
     """The least client id of each part but the first."""
     rows_before: dict[tuple[int, int], int]
     """How many rows precede each piece, by the piece's position."""
-    label_classes: pa.Array
+    labels: pa.Array
     """The different labels, as text."""
     classes: np.ndarray
     """The class of each of `labels`. The partition shares out classes."""
