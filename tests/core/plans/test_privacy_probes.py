@@ -1,5 +1,8 @@
 """A plan has an epsilon only if its graphs clip and add noise as its checkpoint says."""
 
+import html
+import pathlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -248,3 +251,13 @@ def test_a_cohort_of_more_than_twice_the_denominator_is_refused(bench):
         run(private_plan(), 9, "more")
     ignores_it = private_plan(divisor=lambda state, sums: 10.0)
     assert run(ignores_it, 9, "unused").metrics["succeeded"] == 9
+
+
+def test_the_report_of_a_private_plan_names_no_client_and_quotes_no_error(bench):
+    clients = {"client 1": SMALL_UPDATES["client 1"], "client 10": [b"someone@example.org"]}
+    settings = task(bench, private_plan(), data={"store": bench.store(clients).path}, training={})
+    run = pipelines.simulate(settings, bench.folder / "run")
+    (message,) = run.clients["error_message"].drop_null().to_pylist()
+    page = html.unescape(pathlib.Path(pipelines.report(run)).read_text())
+    assert "Failures by cause" in page
+    assert [text for text in (message, "someone@", "client 10") if text in page] == []
