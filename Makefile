@@ -6,7 +6,7 @@ SOURCE := api protos core transforms pipelines
 # but not the notice that setuptools gives for every editable install.
 LINK := $(BIN)/python -m pip install -qq -C editable_mode=strict
 
-.PHONY: setup demo test lint protos bench clean
+.PHONY: setup demo test lint protos keras-classes bench clean
 
 $(VENV)/.dependencies: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,9 @@ lint: setup
 protos: setup
 	$(BIN)/python tools/generate_protos.py
 	$(BIN)/python tools/task_reference.py
+
+keras-classes: setup
+	$(BIN)/python -m tests.keras_classes.page
 
 bench: setup
 	@command -v uv > /dev/null || $(BIN)/python -m pip install --quiet uv

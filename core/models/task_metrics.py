@@ -57,14 +57,16 @@ def _with_copies(entry: Any, outputs: Sequence[str]) -> list[Any]:
         return [entry]
     if isinstance(given, type):
         raise InputError(f"{_KEY} has the class {given.__name__}; give an object of it")
-    if extra := sorted(mapping.keys() - {"name", "output", "column"}):
-        raise InputError(f"{_KEY}: an object takes only `output` and `column`, not `{extra[0]}`")
+    if extra := sorted(mapping.keys() - {"name", "output", "column", "weighted"}):
+        raise InputError(
+            f"{_KEY}: an object takes only `output`, `column` and `weighted`, not `{extra[0]}`"
+        )
     entries = []
     for output in [mapping["output"]] if "output" in mapping else outputs:
         metric = copy_metric(given) if isinstance(given, keras.Metric) else None
         metric = metric or keras.metrics.MeanMetricWrapper(given, name="metric")
         metric.name = mapping.get("column") or _column(given)
-        entries.append({"name": metric, "output": output})
+        entries.append({"name": metric, "output": output, "weighted": mapping.get("weighted")})
     return entries
 
 

@@ -28,8 +28,9 @@ def build(context: RunContext) -> Computation:
     """Chooses the paths and traces them, so a model that does not fit its task fails here."""
     parts = TaskParts(context)
     recorded = context.notes.get(TrainingPhase.name, {})
-    why_keras = recorded["reason"] if recorded.get("path") == paths.KERAS else None
-    if why_keras := why_keras or parts.optimizer.why_keras:
+    if recorded.get("path") == paths.KERAS:
+        return _computation(parts, stock_setups(parts, recorded["reason"]))
+    if why_keras := parts.optimizer.why_keras:
         return _computation(parts, stock_setups(parts, why_keras))
     facts = None
     try:

@@ -77,6 +77,10 @@ class Metric:
         by_element = type(self.metric).__module__.endswith("confusion_metrics")
         if weights is not None and by_element and weights.shape.rank < outputs.shape.rank:
             weights = weights[..., None]
+        if weights is not None and isinstance(self.metric, keras.metrics.IoU):
+            # It flattens the labels and the weights, so each label needs a weight of its own.
+            ones = tf.ones_like(labels if self.metric.sparse_y_true else labels[..., 0], "float32")
+            weights = spread(weights, ones) * ones
         scores = tf.sigmoid(outputs) if self.sigmoid else outputs
         try:
             self.metric.update_state(labels, scores, sample_weight=weights)

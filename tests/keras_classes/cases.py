@@ -37,6 +37,29 @@ def public_classes():
 
 
 CASES: dict[str, Case] = {}
+SLOW = ("layers.AugMix", "layers.RandAugment")
+"""Tracing each takes longer than a whole group of others, so only `make keras-classes` does."""
+REFUSED = {
+    "losses.CTC": "its label has another shape",
+    "losses.Circle": "its label has another shape",
+}
+_BASE = "A base class. Subclasses are tested in tests/core/training"
+_NO_OUTPUTS = "It takes values, and not labels and outputs. A model's own step may update it"
+NOT_COMPARED = {
+    "layers.Layer": _BASE,
+    "layers.Wrapper": "The base class of TimeDistributed and SpectralNormalization",
+    "losses.Loss": "A base class",
+    "metrics.Metric": _BASE,
+    "constraints.Constraint": "A base class",
+    "regularizers.Regularizer": "A base class",
+    "metrics.Mean": _NO_OUTPUTS,
+    "metrics.Sum": _NO_OUTPUTS,
+    "layers.InputSpec": "Not a layer",
+    "layers.TorchModuleWrapper": "It needs Keras's PyTorch backend",
+    "layers.FlaxLayer": "It needs JAX, which the tests do not install",
+    "layers.JaxLayer": "It needs JAX, which the tests do not install",
+    "layers.TFSMLayer": "It reads a SavedModel from a path of its own",
+}
 
 
 def layer(names, shape, *args, copies=1, differentiable=True, **kwargs):
@@ -146,6 +169,23 @@ def augmentation(names, *args, **kwargs):
     layer(names, IMAGE, *args, differentiable=False, **kwargs)
 
 
+class Equalize(layers.Layer):
+    """Keras cannot put Equalization straight into a Functional model."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.inner = layers.Equalization((0, 1), 4)
+
+    def build(self, shape):
+        self.inner.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return self.inner(x, training=True)
+
+
 UNIT = {"value_range": (0, 1)}
 layer("CenterCrop Resizing", IMAGE, 3, 3)
 augmentation("RandomCrop", 3, 3)
@@ -154,11 +194,7 @@ augmentation("RandomRotation RandomZoom RandomShear", 0.2)
 augmentation("RandomTranslation", 0.2, 0.2)
 augmentation("RandomBrightness RandomColorDegeneration RandomContrast RandomHue", 0.3, **UNIT)
 augmentation("RandomSaturation RandomSharpness RandomInvert RandomErasing", 0.6, **UNIT)
-branch(
-    "layers.Equalization",
-    IMAGE,
-    lambda x: layers.Equalization((0, 1), 4)(keras.ops.stop_gradient(x)),
-)
+CASES["layers.Equalization"] = Case(lambda x: Equalize()(x), IMAGE, differentiable=False)
 augmentation("AutoContrast RandomGaussianBlur RandomElasticTransform", **UNIT)
 augmentation("ContrastLimitedAdaptiveHistogramEqualization", tile_grid_size=(2, 2), **UNIT)
 augmentation("RandomColorJitter", brightness_factor=0.2, **UNIT)

@@ -1,28 +1,27 @@
 """Builds one model of several cases, and compares fedbeam's round on it with `fit`."""
 
+import dataclasses
+import functools
 import math
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
+from fedbeam.core.contracts.trial_cache import TrialCache
 from fedbeam.core.internals import keras_api
 from fedbeam.core.training.keras_phase import BlockClients
 from fedbeam.core.training.local import step_seed
 from fedbeam.core.training.objective import seed_values
-from tests.core.training.rig import ON_KERAS, PLAIN, STEPWISE, Rig, table
+from tests.core.training.rig import Rig, table
 from tests.keras_classes.cases import CASES
 
 ROWS = 7
 """One client's: a full batch of 4, and a partial one."""
 SEED = np.array([5, 11], np.int32)
-PATHS = {
-    "compiled_block": {},
-    "compiled_step": {"options": STEPWISE},
-    "plain": {"options": PLAIN},
-    "keras": {"notes": ON_KERAS},
-}
+PATHS = ["compiled_block", "compiled_step", "plain", "keras"]
 
 _random = np.random.default_rng(0)
 _classes = np.array([0, 1, 1, 2, 2, 0, 2])
@@ -43,39 +42,46 @@ LABELS = {
 
 
 def build(names):
-    """A compiled model with an output for each case, and its inputs and labels."""
+    """A compiled model with its inputs and labels. Cases that can share an output do."""
     keras.utils.set_random_seed(0)
-    cases, inputs, outputs = list(dict.fromkeys(CASES[name] for name in names)), {}, []
-    for index, case in enumerate(cases):
-        source = case.shape if isinstance(case.shape, str) else "x"
+    inputs, by_output = {}, {}
+
+    def given(source):
         if source not in inputs:
             dtype = "string" if source == "words" else INPUTS[source].dtype.name
             inputs[source] = keras.Input(INPUTS[source].shape[1:], dtype=dtype, name=source)
-        x = inputs[source]
-        if source == "x":
-            x = layers.Dense(math.prod(case.shape), "sigmoid", trainable=case.differentiable)(x)
-            x = layers.Reshape(case.shape)(x) if len(case.shape) > 1 else x
-        _, shape, activation, _ = LABELS[case.labels]
-        x = layers.Flatten()(keras.ops.cast(case.layer(x), "float32"))
-        name = next(name for name in names if CASES[name] is case).replace(".", "_")
-        if len(shape) > 1:
-            x = layers.RepeatVector(shape[0])(x)
-        outputs.append(layers.Dense(shape[-1], activation, name=f"{index:02}_{name}")(x))
+        return inputs[source]
+
+    @functools.cache
+    def source(shape, trainable):
+        if isinstance(shape, str):
+            return given(shape)
+        x = layers.Dense(math.prod(shape), "sigmoid", trainable=trainable)(given("x"))
+        return layers.Reshape(shape)(x) if len(shape) > 1 else x
+
+    for case in dict.fromkeys(CASES[name] for name in names):
+        by_output.setdefault((case.labels, case.loss), []).append(case)
+    outputs, losses, metrics, labels = [], [], [], []
+    for (kind, loss), cases in by_output.items():
+        values, shape, activation, usual_loss = LABELS[kind]
+        ends = {id(y): y for y in (c.layer(source(c.shape, c.differentiable)) for c in cases)}
+        flat = [keras.ops.reshape(y, (-1, math.prod(y.shape[1:]))) for y in ends.values()]
+        x = keras.ops.concatenate([keras.ops.cast(y, "float32") for y in flat], 1)
+        x = layers.RepeatVector(shape[0])(x) if len(shape) > 1 else x
+        outputs.append(layers.Dense(shape[-1], activation, name=f"out{len(outputs):02}")(x))
+        losses.append(loss() if loss else usual_loss)
+        metrics.append([case.metric() for case in cases if case.metric])
+        labels.append(values)
     model = keras.Model(inputs, outputs)
-    model.compile(
-        keras.optimizers.SGD(0.02),
-        [case.loss() if case.loss else LABELS[case.labels][3] for case in cases],
-        metrics=[[case.metric()] if case.metric else [] for case in cases],
-        run_eagerly=False,
-    )
-    return model, {name: INPUTS[name] for name in inputs}, [LABELS[c.labels][0] for c in cases]
+    model.compile(keras.optimizers.SGD(0.02), losses, metrics=metrics)
+    return model, {name: INPUTS[name] for name in inputs}, labels
 
 
-def rig_of(folder, model, x, y, **sections):
+def rig_of(folder, model, x, y):
     labels = {f"y{index}": values for index, values in enumerate(y)}
     columns = {name: values[:, 0] if name == "words" else values for name, values in x.items()}
     keys = {"features": {name: name for name in x}, "label": list(labels)}
-    return Rig.of(folder, model, [table(**columns, **labels)], model_=keys, **sections)
+    return Rig.of(folder, model, [table(**columns, **labels)], model_=keys)
 
 
 class SameDraws(keras.callbacks.Callback):
@@ -94,20 +100,18 @@ def assert_matches_fit(folder, monkeypatch, names, fastest):
     seeds = property(lambda clients: np.tile(SEED, (len(clients.clients), 1)))
     monkeypatch.setattr(BlockClients, "graph_seeds", seeds)
     model, x, y = build(names)
-    found = {}
-    for path in list(PATHS)[list(PATHS).index(fastest) :]:
-        # On the first, the run chooses and checks. On the others it is told, as a worker is.
-        told = {"notes": {"training": {"path": path}, "client_optimizer": ""}}
-        sections = {} if path == fastest else PATHS[path] | told
-        if path == "keras" and sections:
-            sections["notes"] |= ON_KERAS
-        rig = rig_of(folder, model, x, y, **sections)
+    rig, found = rig_of(folder, model, x, y), {}
+    for path in PATHS[PATHS.index(fastest) :]:
+        if path != fastest:  # The run is told its path, as a worker is.
+            told = rig.computation.notes | {"training": {"path": path, "reason": ""}}
+            rig = Rig(dataclasses.replace(rig.context, notes=told, trial_cache=TrialCache()))
         notes = rig.computation.notes["training"]
         assert notes["path"] == path, notes["reason"]
         assert "Keras" not in notes["reason"]
         found[path] = rig.train(), rig.weights
         assert rig.outcomes.succeeded.all(), rig.outcomes.messages
     model.run_eagerly = True
+    x = {name: tf.constant(values) for name, values in x.items()}  # It takes no array of strings.
     fitted = model.fit(x, y, 4, verbose=0, shuffle=False, callbacks=[SameDraws()])
     for path, (scores, weights) in found.items():
         for name, (value,) in fitted.history.items():

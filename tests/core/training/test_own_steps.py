@@ -11,6 +11,8 @@ from keras import layers, ops
 from examples.table.sam import sharpness_aware
 from fedbeam.core.contracts.computation import Block
 from fedbeam.core.errors import InputError
+from fedbeam.pipelines import simulate
+from tests import tiny
 from tests.core.training.oracle import assert_as_keras, numbers, rig_for
 from tests.core.training.rig import (
     HELD_OUT,
@@ -246,6 +248,57 @@ def test_a_number_that_a_step_only_logs_is_its_mean_over_the_examples(tmp_path):
     metrics = rig_for(tmp_path, built(ByHand), clients).train()
     assert metrics["label_mean"] == pytest.approx(np.concatenate([y for _, y in clients]).mean())
     assert "loss" not in metrics
+
+
+class TwoOptimizers(Line):
+    """Compiled as a GAN is, with an optimizer of its own for each part."""
+
+    def compile(self):
+        super().compile()
+        self.for_kernel = keras.optimizers.Adam(0.1)
+        self.for_bias = keras.optimizers.SGD(0.1, momentum=0.9)
+
+    def compile_from_config(self, config):
+        self.compile()
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = ops.mean(ops.square(self(data[0]) - data[1]))
+        d_kernel, d_bias = tape.gradient(loss, [self.dense.kernel, self.dense.bias])
+        self.for_kernel.apply([d_kernel], [self.dense.kernel])
+        self.for_bias.apply([d_bias], [self.dense.bias])
+        return {"loss": loss}
+
+
+def test_a_models_own_optimizers_start_afresh(tmp_path):
+    def made():
+        model = TwoOptimizers()
+        model(np.zeros((1, 3), np.float32))
+        model.compile()
+        return seeded(model)
+
+    clients, ends = numbers([8, 8]), []
+    rig = rig_for(tmp_path, made(), clients)
+    rig.train()
+    for x, y in clients:
+        model = made()
+        model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+        ends.append(model.get_weights())
+    assert_close(rig.weights, [np.mean(values, 0) for values in zip(*ends, strict=True)], 1e-5)
+
+
+def test_both_placements_and_a_resumed_run_give_the_same_bits(tmp_path):
+    model = sequential((3,), layers.Dropout(0.2), layers.Dense(1))
+    model.compile("rmsprop", "mse", metrics=[Largest()])
+    task = tiny.write_task(tmp_path, tiny.population([9, 30, 22, 17]), model={"keras": model})
+    del task["training"]["client_optimizer"]
+    whole = simulate(task | {"execution": {"placement": "in_worker"}}, str(tmp_path / "whole"))
+    task["execution"] = {"placement": "fan_out"}
+    for rounds in (1, 3):
+        task["training"]["rounds"] = rounds
+        parted = simulate(task, str(tmp_path / "parted"))
+    assert whole.record["notes"]["training"]["path"] == "keras"
+    tiny.assert_same_run(whole, parted)
 
 
 class Broken(Line):

@@ -1,0 +1,14 @@
+"""The layers that take a slower path."""
+
+import pytest
+
+from tests.keras_classes.page import groups
+from tests.keras_classes.walk import assert_matches_fit
+
+
+@pytest.mark.parametrize(
+    ("names", "path"),
+    [*groups(lambda name, path: name.startswith("layers.") and path != "compiled_block")],
+)
+def test_each_matches_fit_on_every_path_that_takes_it(tmp_path, monkeypatch, names, path):
+    assert_matches_fit(tmp_path, monkeypatch, names, path)
