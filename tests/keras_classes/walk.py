@@ -107,10 +107,11 @@ def assert_matches_fit(folder, monkeypatch, names, fastest):
             rig = Rig(dataclasses.replace(rig.context, notes=told, trial_cache=TrialCache()))
         notes = rig.computation.notes["training"]
         assert notes["path"] == path, notes["reason"]
-        assert "Keras" not in notes["reason"]
+        assert "not compared" not in notes["reason"]
         found[path] = rig.train(), rig.weights
         assert rig.outcomes.succeeded.all(), rig.outcomes.messages
-    model.run_eagerly = True
+    # Eager steps save a trace. Keras gives this one layer other results in them than in a graph.
+    model.run_eagerly = "layers.RandomElasticTransform" not in names
     x = {name: tf.constant(values) for name, values in x.items()}  # It takes no array of strings.
     fitted = model.fit(x, y, 4, verbose=0, shuffle=False, callbacks=[SameDraws()])
     for path, (scores, weights) in found.items():
