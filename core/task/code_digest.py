@@ -1,23 +1,32 @@
 """Digests of the user's own code, and of all of the user's code and values that it reaches."""
 
+import argparse
 import contextlib
+import datetime
+import decimal
 import dis
 import functools
 import hashlib
 import inspect
 import linecache
+import pathlib
 import re
 import sys
 import tokenize
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fedbeam.core.processes import users_modules
 
-_PLAIN = type(None), bool, int, float, complex, str, bytes, np.generic, range
+_PLAIN = (
+    *(type(None), bool, int, float, complex, str, bytes, range, slice, decimal.Decimal),
+    *(datetime.date, datetime.time, datetime.timedelta, pathlib.PurePath),
+    *(np.generic, np.dtype, np.ufunc),
+)
+"""Those whose `repr` says all about them."""
 
 
 def code_digests(value: Any, with_data: bool = True) -> dict[str, str]:
@@ -55,9 +64,15 @@ class _Digest:
         self._by_source, self._with_data = by_source, with_data
         self._hash = hashlib.sha256()
         self._seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
+        self._namespaces: list[dict[str, Any]] = []
+        self._attributes: set[str] = set()
+        """The names of all that the code reads, from whichever object."""
 
     def of(self, value: Any) -> str:
         self._add(value)
+        # Of a script's arguments, only those that the code reads count: `args.rounds` may grow.
+        for namespace in self._namespaces:
+            self._add({name: namespace[name] for name in namespace.keys() & self._attributes})
         return self._hash.hexdigest()
 
     def _write(self, text: str) -> None:
@@ -77,13 +92,17 @@ class _Digest:
     def _parts(self, value: Any) -> Iterator[Any]:
         """Writes what is the value's own, and yields what it refers to."""
         if isinstance(value, list | tuple):
-            yield from value
+            yield from (len(value), *value)
         elif isinstance(value, Mapping):
             for key in sorted(value.keys() - {"shared_object_id"}, key=str):
                 is_name = key == "name" and isinstance(value[key], str)
                 yield from (key, unnumbered(value[key]) if is_name else value[key])
         elif isinstance(value, set | frozenset):
-            yield from sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+            yield from sorted(map(repr, filter(_is_plain, value)))
+        elif isinstance(value, argparse.Namespace | SimpleNamespace):
+            self._namespaces.append(vars(value))
+        elif isinstance(value, re.Pattern):
+            yield from (value.pattern, value.flags)
         elif isinstance(value, np.ndarray):
             yield value.tolist() if value.dtype.hasobject else _array_digest(value)
         elif isinstance(value, functools.partial):
@@ -111,6 +130,8 @@ class _Digest:
         code = function.__code__
         self._write((self._by_source and _source(code)) or _bytecode(code))
         yield from (function.__defaults__, function.__kwdefaults__)
+        attributes = _names(code, "LOAD_ATTR", "LOAD_METHOD")
+        self._attributes |= attributes
         names = sorted(_names(code, "LOAD_GLOBAL") & function.__globals__.keys())
         used = [function.__globals__[name] for name in names]
         for cell in function.__closure__ or ():
@@ -118,8 +139,9 @@ class _Digest:
                 used.append(cell.cell_contents)
         for value in used:
             if isinstance(value, ModuleType) and is_users(value):
-                names = sorted(_names(code, "LOAD_ATTR", "LOAD_METHOD") & vars(value).keys())
-                yield from (vars(value)[name] for name in names)
+                yield from (vars(value)[name] for name in sorted(attributes & vars(value).keys()))
+            elif self._with_data:
+                yield from _variables_content(value)
             yield value
 
     def _object_parts(self, value: Any) -> Iterator[Any]:
@@ -133,9 +155,32 @@ class _Digest:
         if hasattr(type(value), "get_config"):
             with contextlib.suppress(Exception):  # A subclass need not have a working one.
                 yield value.get_config()
+        if hasattr(type(value), "__array__") and not _is_variable(value):
+            with contextlib.suppress(Exception):  # A symbolic tensor has no values.
+                yield from (np.asarray(each) for each in (value, *getattr(value, "axes", ())))
         if is_users(type(value)) and not hasattr(type(value), "build_from_config"):
             # A layer is left to its configuration, as Keras keeps its own state among these.
-            yield getattr(value, "__dict__", None)
+            yield object.__getstate__(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
+
+
+def _is_variable(value: Any) -> bool:
+    return hasattr(type(value), "assign_add")
+
+
+def _variables_content(value: Any) -> Iterator[np.ndarray]:
+    """The weights of a model that a function names, such as a teacher, or a variable's value.
+
+    Variables that are reached otherwise are left out: a metric's change whenever it is used.
+    """
+    with contextlib.suppress(Exception):  # It may not be built.
+        if hasattr(type(value), "get_weights"):
+            yield from value.get_weights()
+        elif _is_variable(value):
+            yield np.asarray(value.numpy())
 
 
 def _array_digest(array: np.ndarray) -> str:

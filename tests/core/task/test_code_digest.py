@@ -1,11 +1,20 @@
+import argparse
+import dataclasses
+import datetime
 import json
+import re
+import types
 
 import keras
+import numpy as np
+import pandas as pd
 import pytest
+import tensorflow as tf
 
 from fedbeam.core import user_code
 from fedbeam.core.task import held_objects, identity, yaml_proto
 from fedbeam.core.task.bundling import bundle_code
+from fedbeam.core.task.code_digest import code_digests
 from fedbeam.core.task.reading import load_task
 
 CELL = """
@@ -91,3 +100,60 @@ def test_keras_s_own_loss_is_made_anew_where_the_object_is_gone(monkeypatch):
     monkeypatch.setattr(user_code, "_objects", {})
     found = held_objects.with_objects(yaml_proto.to_mapping(task.model)["loss"], "model.loss")
     assert (found["name"], found["delta"]) == ("Huber", 3)
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    scale: int
+
+
+def teacher(weight):
+    layer = keras.layers.Dense(1)
+    layer.build((None, 1))
+    layer.set_weights([np.full((1, 1), weight), np.zeros(1)])
+    return layer
+
+
+def digests_with(value):
+    names = {"__name__": "__main__", "given": value}
+    exec("def read(it): return it.scale\ndef loss(y, p): return read(given)", names)
+    return code_digests(names["loss"])
+
+
+HOLDERS = {
+    "tensor": lambda n: tf.constant([n]),
+    "variable": lambda n: keras.Variable(float(n)),
+    "teacher": teacher,
+    "series": lambda n: pd.Series([n]),
+    "index": lambda n: pd.Series([0], index=[f"class {n}"]),
+    "frame": lambda n: pd.DataFrame({"a": [n], "b": ["text"]}),
+    "arguments": lambda n: argparse.Namespace(scale=n),
+    "namespace": lambda n: types.SimpleNamespace(scale=types.SimpleNamespace(scale=n)),
+    "slots": Settings,
+    "pattern": lambda n: re.compile("a" * n),
+    "date": lambda n: datetime.date(2020, 1, n),
+    "pairs": lambda n: {(0, n)},
+    "groups": lambda n: [[0, 1, 2][:n], [0, 1, 2][n:]],
+    "ufunc": lambda n: [np.log1p, np.sqrt][n - 1],
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_global_s_value_counts_whatever_holds_it(holder):
+    make = HOLDERS[holder]
+    assert digests_with(make(1)) == digests_with(make(1)) != digests_with(make(2))
+
+
+def test_an_argument_that_the_code_does_not_read_may_change():
+    short, long = (argparse.Namespace(scale=1, rounds=rounds) for rounds in (5, 50))
+    assert digests_with(short) == digests_with(long)
+
+
+def test_using_a_metric_does_not_change_it():
+    class Total(keras.metrics.Sum):
+        pass
+
+    metric = Total()
+    before = digests_with(metric)
+    metric.update_state([3.0])
+    assert digests_with(metric) == before
