@@ -97,8 +97,8 @@ def _latest_intact_state(
         if intact.issuperset(needed):
             return state
     raise InputError(
-        f"{_describe(record, damage)}, and no checkpoint from before that is left: restore the "
-        "file, or choose another output folder"
+        f"{_describe(record, damage)}, and no earlier checkpoint has all the files that it needs: "
+        "restore the file, or choose another output folder"
     )
 
 

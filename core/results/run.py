@@ -53,8 +53,17 @@ class Run:
         return task
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        """Any table in the folder. One that the run does not have is empty."""
-        return tables.read_table(files.join(self.folder, name), columns)
+        """Any table in the folder. One that the run does not have is empty.
+
+        Raises InputError if a finished run has lost some of the table's files.
+        """
+        folder, record = files.join(self.folder, name), self.record
+        if record.get("status") == "finished" and (found := set(tables.parts(folder))):
+            for written in record.get("checksums", ()):
+                path = files.join(self.folder, written)
+                if written.startswith(f"{name}/part-") and path not in found:
+                    raise InputError(f"{path} is missing: run the task again to rebuild it")
+        return tables.read_table(folder, columns)
 
     @property
     def rounds(self) -> pa.Table:

@@ -74,6 +74,12 @@ def test_what_is_lost_is_computed_again(task, unbroken, folder, name, harm, kept
     assert files.checksums(run.folder, run.record["checksums"]) == run.record["checksums"]
 
 
+def test_a_table_that_has_lost_a_file_is_not_read_as_a_shorter_one(folder):
+    os.remove(folder / "rounds/part-00000005.parquet")
+    with pytest.raises(InputError, match=r"rounds/part-00000005\.parquet is missing"):
+        Run(folder).metrics.get("loss")
+
+
 def test_a_changed_final_model_is_set_aside_and_written_again(task, unbroken, folder):
     (folder / "model.keras").write_text("my own edit")
     run = simulate(task, folder)
