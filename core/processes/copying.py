@@ -1,6 +1,7 @@
 """Copies a user's object to another process, with the user's code that it needs, as it now is."""
 
 import contextlib
+import functools
 import io
 import linecache
 import marshal
@@ -17,7 +18,8 @@ import cloudpickle
 
 from fedbeam.core.processes import users_modules
 
-_CODE = (types.FunctionType, types.ModuleType, type)
+_CachedFunction = type(functools.cache(print))
+_CODE = (types.FunctionType, _CachedFunction, types.ModuleType, type)
 
 _registering = threading.Lock()
 """cloudpickle's list of modules is the whole process's."""
@@ -82,7 +84,7 @@ def _unpicklable_globals() -> dict[int, str]:
         if module_name == "__main__":  # Importing it would run the user's program again.
             continue
         for name, value in vars(module).copy().items():
-            if name.startswith("__") or isinstance(value, _CODE):
+            if name.startswith("__") or isinstance(value, _CODE) or _is_tf_function(value):
                 continue
             try:
                 _dump(value, {})
@@ -104,8 +106,10 @@ class _Pickler(cloudpickle.Pickler):
                 self.cells[path] = linecache.cache[path]
             # cloudpickle would drop the file's name, and the source could then not be found.
             return marshal.loads, (marshal.dumps(value),)
-        tf = sys.modules.get("tensorflow")
-        if tf and isinstance(value, tf.types.experimental.PolymorphicFunction):
+        if isinstance(value, _CachedFunction) and _is_copied(value.__module__):
+            # It would be pickled by name, and then read the globals of a fresh import.
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if _is_tf_function(value):
             # Once it has been called it holds graphs, which do not pickle.
             return _tf_function, (value.python_function, value.input_signature)
         keras = sys.modules.get("keras")
@@ -116,6 +120,19 @@ class _Pickler(cloudpickle.Pickler):
             if isinstance(value, plain) and type(value).__module__.startswith("keras."):
                 return plain, (plain(value),)
         return super().reducer_override(value)
+
+
+def _is_copied(module: str) -> bool:
+    return module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
+
+
+def _cached_function(function: Callable[..., Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**settings)(function)
+
+
+def _is_tf_function(value: Any) -> bool:
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and isinstance(value, tf.types.experimental.PolymorphicFunction)
 
 
 def _tf_function(function: Callable[..., Any], input_signature: Any) -> Callable[..., Any]:
