@@ -17,7 +17,7 @@ from convergence import LOSS, write_fashion
 
 import fedbeam
 
-RATES = [0.25, 0.5, 1, 2]
+RATES = [0.25, 0.5, 1, 2, 4]
 LIMITS = {"fleet.min_separation": 49, "fleet.max_participations": 6}
 CASES: dict[str, dict[str, Any]] = {
     "No noise": {"privacy.target_epsilon": None, "privacy.noise_multiplier": 0},

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
-_MAX_ENTRIES = 8
+_MAX_ENTRIES = 16
+"""A program may stand under two keys: before its trial has notes, and after."""
 
 Cached = TypeVar("Cached")
 

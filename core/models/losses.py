@@ -20,6 +20,7 @@ from fedbeam.protos.task_model_pb2 import Model
 Loss: TypeAlias = keras.Loss | Callable[..., Any]
 
 _ALIASES = {"mse": "meansquarederror", "mae": "meanabsoluteerror"}
+_UNFED_LOSSES = {"ctc": "CTC", "circle": "Circle"}
 
 
 class LabelKind(enum.Enum):
@@ -169,6 +170,11 @@ def _label_form(loss: Loss | None) -> LabelForm:
     name = name.replace("categorical_generalized", "sparse")  # Despite its name, it takes numbers.
     arguments = keras_api.loss_arguments(loss)
     is_built_in = (getattr(function, "__module__", None) or "").startswith("keras.")
+    if is_built_in and name in _UNFED_LOSSES:
+        raise InputError(
+            f"model.loss: {_UNFED_LOSSES[name]} is not supported, as its label does not have the "
+            "shape of the model's output, or of a class's number"
+        )
     for kind in (LabelKind.SPARSE, LabelKind.CATEGORICAL, LabelKind.BINARY):
         if name.startswith(kind.value) and (is_built_in or "entropy" in name):
             ignored, logits = arguments.get("ignore_class"), arguments.get("from_logits", False)

@@ -65,6 +65,8 @@ def _computation(parts: TaskParts, setups: Setups) -> Computation:
         notes[client_optimizer.NOTE] = (
             f"the compiled {type(parts.objective.model.optimizer).__name__}"
         )
+    for phase in phases:
+        phase.keep_for_rounds(context.trial_cache, notes)
     vector_bytes = layout.trained_size * layout.dtype.itemsize
     control_bytes = vector_bytes if task.training.algorithm == "scaffold" else 0
     return Computation(

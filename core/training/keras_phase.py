@@ -4,15 +4,16 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 from google.protobuf.message import Message
 
 from fedbeam.core import randomness
-from fedbeam.core.contracts.computation import Block, BlockResult, RunContext, Tensors
+from fedbeam.core.contracts.computation import Block, BlockResult, Notes, RunContext, Tensors
 from fedbeam.core.contracts.outcomes import Outcomes
 from fedbeam.core.contracts.seeds import whole_seed
+from fedbeam.core.contracts.trial_cache import TrialCache
 from fedbeam.core.programs import blocks
 from fedbeam.core.programs.batches import Batches
 from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, Runner
@@ -118,13 +119,15 @@ class KerasPhase(abc.ABC):
                 path = dataclasses.replace(path, reason=recorded.get("reason", ""))
             return program, path
 
-        key = (
-            self.name,
-            recorded.get("path"),
-            tuple(context.notes),
-            _graph_fingerprint(context.task),
-        )
-        self._program, self.path = context.trial_cache.get(key, trace)
+        self._program, self.path = context.trial_cache.get(self._cache_key(context.notes), trace)
+
+    def _cache_key(self, notes: Notes) -> Hashable:
+        recorded_path = notes.get(self.name, {}).get("path")
+        return self.name, recorded_path, tuple(notes), _graph_fingerprint(self._task)
+
+    def keep_for_rounds(self, cache: TrialCache, notes: Notes) -> None:
+        """A trial is built again to run, from the notes that it made. It then finds this one."""
+        cache.get(self._cache_key(notes), lambda: (self._program, self.path))
 
     def _checked_path(
         self,

@@ -46,10 +46,9 @@ def run_sweep(
         held: dict[str, Store] = {}
         token = uuid.uuid4().hex
         try:
-            jobs = [
-                _prepare(trial, task, folder, runner, token, held)
-                for trial, task in zip(trials, tasks, strict=True)
-            ]
+            # A process keeps the examples and programs of one store at a time.
+            by_store = sorted(zip(trials, tasks, strict=True), key=lambda each: _store_key(each[1]))
+            jobs = [_prepare(trial, task, folder, runner, token, held) for trial, task in by_store]
             _run_all(sorted(filter(None, jobs), key=lambda job: job.store), len(trials), runner)
         finally:
             trial_cache.clear()
@@ -59,6 +58,13 @@ def run_sweep(
         table = comparison.compare(trials, runs)
         tables.write_part(files.join(folder, "comparison", "part-0.parquet"), table)
     return table
+
+
+def _store_key(resolved: ResolvedTask) -> str:
+    task = resolved.settings
+    is_random = data_keys.has_random_partition(task.data)
+    sharding = [yaml_proto.to_mapping(m) for m in (task.data, task.options.distribute_options)]
+    return digest([sharding, list(task.evaluation.files), whole_seed(task) if is_random else False])
 
 
 def _prepare(
@@ -75,10 +81,8 @@ def _prepare(
     same folder, would delete it.
     """
     task = resolved.settings
-    is_random = data_keys.has_random_partition(task.data)
-    sharding = [yaml_proto.to_mapping(m) for m in (task.data, task.options.distribute_options)]
-    key = digest([sharding, list(task.evaluation.files), whole_seed(task) if is_random else False])
-    if is_random and task.data.files:
+    key = _store_key(resolved)
+    if data_keys.has_random_partition(task.data) and task.data.files:
         task.data.ClearField("store")  # One store cannot hold the partitions of several seeds.
     where, stores = trial.folder_in(folder), files.join(folder, "stores", key)
     try:

@@ -20,5 +20,5 @@ def test_the_page_lists_every_class():
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refusal_says_why(tmp_path, name):
-    with pytest.raises(InputError, match=r"model.label: the model's output .* has shape"):
+    with pytest.raises(InputError, match=f"{name.partition('.')[2]} is not supported"):
         rig_of(tmp_path, *build([name]))
