@@ -170,6 +170,7 @@ def _stores(
         settings, store, files.join(home, names.TEST_STORE), runner
     )
     if not resumes:
+        store_building.refuse_shared_files(settings, store, test_store)
         preflight.check_test_columns(task, test_store)
     return store, test_store
 

@@ -38,10 +38,7 @@ def ensure_test_store(task: Task, training: Store, folder: str, runner: BeamRunn
     """A central test set, as clients of 1,000 consecutive examples, read as `training` was."""
     folder = files.absolute(folder)
     wanted = recipe.for_test_set(task.evaluation.files, task.data, folder, training)
-    store = _ensure(wanted, folder, runner)
-    if not data_keys.has_input(task.data) and data_keys.files_kept_from_training(task):
-        _refuse_shared_files(task.data.store, training, store)
-    return store
+    return _ensure(wanted, folder, runner)
 
 
 def ensure_public_store(
@@ -52,18 +49,24 @@ def ensure_public_store(
     return _ensure(wanted, folder, BeamRunner())
 
 
-def _refuse_shared_files(folder: str, training: Store, test: Store) -> None:
-    """A finished store's files may have moved since, so they are known by size and checksum."""
-    sharded = {
-        (about["size"], about["crc32c"]): path
-        for path, about in training.source.get("files", {}).items()
-    }
-    for path, about in test.source["files"].items():
-        if about["size"] and (same := sharded.get((about["size"], about["crc32c"]))):
+def refuse_shared_files(task: Task, training: Store, test: Store) -> None:
+    """Refuses a test file whose content is trained on. Files are known by size and checksum.
+
+    A test set that is a copy of all the training files is taken as meant, to score on them.
+    """
+    trained, tested = (
+        {(about["size"], about["crc32c"]): path for path, about in files_of.items()}
+        for files_of in (training.source.get("files", {}), test.source["files"])
+    )
+    is_meant = data_keys.has_input(task.data) and trained.keys() == tested.keys()
+    if is_meant or not data_keys.files_kept_from_training(task):
+        return
+    for (size, checksum), path in tested.items():
+        if size and (same := trained.get((size, checksum))):
             known_as = "" if same == path else f", as {same}"
             raise InputError(
-                f"evaluation.files: {path} was sharded into {folder}{known_as}, so its rows would "
-                "be trained on: shard again without it"
+                f"evaluation.files: {path} was sharded into {task.data.store or 'the clients'}"
+                f"{known_as}, so its rows would be trained on: shard again without it"
             )
 
 

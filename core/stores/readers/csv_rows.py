@@ -55,7 +55,8 @@ def examples(
         for index, name in header.items():
             if len(repeats):
                 repeats = repeats[_to_mask(pc.equal(cells[index], name))[repeats]]
-        is_data[repeats] = False
+        if len(header) > 1:  # In a single column, a value may well equal the name.
+            is_data[repeats] = False
         last = max(header)
         uneven = is_data & (_to_mask(cells[last].is_null()) | filled[last + 1 :].any(axis=0))
         if uneven.any():

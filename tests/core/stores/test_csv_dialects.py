@@ -160,3 +160,7 @@ def test_a_file_of_another_format_is_named_for_what_it_is(tmp_path, content, cau
 def test_a_wrong_key_is_refused(tmp_path, name, data, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, "x\n1\n", name, **data)
+
+
+def test_a_single_column_keeps_a_value_that_equals_its_name(tmp_path):
+    assert read(tmp_path, "word\nhello\nword\nthere\n") == {"word": ["hello", "word", "there"]}
