@@ -101,6 +101,20 @@ def clip_gradients(optimizer: keras.Optimizer, gradients: list[Any]) -> list[Any
     return optimizer._clip_gradients(gradients)
 
 
+def spared_from_decay(optimizer: Any, weights: list[keras.Variable]) -> list[int]:
+    """The positions of the weights that `exclude_from_weight_decay` named. No config has them."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if not isinstance(inner, keras.Optimizer):
+        return []
+    return [i for i, weight in enumerate(weights) if inner._is_excluded_from_weight_decay(weight)]
+
+
+def rate_schedule(optimizer: Any) -> Callable[..., Any] | None:
+    """The schedule or function that gives the learning rate. None if the rate is a number."""
+    rate = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None)
+    return rate if callable(rate) else None
+
+
 def snake_case(name: str) -> str:
     """A class's name as Keras spells it for an instance: TopKAccuracy gives top_k_accuracy."""
     return naming.to_snake_case(name)

@@ -167,7 +167,9 @@ def _restore(snapshot: ModelSnapshot, custom_objects: dict[str, Any]) -> keras.M
     try:
         archive = io.BytesIO(snapshot.archive)
         model = model_files.from_archive(archive, custom, safe_mode=False, compile=compiles)
+        snapshot.unsaved.give_to(model, custom)
+    except InputError:
+        raise
     except Exception as error:
         raise model_snapshot.cannot_copy(error) from error
-    snapshot.unsaved.give_to(model, custom)
     return model

@@ -15,7 +15,7 @@ from fedbeam.core.contracts.model_history import ModelHistory
 from fedbeam.core.errors import InputError, summarize
 from fedbeam.core.internals import keras_api
 from fedbeam.core.task.code_digest import code_digests
-from fedbeam.core.task.unsaved import CONFIG_ADVICE, Unsaved, is_keras
+from fedbeam.core.task.unsaved import CONFIG_ADVICE, Unsaved, is_keras, refuse_replaced_methods
 
 trained_encoders: weakref.WeakKeyDictionary[keras.Model, bytes] = weakref.WeakKeyDictionary()
 """For each model that `Run.model` has given: its encoder.json, which a later run must keep."""
@@ -70,6 +70,7 @@ class ModelSnapshot:
                 f"model.keras must be a path or a Keras 3 model; found {type(model).__name__}"
             )
         _refuse_lambdas_with_globals(model)
+        refuse_replaced_methods(model)
         archive = io.BytesIO()
         try:
             with warnings.catch_warnings(action="ignore"):  # Of unbuilt models and lambdas.
@@ -81,6 +82,8 @@ class ModelSnapshot:
         encoder = trained_encoders.get(model)
         compiled = keras_api.compile_arguments(model)
         states = [unsaved.layers, [weight[1:] for weight in unsaved.weights], unsaved.adapters]
+        if unsaved.compile_arguments:
+            states += [unsaved.compile_arguments["optimizer"], unsaved.compile_attributes]
         code = code_digests([custom, compiled, states, sorted(unsaved.settings), encoder])
         defaults = KerasDefaults.current()
         history = history_of(model)
@@ -115,6 +118,7 @@ def custom_objects_in(model: keras.Model) -> dict[str, Any]:
     parts = [*layers, *keras.tree.flatten(keras_api.compile_arguments(model))]
     parts += [value for layer in layers for value in vars(layer).values()]
     parts += [each for w in model.weights for each in (w.regularizer, w.constraint)]
+    parts += [keras_api.rate_schedule(part) for part in parts if isinstance(part, keras.Optimizer)]
     with warnings.catch_warnings(action="ignore"):  # Of lambdas.
         config = model.to_json()
     found: dict[str, Any] = {}

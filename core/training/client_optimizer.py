@@ -41,7 +41,12 @@ class ClientOptimizer:
         if self.is_compiled:
             assert compiled is not None
             inner = compiled.inner_optimizer if isinstance(compiled, _Scaling) else compiled
-            optimizer = type(inner).from_config(inner.get_config())
+            config = inner.get_config()
+            if schedule := keras_api.rate_schedule(inner):  # Keras may not know it by name.
+                config["learning_rate"] = schedule
+            optimizer = type(inner).from_config(config)
+            if spared := keras_api.spared_from_decay(inner, model.weights):
+                optimizer.exclude_from_weight_decay([model.weights[i] for i in spared])
         else:
             optimizer = keras_optimizer(self.settings)
         if isinstance(compiled, _Scaling):
@@ -58,6 +63,8 @@ def choose_optimizer(context: RunContext, model: keras.Model) -> ClientOptimizer
     why_keras = None
     if _scales_loss(model):
         why_keras = "its loss is scaled, as mixed_float16 needs"
+    elif is_compiled and keras_api.spared_from_decay(compiled, model.weights):
+        why_keras = "the compiled optimizer excludes some weights from decay"
     elif is_compiled:
         if translated := _as_settings(compiled):
             settings = translated

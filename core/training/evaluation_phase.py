@@ -27,7 +27,8 @@ class EvaluationPhase(KerasPhase):
     def __init__(self, context: RunContext, setup: PhaseSetup) -> None:
         epochs, counts = context.task.evaluation.fine_tune_epochs, setup.population.counts
         self._tuning = Batching(setup.batch_size, epochs) if epochs else None
-        if epochs or not setup.rows.is_mean:  # The score then depends on the batch's size.
+        # Unless the rows are proven to be apart, the score may depend on the batch's size.
+        if epochs or not setup.rows.is_mean or setup.rows.why_not_pad:
             self._scoring = Batching(setup.batch_size)
         else:
             size = min(_MAX_BATCH_FLOPS / (1 + setup.flops), counts.mean(), _MAX_BATCH_SIZE)

@@ -118,10 +118,14 @@ class Objective:
             scope = _WatchedScope(state, collect_losses=True)
             with scope, normalization.ignoring_padding(batch.get(ROW_MASK)):
                 before = {name: scope.get_current_value(self._variables[name]) for name in weights}
+                blank = list(map(scope.get_current_value, self._layer_metric_variables))
                 outputs = self.model(self.model_inputs(batch), training=training)
                 penalties = [tf.reduce_sum(tf.cast(term, tf.float32)) for term in self.model.losses]
         except Exception as error:
             raise _explained(error) from error
+        for variable, value in zip(self._layer_metric_variables, blank, strict=True):
+            if scope.get_current_value(variable) is not value:
+                raise NeedsKeras(f"a layer updates the metric {variable.path}")
         after = {name: scope.get_current_value(self._variables[name]) for name in weights}
         assigned = {name: value for name, value in after.items() if value is not before[name]}
         return ForwardPass(keras.tree.flatten(outputs), penalties, assigned)

@@ -257,3 +257,46 @@ def test_loss_and_metric_objects_in_a_task(tmp_path, loss):
     right = {"loss": (gaps**3).mean(), "cubed": (gaps**3).mean(), "gap": gaps.mean()}
     right |= {"within": (gaps < 1.5).sum(), "all": 6}
     assert {name: found[name] for name in right} == pytest.approx(right, rel=1e-4)
+
+
+class Gated(L.Layer):
+    factor = 1.0
+
+    def __init__(self, gates=(1, 1, 1, 1), **arguments):
+        super().__init__(**arguments)
+        self.gates = gates
+
+    def call(self, x):
+        return x * np.float32(self.gates) * self.factor
+
+    def get_config(self):
+        return super().get_config() | {"gates": [1, 1, 1, 1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("gates", [0, 1, 1, 1]), ("gates", np.zeros(4)), ("factor", 2.0)]
+)
+def test_a_list_an_array_or_a_class_s_default_that_was_replaced_is_refused(name, value):
+    model = around(layer := Gated(np.ones(4)))
+    assert_allclose(load_model(make_task(model).model)(X), model(X))
+    setattr(layer, name, value)
+    with pytest.raises(InputError, match=rf"loses Gated\(.*{name}="):
+        load_model(make_task(model).model)
+
+
+def test_a_method_that_was_set_on_the_object_is_refused():
+    (model := around()).compute_loss = lambda **_: 0.0
+    with pytest.raises(InputError, match="`compute_loss` was replaced"):
+        load_model(make_task(model).model)
+
+
+class Boosted(keras.optimizers.SGD):
+    def __init__(self, boost=1.0, **arguments):
+        super().__init__(**arguments)
+        self.boost = boost
+
+
+def test_an_optimizer_s_argument_that_its_config_lacks_is_refused():
+    (model := around()).compile(Boosted(3.0), "mse")
+    with pytest.raises(InputError, match=r"loses Boosted\(boost=3"):
+        load_model(make_task(model).model)

@@ -18,7 +18,11 @@ from fedbeam.pipelines.launch.fitting import fit_encoder
 
 PLAIN = {"optimization_options": {"apply_default_optimizations": False}}
 STEPWISE = {"optimization_options": {"map_vectorization": {"enabled": False}}}
-ON_KERAS = {"training": {"path": "keras", "reason": "a test"}, "client_optimizer": "if compiled"}
+ON_KERAS = {
+    "training": {"path": "keras", "reason": "a test"},
+    "client_optimizer": "if compiled",
+    "batch_norm": "if private",
+}
 """Notes that put a run on the last path."""
 HELD_OUT = {"held_out_clients": 0.5}
 

@@ -204,3 +204,8 @@ def test_rounding_that_adam_magnifies_is_no_difference(tmp_path):
     model = compiled(*stack, optimizer=keras.optimizers.Adam(0.01))
     clients = [(x, 100 * y) for x, y in numbers([7])]
     assert rig_for(tmp_path, model, clients).path == "compiled_block"
+
+
+def test_a_model_that_mixes_rows_is_evaluated_in_the_task_s_batches(tmp_path):
+    model = compiled(layers.Dense(1), Centered())
+    assert_as_keras(tmp_path, model, numbers([9, 9]), "compiled_step", evaluation=HELD_OUT)

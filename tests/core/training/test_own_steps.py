@@ -318,3 +318,67 @@ class Broken(Line):
 def test_what_cannot_reach_a_step_is_refused_by_name(tmp_path, model_class, sections, message):
     with pytest.raises(InputError, match=message):
         rig_for(tmp_path, built(model_class), numbers([4]), **sections)
+
+
+def test_weights_that_the_compiled_optimizer_excludes_do_not_decay(tmp_path):
+    stack = [keras.Input((3,)), layers.Dense(2, bias_initializer="ones"), layers.Dense(1)]
+    model, optimizer = seeded(keras.Sequential(stack)), keras.optimizers.SGD(0.1, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay([model.layers[1].kernel], ["bias"])
+    model.compile(optimizer, "mse")
+    assert_as_keras(tmp_path, model, numbers([6, 3]), "keras")
+
+
+class Watched(layers.Layer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.size = keras.metrics.Mean(name="size")
+
+    def call(self, x):
+        self.size.update_state(keras.ops.abs(x))
+        return x
+
+
+def test_a_metric_that_a_layer_updates_is_a_column(tmp_path):
+    model = seeded(keras.Sequential([keras.Input((3,)), layers.Dense(1), Watched()]))
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    rig = assert_as_keras(tmp_path, model, numbers([6, 3]), "keras")
+    assert "size" in rig.outcomes.metrics
+
+
+class OwnCompile(keras.Sequential):
+    """Its `compile` takes other arguments, as do those of the GAN and the distiller of Keras."""
+
+    def compile(self, optimizer, for_bias, error, share):
+        super().compile(optimizer)
+        self.for_bias, self.error, self.share = for_bias, error, share
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.share * self.error(data[1], self(data[0]))
+        kernel, bias = self.trainable_weights
+        of_kernel, of_bias = tape.gradient(loss, [kernel, bias])
+        self.optimizer.apply([of_kernel], [kernel])
+        self.for_bias.apply([of_bias], [bias])
+        self.metrics[0].update_state(loss, sample_weight=tf.shape(data[0])[0])
+        return self.get_metrics_result()
+
+
+def test_what_a_model_s_own_compile_has_set_is_kept(tmp_path):
+    model = seeded(OwnCompile([keras.Input((3,)), layers.Dense(1)]))
+    model.compile(keras.optimizers.SGD(0.1), keras.optimizers.SGD(0.7), keras.losses.Huber(), 0.3)
+    assert_as_keras(tmp_path, model, numbers([6, 3]), "keras")
+
+
+class Slowing(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.2 / (1 + keras.ops.cast(step, "float32"))
+
+    def get_config(self):
+        return {}
+
+
+@pytest.mark.parametrize("rate", [Slowing(), lambda: 0.2], ids=["schedule", "function"])
+def test_a_compiled_rate_of_the_user_s_own(tmp_path, rate):
+    model = seeded(keras.Sequential([keras.Input((3,)), layers.Dense(1)]))
+    model.compile(keras.optimizers.SGD(rate), "mse")
+    assert_as_keras(tmp_path, model, numbers([6, 3]), "keras")
