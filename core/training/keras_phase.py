@@ -20,7 +20,7 @@ from fedbeam.core.programs.block_runner import BlockInputs, BlockOutputs, Runner
 from fedbeam.core.stores.examples import Examples
 from fedbeam.core.task.options import budgets
 from fedbeam.core.task.schedules import learning_rate
-from fedbeam.core.training import paths, samples
+from fedbeam.core.training import check_samples, paths
 from fedbeam.core.training.client_state import Written
 from fedbeam.core.training.keras_programs import COLUMNS, KerasProgram, KerasTotal, Local
 from fedbeam.core.training.local import LEARNING_RATE
@@ -267,14 +267,14 @@ class KerasPhase(abc.ABC):
     def _sample_blocks(self, download: Tensors) -> Iterator[BlockInputs]:
         """For each of a few real clients: a block with a full batch and a partial one."""
         full, partial = self._costs.batch_size, (self._costs.padded_sizes[0] + 1) // 2
-        for client, examples in samples.sample_clients(self._population, self._cache):
+        for client, examples in check_samples.sample_clients(self._population, self._cache):
             clients = self._block_clients(Block(1, 0, client), examples, np.arange(1))
             block = self._block_inputs(download, clients, examples)
             sizes = [[full], [partial]] if self._takes_one_step else [[full, partial]]
             block = block.take(np.zeros(len(sizes), int))
             if "tuning_steps" in block.per_client:
                 block.per_client["tuning_steps"][:] = 1
-            yield dataclasses.replace(block, batches=samples.sample_batches(examples, sizes))
+            yield dataclasses.replace(block, batches=check_samples.sample_batches(examples, sizes))
 
     def _timed_block(self, download: Tensors) -> BlockInputs:
         """A block of a few real clients."""

@@ -18,7 +18,7 @@ from fedbeam.core.stages.aggregator import Aggregator, build_aggregator
 from fedbeam.core.stores.cache import ExampleCache
 from fedbeam.core.task.options import choice
 from fedbeam.core.task.options.budgets import cache_bytes
-from fedbeam.core.training import probing, samples
+from fedbeam.core.training import check_samples, probing
 from fedbeam.core.training.client_optimizer import choose_optimizer
 from fedbeam.core.training.embeddings import EmbeddingTables
 from fedbeam.core.training.keras_programs import Local
@@ -28,7 +28,7 @@ from fedbeam.core.training.normalization import allow_padding
 from fedbeam.core.training.objective import Objective
 from fedbeam.core.training.padding import RowFacts
 from fedbeam.core.training.recurrence import hoist_products
-from fedbeam.core.training.stock.replica import Recipe, Replica
+from fedbeam.core.training.stock.replica import Replica, ReplicaRecipe
 from fedbeam.core.training.stock.stock_training import StockTraining
 from fedbeam.core.training.weights import Layout
 from fedbeam.protos.task_pb2 import Task
@@ -76,12 +76,12 @@ class TaskParts:
         model = load_model(task.model, self._fitted, whole_seed(task))
         return Objective(task.model, model, self.encoder, self._divisors)
 
-    def recipe(self, training: bool) -> Recipe:
+    def recipe(self, training: bool) -> ReplicaRecipe:
         """For training, or else for evaluation."""
         task = self.context.task
         config = task.training if training else _fine_tuning_config(task.training)
         flips = training and task.aggregation.attack.flip_labels
-        return Recipe(self.load, self.optimizer, config, flips, bool(task.model.metrics))
+        return ReplicaRecipe(self.load, self.optimizer, config, flips, bool(task.model.metrics))
 
     def _cache(self, population: Population, share: float) -> ExampleCache:
         """A cache that takes `share` of the memory which the options allow."""
@@ -103,7 +103,7 @@ class PhaseSetup:
     cache: ExampleCache
     specs: dict[str, ArraySpec]
     local: Local
-    recipe: Recipe
+    recipe: ReplicaRecipe
     is_training: bool
     batch_size: int
     flops: float
@@ -227,8 +227,8 @@ def _rehearsals(
     """Clients of one step; or of two, of which the first fine-tunes."""
     per_client = PerClient(np.zeros((1, 2), np.int32), tuning_steps=np.array([steps - 1]))
     sizes = [min(batch_size, population.counts.max(initial=1))] * steps
-    for _, examples in samples.sample_clients(population, cache):
-        batches = samples.sample_batches(examples, [sizes])
+    for _, examples in check_samples.sample_clients(population, cache):
+        batches = check_samples.sample_batches(examples, [sizes])
         yield BlockInputs({}, examples.arrays, batches, per_client.arrays())
 
 

@@ -24,7 +24,7 @@ from fedbeam.protos.task_training_pb2 import Training
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ReplicaRecipe:
     """All that a replica is made from."""
 
     load: Callable[[], Objective]
@@ -48,7 +48,7 @@ class Replica:
         assigned: The keys of the weights that a step has assigned to.
     """
 
-    def __init__(self, recipe: Recipe, scores_training: bool) -> None:
+    def __init__(self, recipe: ReplicaRecipe, scores_training: bool) -> None:
         """With `scores_training` the scores are those of `train_step`, and else of `test_step`."""
         self._recipe, self._scores_training = recipe, scores_training
         self._first_values: list[tuple[tf.Variable, tf.Tensor]] = []

@@ -16,7 +16,7 @@ from fedbeam.core.programs.program import ClientInputs, ClientProgram, Nest, Val
 from fedbeam.core.training.embeddings import EmbeddingTables
 from fedbeam.core.training.local import LEARNING_RATE
 from fedbeam.core.training.local_state import LocalState
-from fedbeam.core.training.stock.replica import Recipe, Replica
+from fedbeam.core.training.stock.replica import Replica, ReplicaRecipe
 from fedbeam.core.training.stock.scoreboard import Scores, Updates
 from fedbeam.core.training.stock.turns import Turn, TurnTaker
 from fedbeam.core.training.weights import Layout
@@ -39,7 +39,7 @@ class StockTraining:
 
     layout: Layout
 
-    def __init__(self, recipe: Recipe, scores_training: bool) -> None:
+    def __init__(self, recipe: ReplicaRecipe, scores_training: bool) -> None:
         """With `scores_training` every step trains. Else they score, after any that fine-tune."""
         self.sparse_tables: EmbeddingTables = {}
         self.columns: list[str] = []

@@ -18,7 +18,7 @@ from fedbeam.core.programs.block_runner import BlockInputs
 from fedbeam.core.programs.calling import TRACING
 from fedbeam.core.programs.program import Values
 from fedbeam.core.training.local import step_seed
-from fedbeam.core.training.stock.replica import Recipe, Replica
+from fedbeam.core.training.stock.replica import Replica, ReplicaRecipe
 from fedbeam.core.training.stock.scoreboard import Scores
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
 class TurnTaker:
     """Steps eagerly until `trace` is called. For one thread at a time."""
 
-    def __init__(self, recipe: Recipe, scores_training: bool) -> None:
+    def __init__(self, recipe: ReplicaRecipe, scores_training: bool) -> None:
         with _global_generators, TRACING:  # Loading a model seeds the one, and traces it.
             self.replica = Replica(recipe, scores_training)
         self._scores_training = scores_training

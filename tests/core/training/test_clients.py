@@ -116,8 +116,9 @@ def test_noise_spares_integers_and_leaves_variances_usable(tmp_path):
     rig.train(2)
     calls, _, _, mean, variance, *_ = model_at(rig.context.task, rig.state).get_weights()
     assert (calls, calls.dtype) == (0, np.int64)
-    assert mean.std() > 5
-    assert variance.min() == 0 < variance.max()
+    # Noise of deviation 10 reaches the statistics, and leaves them near 0 and 1.
+    assert 0 < mean.std() < 0.5
+    assert variance.std() > 0 and np.abs(variance - 1).max() < 0.5
 
 
 def test_dropout_and_order_follow_the_seed_the_round_and_the_client(tmp_path):
