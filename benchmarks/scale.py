@@ -128,6 +128,7 @@ def private(bench: Bench) -> None:
 def long(bench: Bench) -> None:
     task = bench.workload("crowd")
     bench.run("`crowd`", task, 10_000, *SAMPLED["crowd"])
+    bench.run("`crowd`, clipping and noise", task, 10_000, *SAMPLED["crowd"], PRIVATE)
     bench.run("`crowd`, clipping, noise and fleet", task, 10_000, *SAMPLED["crowd"], PRIVATE, FLEET)
 
 
