@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import math
 
 from fedbeam.core.contracts.privacy_choices import Release
 from fedbeam.core.privacy.exposure import Exposure
@@ -13,6 +12,8 @@ SCOPE = (
 )
 _RUNGS = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80, 100)
 """Times a power of ten, these are the rounds at which a row's amplified epsilon is tight."""
+_EARLY_ROUNDS = 20
+"""Each of these is a rung too: their convolutions are short, and epsilon grows fastest in them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Ledger:
 
 def _next_rung(round: int) -> int:
     """The first rung that is not below the round."""
-    unit = 10.0 ** (len(str(round)) - 2)
-    rungs = [math.floor(rung * unit + 1e-9) for rung in _RUNGS]
+    if round <= _EARLY_ROUNDS:
+        return round
+    rungs = [rung * 10 ** (len(str(round)) - 2) for rung in _RUNGS]
     return rungs[bisect.bisect_left(rungs, round)]

@@ -204,7 +204,10 @@ def test_an_earlier_score_does_not_stand_for_a_last_one_that_is_missing(unbroken
     rows = {"selected": [1] * 3, "failed": [0] * 3, "eval_example_count": [5, 5, None]}
     rows |= {"eval_loss": [0.1, None, None], "eval_accuracy": [0.9, 0.2, None]}
     (tmp_path / "rounds").mkdir()
-    pq.write_table(pa.table(rows), tmp_path / "rounds/part-1.parquet")
+    pq.write_table(pa.table(rows), tmp_path / "rounds/part-00000001.parquet")
+    for later in unbroken.record["checksums"]:
+        if later.startswith("rounds/") and not (tmp_path / later).exists():
+            pq.write_table(pa.table(rows).slice(0, 0), tmp_path / later)
     metrics = Run(tmp_path).metrics
     assert (metrics.get("eval_loss"), metrics["eval_accuracy"]) == (None, 0.2)
 

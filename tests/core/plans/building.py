@@ -179,11 +179,12 @@ class Bench:
     def store(self, clients=CLIENTS, collections=None):
         return write_store(tempfile.mkdtemp(dir=self.folder), clients, collections)
 
-    def build(self, source, store=None, options=PLAIN, seed=0, **more):
+    def build(self, source, store=None, options=PLAIN, seed=0, cohort=0, **more):
         source = self.source(source) if isinstance(source, Plan) else source
         task = Task(seed=seed, plan=source, options=options, **more)
         store = store or self.store()
-        return plan_computation.build(RunContext(task, store, store, str(self.folder), len(store)))
+        context = RunContext(task, store, store, str(self.folder), cohort or len(store))
+        return plan_computation.build(context)
 
 
 def observe(source, store, seed=0):

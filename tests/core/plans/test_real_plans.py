@@ -58,7 +58,7 @@ def test_each_client_and_the_server_match(shared, bench, check, name, graph, opt
         }
     )
     source = {"file": str(case / "plan.pb"), "checkpoint": str(case / "initial.ckp.gz")}
-    built = bench.build(source | {"graph": graph}, store, options)
+    built = bench.build(source | {"graph": graph}, store, options, cohort=3)
     assert built.notes["plan"]["path"] == ("whole graph" if options else "lowered")
     phase, at = built.training, store.ids.to_pylist().index
     conclusion, _ = play(built, blocks=[[at("a"), at("b")], [at("c")]])
@@ -142,7 +142,7 @@ def test_keras_train_learns_to_tell_shirts_from_trousers(shared, bench):
     store = bench.store({str(client): table.slice(10 * client, 10) for client in range(100)})
     case = shared / "fcp/cases/keras_train"
     source = {"file": str(case / "plan.pb"), "checkpoint": str(case / "initial.ckp.gz")}
-    built, state = bench.build(source, store), None
+    built, state = bench.build(source, store, cohort=2), None
     for round in range(50):
         state = play(built, state, round + 1, [[2 * round, 2 * round + 1]])[0].state
     w = [state[f"server/global_model_weights/trainable/{index}"] for index in range(4)]

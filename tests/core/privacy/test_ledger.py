@@ -106,7 +106,7 @@ def test_each_row_is_sound_never_falls_and_is_tight_at_the_end():
     spent = pickle.loads(pickle.dumps(ledger(POISSON)))
     rows = [spent.row_epsilon(round, 1111) for round in range(1112)]
     assert rows[0] == 0 and rows == sorted(rows)
-    for round, slack in (1, 0), (6, 0), (13, 0.15), (101, 0.15), (1000, 0), (1111, 0):
+    for round, slack in (1, 0), (7, 0), (21, 0.15), (101, 0.15), (1000, 0), (1111, 0):
         exact = library(1, round).get_epsilon(1e-5)
         assert exact * 0.999 <= rows[round] <= exact * (1.005 + slack)
 

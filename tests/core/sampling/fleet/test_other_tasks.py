@@ -27,10 +27,7 @@ def test_a_real_plan_runs_on_the_fleet_and_reports_its_own_epsilon(shared, tmp_p
         *("1:reported", "1:reported", "1:late", "2:late"),
         *("3:reported", "3:reported", "3:late"),
     ]
-    once, twice = (
-        dp.rdp.RdpAccountant().compose(dp.GaussianDpEvent(2.0), count).get_epsilon(1e-5)
-        for count in (1, 2)
-    )
+    once, twice = (dp.get_epsilon_gaussian(2 / count**0.5, 1e-5) for count in (1, 2))
     assert run.rounds["epsilon"].to_pylist() == pytest.approx([once, once, twice])
     assert run.rounds["simulated_seconds"].to_pylist() == [8, 16, 24]
 

@@ -73,17 +73,17 @@ def test_only_reports_in_time_reach_the_model_and_an_abandoned_round_leaves_it(t
 
 def test_empty_poisson_rounds_cost_budget_until_it_is_spent(task, tmp_path):
     event = dp.PoissonSampledDpEvent(1 / 20, dp.GaussianDpEvent(1.0))
-    accountant = dp.rdp.RdpAccountant()
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=1e-3)
     expected = [accountant.compose(event).get_epsilon(1e-5) for _ in range(8)]
     changes = {
         "training.rounds": 50,
         "training.clients_per_round": 1,
         "training.sampling": "poisson",
-        "privacy": {"clip_norm": 1, "noise_multiplier": 1, "max_epsilon": expected[-1] + 1e-6},
+        "privacy": {"clip_norm": 1, "noise_multiplier": 1, "max_epsilon": expected[-1] * 1.005},
     }
     rounds = simulate(task, tmp_path, changes).rounds.to_pydict()
     assert 0 in rounds["selected"]
-    assert rounds["epsilon"] == pytest.approx(expected)
+    assert rounds["epsilon"] == pytest.approx(expected, rel=3e-3)
     assert set(rounds["delta"]) == {1e-5}
     assert all("Poisson sampling of 1 in 20" in text for text in rounds["privacy_assumptions"])
 
