@@ -135,4 +135,5 @@ def _distance(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def _norm(values: np.ndarray) -> float:
-    return float(np.sqrt(np.nansum(np.square(values))))
+    norm = np.linalg.norm(values)  # Skipping NaNs is many times slower, and they are rare.
+    return float(np.linalg.norm(values[~np.isnan(values)]) if np.isnan(norm) else norm)
