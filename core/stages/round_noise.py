@@ -69,7 +69,10 @@ class BufferedNoise:
         self._noise = np.empty(buffers.shape[1], buffers.dtype)
         self.buffers = np.empty_like(buffers)
         """For the next round."""
-        draws = randomness.stream(seed, "buffered noise", round)
+        # Runs that differ only in their number of rounds share a seed, but not a fit. Two
+        # mixtures of the same draws could be solved for those draws.
+        fit = (value.hex() for value in blt.decays + blt.scales)
+        draws = randomness.stream(seed, "buffered noise", round, *fit)
         decays = np.array(blt.decays, buffers.dtype)[:, None]
         for start in range(0, len(self._noise), _CHUNK):
             chunk = slice(start, start + _CHUNK)

@@ -81,6 +81,15 @@ def test_blt_noise_has_the_covariance_of_its_matrix():
     assert_allclose(np.cov(counts[:3]), (inverse @ inverse.T)[:3, :3], atol=0.1)
 
 
+def test_two_fits_of_blt_share_no_draws():
+    keys = {"clip_norm": 1, "noise_multiplier": 1, "mechanism": "blt"}
+    first, second = (
+        private(50_000, choices=PrivacyChoices(blt=Blt((0.9,), (scale,))), **keys).round([])
+        for scale in (0.4, 0.41)
+    )
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.02
+
+
 @pytest.mark.parametrize(("cohort", "noise"), [(10, 0.99), (10, 20), (1000, 1)])
 def test_the_default_count_costs_under_a_percent_and_leaves_the_clip_steady(cohort, noise):
     server = private(1, cohort, clip_norm=1, noise_multiplier=noise, adaptive_clip={})
