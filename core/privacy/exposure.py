@@ -196,7 +196,9 @@ def exposure(task: Task, population: int, fitted: Blt | None = None) -> Exposure
     if displaces and sampling == "poisson":
         from scipy import special
 
-        chance = float(special.bdtrc(task.fleet.report_goal - 1, population, mean / population))
+        # The binomial's tail from the goal on. `special.bdtrc` fails for billions of clients.
+        goal = task.fleet.report_goal
+        chance = float(special.betainc(goal, population - goal + 1, mean / population))
     if chance:
         when = "throughout" if chance == 1 else f"in a full round, whose chance is {chance:.2g}"
         statement += (

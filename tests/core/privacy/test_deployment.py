@@ -1,4 +1,5 @@
 import pytest
+import scipy.stats
 
 from fedbeam.core.errors import InputError
 from tests.core.privacy.test_ledger import POISSON, accounts, ledger
@@ -34,6 +35,18 @@ def test_delta_the_report_goal_and_the_limits_follow_the_deployment():
     alone = accounts(SMALL | {"clients_per_round": 8000}, fleet, 10**7, **keys)
     assert both.choices.blt == alone.choices.blt
     assert both.deployment.epsilon(1000) == alone.ledger.epsilon(1000)
+
+
+@pytest.mark.parametrize(
+    ("population", "cohort", "goal"), [(3 * 10**9, 1000, 11), (2 * 10**9, 10**7, 10)]
+)
+def test_the_chance_of_a_full_round_holds_among_billions(population, cohort, goal):
+    real = {"population": population, "clients_per_round": cohort}
+    training = POISSON | {"clients_per_round": 10}
+    deployed = accounts(training, {"report_goal": goal}, 50, deployment=real, delta=None).deployment
+    chance = scipy.stats.poisson.sf(goal * cohort // 10 - 1, cohort)  # The binomial's limit.
+    assert deployed.exposure.displacement_chance == pytest.approx(chance, rel=1e-4)
+    assert 0 < deployed.epsilon(1) < 100
 
 
 @pytest.mark.parametrize("limit", [{"min_separation": 100}, {"max_participations": 9}])
