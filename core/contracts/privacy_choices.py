@@ -21,6 +21,22 @@ class Release:
     displacement_chance: float = 0.0
     """The chance that a round is full without the client, whose report then displaces another."""
 
+    @property
+    def rate(self) -> float:
+        """The chance that a client is drawn, as far as that amplifies privacy."""
+        return self.selected / self.population if self.sampling else 1.0
+
+    @property
+    def unamplified_multiplier(self) -> float:
+        """With no credit for sampling. A displacement moves the sum by up to two clip norms."""
+        return self.noise_multiplier / 2 if self.displacement_chance else self.noise_multiplier
+
+    @property
+    def worst_multiplier(self) -> float:
+        """With that credit. A client drawn into a fixed-size cohort also takes another's place."""
+        is_fixed = self.sampling == "fixed"
+        return self.noise_multiplier / 2 if is_fixed else self.unamplified_multiplier
+
 
 @dataclasses.dataclass(frozen=True)
 class Blt:

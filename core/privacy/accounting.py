@@ -30,22 +30,14 @@ def _gaussian_epsilon(precision: float, delta: float) -> float:
 
 def _precision(release: Release) -> float:
     """With no credit for sampling. Gaussian releases compose by adding these."""
-    sensitivity = 2 if release.displacement_chance else 1
-    variance = release.noise_multiplier * release.noise_multiplier
-    return release.count * sensitivity**2 / variance if variance else math.inf
+    variance = release.unamplified_multiplier * release.unamplified_multiplier
+    return release.count / variance if variance else math.inf
 
 
 def is_amplified(releases: Sequence[Release]) -> bool:
     low, high = NOISE_RANGE
     in_range = all(low <= each.noise_multiplier <= high for each in releases)
     return in_range and any(each.sampling for each in releases)
-
-
-def quick_epsilon(releases: Sequence[Release], delta: float) -> float:
-    """Exact where nothing is amplified, and otherwise the Renyi bound."""
-    if is_amplified(releases):
-        return renyi.epsilon(releases, delta)
-    return _gaussian_epsilon(sum(map(_precision, releases)), delta)
 
 
 @functools.lru_cache(maxsize=256)

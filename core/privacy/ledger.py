@@ -45,13 +45,13 @@ class Ledger:
         Amplified epsilon takes a convolution, so few rounds get their own. Epsilon only grows,
         and so that of the next such round holds too.
         """
-        from fedbeam.core.privacy import accounting
+        from fedbeam.core.privacy import accounting, renyi
 
         releases = self.releases(round)
-        bound = accounting.quick_epsilon(releases, self.delta)
         if not accounting.is_amplified(releases):
-            return bound
-        return min(bound, self.epsilon(min(_next_rung(round), max(last_round, round))))
+            return accounting.epsilon(releases, self.delta)
+        rung = min(_next_rung(round), max(last_round, round))
+        return min(renyi.epsilon(releases, self.delta), self.epsilon(rung))
 
     @property
     def assumptions(self) -> str:

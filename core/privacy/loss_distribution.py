@@ -38,29 +38,19 @@ def _as_repeats(release: Release) -> tuple[Release, int]:
     """A single release, and how often it repeats. Gaussians without sampling add up to one."""
     if release.sampling:
         return dataclasses.replace(release, count=1), math.ceil(release.count)
-    return Release(_least_noise(release) / math.sqrt(release.count), 1), 1
-
-
-def _least_noise(release: Release) -> float:
-    """Taking another client's place moves the sum by up to two clip norms."""
-    displaces = release.displacement_chance or release.sampling == "fixed"
-    return release.noise_multiplier / 2 if displaces else release.noise_multiplier
-
-
-def _rate(release: Release) -> float:
-    return release.selected / release.population if release.sampling else 1.0
+    return Release(release.worst_multiplier / math.sqrt(release.count), 1), 1
 
 
 def _deviation(release: Release) -> float:
     """About the standard deviation of the loss."""
     precision = release.noise_multiplier**-2
-    return min(_rate(release) * math.sqrt(math.expm1(min(precision, 50))), math.sqrt(precision))
+    return min(release.rate * math.sqrt(math.expm1(min(precision, 50))), math.sqrt(precision))
 
 
 def _largest_loss(release: Release) -> float:
     """The loss ten standard deviations out."""
-    noise = _least_noise(release)
-    return float(np.logaddexp(0, math.log(_rate(release)) + 10 / noise + 0.5 / noise**2))
+    noise = release.worst_multiplier
+    return float(np.logaddexp(0, math.log(release.rate) + 10 / noise + 0.5 / noise**2))
 
 
 @functools.lru_cache(maxsize=16)
@@ -70,14 +60,14 @@ def _distribution(release: Release, step: float) -> PrivacyLossDistribution:
 
     def at(noise: float) -> PrivacyLossDistribution:
         return privacy_loss_distribution.from_gaussian_mechanism(
-            noise, value_discretization_interval=step, sampling_prob=_rate(release)
+            noise, value_discretization_interval=step, sampling_prob=release.rate
         )
 
     chance = release.displacement_chance
     if chance in (0, 1):
-        return at(_least_noise(release))
+        return at(release.worst_multiplier)
     # Whether the others fill the round does not depend on the client, so take it as known.
-    return at(_least_noise(release)).compute_mixture(at(release.noise_multiplier), chance)
+    return at(release.worst_multiplier).compute_mixture(at(release.noise_multiplier), chance)
 
 
 def _fixed_size(release: Release, step: float) -> PrivacyLossDistribution:
@@ -85,7 +75,7 @@ def _fixed_size(release: Release, step: float) -> PrivacyLossDistribution:
     steps = math.ceil(_largest_loss(release) / step)
     epsilons = np.arange(steps + 1) * step
     loss = privacy_loss_mechanism.GaussianPrivacyLoss(
-        _least_noise(release), sampling_prob=_rate(release)
+        release.worst_multiplier, sampling_prob=release.rate
     )
     above = np.asarray(loss.get_delta_for_epsilon(epsilons))
     below = -np.expm1(-epsilons) + np.exp(-epsilons) * above

@@ -35,25 +35,25 @@ def _curve(event: dp_accounting.DpEvent, accountant: RdpAccountant) -> np.ndarra
 
 
 def _poisson_curve(release: Release, noise: float) -> np.ndarray:
-    rate, gaussian = release.selected / release.population, dp_accounting.GaussianDpEvent(noise)
-    return _curve(dp_accounting.PoissonSampledDpEvent(rate, gaussian), RdpAccountant())
+    gaussian = dp_accounting.GaussianDpEvent(noise)
+    return _curve(dp_accounting.PoissonSampledDpEvent(release.rate, gaussian), RdpAccountant())
 
 
 @functools.lru_cache(maxsize=64)
 def _divergences(release: Release) -> np.ndarray:
     """Those of a single release, at each of ORDERS."""
-    noise, chance = release.noise_multiplier, release.displacement_chance
-    if release.sampling == "fixed":  # A client that is drawn takes another's place.
+    worst, chance = release.worst_multiplier, release.displacement_chance
+    if release.sampling == "fixed":
         event = dp_accounting.SampledWithoutReplacementDpEvent(
-            release.population, release.selected, dp_accounting.GaussianDpEvent(noise / 2)
+            release.population, release.selected, dp_accounting.GaussianDpEvent(worst)
         )
         return _curve(event, RdpAccountant(None, dp_accounting.NeighboringRelation.REPLACE_ONE))
     if release.sampling is None:
-        gaussian = dp_accounting.GaussianDpEvent(noise / 2 if chance else noise)
-        return _curve(gaussian, RdpAccountant())
+        return _curve(dp_accounting.GaussianDpEvent(worst), RdpAccountant())
     if chance in (0, 1):
-        return _poisson_curve(release, noise / 2 if chance else noise)
-    alone, displacing = (_poisson_curve(release, z) * (ORDERS - 1) for z in (noise, noise / 2))
+        return _poisson_curve(release, worst)
+    alone = _poisson_curve(release, release.noise_multiplier) * (ORDERS - 1)
+    displacing = _poisson_curve(release, worst) * (ORDERS - 1)
     mixed = np.logaddexp(np.log1p(-chance) + alone, np.log(chance) + displacing)
     return np.maximum(mixed, alone) / (ORDERS - 1)
 
