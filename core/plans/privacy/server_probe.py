@@ -217,8 +217,10 @@ class ServerProbe:
         states = [self._real.next_state(self._quiet, [upload]) for upload in uploads]
         # One that clips the sum, and not each upload, lets a second upload turn it around.
         opposite = uploads[-1] | {name: np.asarray(-3 * uploads[-1][name]) for name in names}
-        turned = self._real.next_state(self._quiet, [uploads[-1], opposite])
-        return max(distance(states[-1], turned), *(distance(self._at_rest, s) for s in states))
+        after_opposite = self._real.next_state(self._quiet, [uploads[-1], opposite])
+        return max(
+            distance(states[-1], after_opposite), *(distance(self._at_rest, s) for s in states)
+        )
 
     def _linear_gauges(self, gaussian_sum: GaussianSum) -> list[tuple[str, np.ndarray]]:
         """For each of a sum's tensors, an entry that moves in proportion to it, and its step.
